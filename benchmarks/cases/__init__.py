@@ -1,0 +1,1 @@
+"""A case is a function that prepares its inputs and returns the contenders."""

@@ -1,0 +1,58 @@
+"""Fine-tune, merge, quantize and compare neural-network checkpoints.
+
+Names are imported when first used, so that each command pays only for what it needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from afinar.version import __version__
+
+if TYPE_CHECKING:
+    from afinar import optim, quantization
+    from afinar.api.load import load
+    from afinar.api.merge import merge
+    from afinar.api.quantize import quantize
+    from afinar.api.save import save
+    from afinar.checkpoint import Checkpoint
+    from afinar.checkpoint.scheduler import use_threads
+    from afinar.errors import AfinarError, InputError
+
+__all__ = [
+    "AfinarError",
+    "Checkpoint",
+    "InputError",
+    "__version__",
+    "diff",
+    "inspect",
+    "load",
+    "merge",
+    "optim",
+    "quantization",
+    "quantize",
+    "save",
+    "sweep",
+    "use_threads",
+]
+
+_SUBPACKAGES = ("optim", "quantization")
+_HOMES = {
+    "AfinarError": "errors",
+    "InputError": "errors",
+    "Checkpoint": "checkpoint",
+    "use_threads": "checkpoint.scheduler",
+    "run": "recipe.runner",
+}
+"""Where each name lives. The rest are commands, each in the api module of its name."""
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'afinar' has no attribute '{name}'")
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"afinar.{name}")
+    return getattr(importlib.import_module(f"afinar.{_HOMES.get(name, f'api.{name}')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,7 @@
+"""`python -m afinar`."""
+
+import sys
+
+from afinar.cli import main
+
+sys.exit(main())

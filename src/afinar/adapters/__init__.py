@@ -1,0 +1,1 @@
+"""LoRA adapters as data: PEFT's files, read, written and folded into a base."""

@@ -1,0 +1,106 @@
+"""PEFT's adapter_config.json: the options that decide what an adapter's tensors mean."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from afinar.checkpoint import Checkpoint, Json
+from afinar.checkpoint.side_files import ADAPTER_CONFIG
+from afinar.errors import InputError, refuse_any
+
+_READ = {
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
+    *("fan_in_fan_out", "trainable_token_indices", "init_lora_weights", "ensure_weight_tying"),
+}
+# These act only in training, or say what the tensors' own names say again.
+_HARMLESS = {
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    *("inference_mode", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save"),
+    *("layers_to_transform", "layers_pattern", "bias", "lora_bias", "use_dora", "eva_config"),
+    *("megatron_core", "qalora_group_size", "runtime_config"),
+}
+# The other initialisers also rewrite the base, so their adapters do not fit the published one.
+_PLAIN_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int
+    alpha: float
+    rank_pattern: Mapping[str, int]
+    alpha_pattern: Mapping[str, float]
+    rank_stabilised: bool
+    fan_in_fan_out: bool
+    trainable_tokens: Sequence[int] | Mapping[str, Sequence[int]]
+    keeps_tie: bool
+
+    def rank_of(self, module: str) -> int:
+        return int(_by_pattern(self.rank_pattern, module, self.rank))
+
+    def scale_of(self, module: str) -> float:
+        rank, alpha = self.rank_of(module), _by_pattern(self.alpha_pattern, module, self.alpha)
+        return float(alpha / (math.sqrt(rank) if self.rank_stabilised else rank))
+
+    def tokens_of(self, module: str) -> Sequence[int]:
+        tokens = self.trainable_tokens
+        return _by_pattern(tokens, module, []) if isinstance(tokens, Mapping) else tokens
+
+
+def is_adapter(model: Checkpoint) -> bool:
+    return ADAPTER_CONFIG in model.files
+
+
+def read_config(adapter: Checkpoint) -> LoraConfig:
+    if not is_adapter(adapter):
+        raise InputError(f"{adapter.name} is not an adapter: it has no {ADAPTER_CONFIG}.")
+    config = adapter.files.json(ADAPTER_CONFIG)
+    if config.get("peft_type") != "LORA":
+        raise InputError(f"{adapter.name} is a {config.get('peft_type')} adapter, not a LoRA one.")
+    unknown = [f"{key}: {config[key]}" for key in config if config[key] and not _is_known(key)]
+    if (initialiser := config.get("init_lora_weights", True)) not in _PLAIN_INITIALISERS:
+        unknown.append(f"init_lora_weights: {initialiser}")
+    refuse_any(unknown, f"{adapter.name} uses options that afinar cannot fold")
+    return LoraConfig(
+        rank=config.get("r", 8),
+        alpha=config.get("lora_alpha", 8),
+        rank_pattern=config.get("rank_pattern") or {},
+        alpha_pattern=config.get("alpha_pattern") or {},
+        rank_stabilised=bool(config.get("use_rslora")),
+        fan_in_fan_out=bool(config.get("fan_in_fan_out")),
+        trainable_tokens=config.get("trainable_token_indices") or [],
+        keeps_tie=bool(config.get("ensure_weight_tying")),
+    )
+
+
+def new_config(
+    base: str | None, revision: str | None, rank: int, alpha: float, targets: list[str]
+) -> Json:
+    """The config of a plain LoRA adapter for a causal language model."""
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": targets,
+    }
+
+
+def _is_known(key: str) -> bool:
+    return key in _READ or key in _HARMLESS
+
+
+def _by_pattern(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
+    """The value of the first pattern that matches the end of the module's name, as in PEFT."""
+    for pattern, value in patterns.items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        except re.error as error:
+            raise InputError(f"{ADAPTER_CONFIG} has a bad pattern '{pattern}': {error}.") from None
+    return default

@@ -1,0 +1,160 @@
+"""Folding an adapter into its base, so that the result computes what PEFT does with it live."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from afinar.adapters.config import LoraConfig, read_config
+from afinar.adapters.low_rank import Update, updated
+from afinar.checkpoint import Array, Checkpoint, SideFiles, Tensor
+from afinar.checkpoint.mapping import derive
+from afinar.checkpoint.names import embedding_name, match_prefix
+from afinar.checkpoint.side_files import CONFIG, TOKENIZER_CONFIG
+from afinar.checkpoint.tying import HEAD, is_tied, untie
+from afinar.errors import InputError, refuse_any
+
+KEY_PREFIX = "base_model.model."
+
+_ROLES = {
+    "lora_A.weight": "a",
+    "lora_B.weight": "b",
+    "lora_embedding_A": "embedding_a",
+    "lora_embedding_B": "embedding_b",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+    "lora_B.bias": "bias_change",
+    "token_adapter.trainable_tokens_delta": "token_rows",
+    "trainable_tokens_delta": "token_rows",
+}
+_KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
+
+_Parts = dict[str, Tensor]
+"""What an adapter holds for one tensor of the base, by role. `whole` replaces that tensor."""
+
+
+def fold(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+    config = read_config(adapter)
+    changes = _changes(adapter)
+    untied = untie(base)
+    renamed = match_prefix(changes, untied)
+    targets = {renamed.get(name, name): name for name in changes}
+
+    tensors, problems = dict(untied), []
+    for target, name in targets.items():
+        try:
+            module = name.rpartition(".")[0]
+            tensors[target] = _apply(untied.get(target), changes[name], config, module)
+        except InputError as error:
+            problems.append(f"{name}: {error}")
+    refuse_any(problems, f"{adapter.name} does not fit {base.name}")
+
+    files = untied.files
+    if is_tied(base) and _stays_tied({t: changes[n] for t, n in targets.items()}, base, config):
+        files = base.files
+        del tensors[HEAD]
+    return derive(
+        "fold",
+        [base, adapter],
+        {},
+        tensors=tensors,
+        files=_with_vocabulary(files, adapter.files, base, tensors),
+        name=f"{base.name}+{adapter.name}",
+    )
+
+
+def _changes(adapter: Checkpoint) -> dict[str, _Parts]:
+    """The adapter's tensors, grouped under the name of the tensor that they change."""
+    changes: dict[str, _Parts] = defaultdict(dict)
+    for key, tensor in adapter.items():
+        name = key.removeprefix(KEY_PREFIX)
+        if match := _KEY.fullmatch(name):
+            role = _ROLES[match[2]]
+            changes[f"{match[1]}.{'bias' if role == 'bias_change' else 'weight'}"][role] = tensor
+        else:
+            changes[_WRAPPERS.sub("", name)]["whole"] = tensor
+    return changes
+
+
+def _apply(original: Tensor | None, parts: _Parts, config: LoraConfig, module: str) -> Tensor:
+    tensor = parts.get("whole", original)
+    if tensor is None or original is None:
+        raise InputError("the base has no such tensor")
+    if tensor.shape[1:] != original.shape[1:]:  # the first axis grows when tokens are added
+        raise InputError(f"{list(tensor.shape)} cannot replace {list(original.shape)}")
+    tensor = tensor.astype(original.dtype)
+    if "bias_change" in parts:
+        return _with_bias_change(tensor, parts["bias_change"], config.scale_of(module))
+    if "token_rows" in parts:
+        return _with_rows(tensor, config.tokens_of(module), parts["token_rows"])
+    if parts.keys() == {"whole"}:
+        return tensor
+    return updated(tensor, _update(tensor, parts, config, module))
+
+
+def _update(weight: Tensor, parts: _Parts, config: LoraConfig, module: str) -> Update:
+    prefix = "embedding_" if "embedding_a" in parts else ""
+    a, b, rank = parts.get(f"{prefix}a"), parts.get(f"{prefix}b"), config.rank_of(module)
+    if a is None or b is None:
+        raise InputError("one of its two LoRA factors is missing")
+    if not (len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1] == rank):
+        raise InputError(f"{list(b.shape)} and {list(a.shape)} are not matrices of rank {rank}")
+    update = Update(a, b, config.scale_of(module), bool(prefix), parts.get("magnitude"))
+    # The flag is one for the whole adapter, though Conv1D and Linear layers can be mixed.
+    if not prefix and (
+        update.shape != weight.shape or (config.fan_in_fan_out and a.width == b.height)
+    ):
+        update = replace(update, transposed=True)
+    if update.shape != weight.shape:
+        raise InputError(f"the update is {[b.height, a.width]} and the weight {list(weight.shape)}")
+    if update.magnitude and update.magnitude.size != b.height:
+        raise InputError(f"{update.magnitude.size} magnitudes for {b.height} outputs")
+    return update
+
+
+def _with_bias_change(bias: Tensor, change: Tensor, scale: float) -> Tensor:
+    if change.shape != bias.shape:
+        raise InputError(f"the update is {list(change.shape)} and the bias {list(bias.shape)}")
+    return replace(bias, read=lambda rows: bias.values(rows) + scale * change.values(rows))
+
+
+def _with_rows(table: Tensor, tokens: Sequence[int], replacements: Tensor) -> Tensor:
+    if replacements.shape != (len(tokens), table.width) or max(tokens) >= table.height:
+        raise InputError(f"trainable_token_indices do not fit the {list(table.shape)} embedding")
+    ids = np.array(tokens)
+
+    def read(rows: slice) -> Array:
+        values = table.values(rows).copy()
+        here = (ids >= rows.start) & (ids < rows.stop)
+        values[ids[here] - rows.start] = replacements.values(slice(0, len(ids)))[here]
+        return values
+
+    return replace(table, read=read)
+
+
+def _stays_tied(changes: dict[str, _Parts], base: Checkpoint, config: LoraConfig) -> bool:
+    """Whether the head is still the embedding after folding."""
+    embedding, head = changes.get(embedding_name(base) or "", {}), changes.get(HEAD, {})
+    if config.keeps_tie or "token_rows" in embedding:  # PEFT then mirrors one on the other
+        return True
+    if embedding.keys() == head.keys() == {"whole"}:
+        first, second = embedding["whole"], head["whole"]
+        return first.shape == second.shape and all(
+            np.array_equal(first.read(rows), second.read(rows)) for rows in first.tiles()
+        )
+    return not embedding and not head
+
+
+def _with_vocabulary(
+    files: SideFiles, adapter_files: SideFiles, base: Checkpoint, tensors: dict[str, Tensor]
+) -> SideFiles:
+    """An adapter that was saved with a tokenizer was trained with it, added tokens and all."""
+    if TOKENIZER_CONFIG in adapter_files:
+        files = files.with_tokenizer_of(adapter_files)
+    embedding = embedding_name(base)
+    if embedding and CONFIG in files and tensors[embedding].shape != base[embedding].shape:
+        files = files.updating(CONFIG, {"vocab_size": tensors[embedding].height})
+    return files

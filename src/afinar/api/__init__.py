@@ -1,0 +1,1 @@
+"""Each command as a function, with the one options class that every front end uses."""

@@ -1,0 +1,101 @@
+"""Turning whatever names a model into a checkpoint."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from afinar.adapters.config import is_adapter
+from afinar.adapters.folding import fold
+from afinar.api.options import Model
+from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint.dtypes import BFLOAT16
+from afinar.checkpoint.side_files import ADAPTER_CONFIG
+from afinar.errors import InputError
+from afinar.formats import hub, table
+
+
+def load(model: Model) -> Checkpoint:
+    """Open a model lazily: only headers are read.
+
+    `model` is a file, a folder, a hub id with an optional `@revision`, `MODEL+ADAPTER`, a bare
+    adapter (its recorded base with itself folded in), or a mapping of arrays or torch tensors.
+    """
+    if isinstance(model, Checkpoint):
+        return model
+    if isinstance(model, Mapping):
+        return _from_mapping(model)
+    first, *adapters = split_reference(os.fspath(model))
+    opened = open_source(first)
+    if is_adapter(opened):
+        opened = replace(fold(load(_recorded_base(first, opened)), opened), name=first)
+    for adapter in adapters:
+        opened = fold(opened, open_source(adapter))
+    return opened
+
+
+def split_reference(reference: str, root: Path = Path()) -> list[str]:
+    """`MODEL+ADAPTER` as its parts. A path that exists under `root` wins, plus signs and all."""
+    pieces = reference.split("+")
+    lengths = range(len(pieces), 0, -1)
+    length = next((n for n in lengths if (root / "+".join(pieces[:n])).exists()), 1)
+    first, rest = "+".join(pieces[:length]), pieces[length:]
+    return [first, *split_reference("+".join(rest), root)] if rest else [first]
+
+
+def locate(source: str) -> tuple[Path, Json]:
+    """Where one file, folder or hub model is, and how provenance names it."""
+    if not source:
+        raise InputError("A model's name is empty. Write MODEL or MODEL+ADAPTER.")
+    path = Path(source).expanduser()
+    if path.exists():
+        return path, {"path": path.absolute().name}
+    hub_id = hub.parse(source)
+    looks_local = table.has_model_suffix(path) or (len(path.parts) > 1 and path.parent.is_dir())
+    if hub_id is None or looks_local:
+        raise InputError(f"{source} does not exist.")
+    path = hub.fetch(*hub_id)
+    return path, {"model": hub_id[0], "revision": path.name}
+
+
+def open_source(source: str) -> Checkpoint:
+    """One file, folder or hub model as it is stored, even if it is an adapter."""
+    path, identity = locate(source)
+    opened = table.read(path)
+    return replace(opened, name=source, provenance=identity | opened.provenance)
+
+
+def _recorded_base(source: str, adapter: Checkpoint) -> str:
+    # Our own record holds the way from the adapter to a local base, which works from any folder.
+    relative = adapter.provenance.get("made", {}).get("base_path")
+    if relative and (nearby := Path(source).expanduser().resolve() / relative).exists():
+        return str(nearby.resolve())
+    config = adapter.files.json(ADAPTER_CONFIG)
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not base or base == source or not (Path(base).exists() or hub.parse(base.split("+")[0])):
+        raise InputError(
+            f"{source} is an adapter, and its base ({base or 'not recorded'}) cannot be found. "
+            f"Name the base: MODEL+{source}."
+        )
+    return f"{base}@{revision}" if revision and not Path(base).exists() else str(base)
+
+
+def _from_mapping(values: Mapping[str, Any]) -> Checkpoint:
+    tensors = {name: _as_tensor(name, value) for name, value in values.items()}
+    return Checkpoint(tensors, name="a state dict", provenance={"path": None})
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if hasattr(value, "detach"):  # a torch tensor, recognised without importing torch
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # which NumPy cannot take directly
+            return Tensor.of(value.float().numpy().astype(BFLOAT16), f"Tensor {name}")
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
+        raise InputError(f"{name} is not a tensor of numbers: it holds {array.dtype}.")
+    return Tensor.of(array, f"Tensor {name}")

@@ -1,0 +1,54 @@
+"""Writing a model."""
+
+from dataclasses import KW_ONLY
+from pathlib import Path
+
+from afinar.api.load import load
+from afinar.api.options import ByteCount, Model, OptionError, command, options
+from afinar.formats import folder, saving
+from afinar.formats.saving import SaveReport
+from afinar.formats.table import FOLDER, output_format
+
+
+@options
+class WriteOptions:
+    """What every command that writes a model accepts."""
+
+    _: KW_ONLY
+    dry_run: bool = False
+    """Check everything and report the plan, but compute and write nothing."""
+    force: bool = False
+    """Replace an existing output."""
+    sync: bool = True
+    """Wait until the output is on the disk."""
+
+
+@options
+class SaveOptions(WriteOptions):
+    model: Model
+    """The model to write."""
+    output: Path
+    """A file, if it ends in a format's suffix; otherwise a Hugging Face folder."""
+    _: KW_ONLY
+    format: str | None = None
+    """The output's format, such as folder or gguf, whatever its name suggests."""
+    max_shard_size: ByteCount | None = None
+    """Split a folder's weights into files of at most this size. The default is 5GB."""
+
+    def __post_init__(self) -> None:
+        if output_format(self.output, self.format) != FOLDER and self.max_shard_size:
+            raise OptionError({"max_shard_size": "applies only to a folder."})
+
+
+@command(SaveOptions)
+def save(options: SaveOptions) -> SaveReport:
+    """Compute a model and write it, in one pass. The output is whole or absent."""
+    return saving.save(
+        load(options.model),
+        options.output,
+        format=options.format,
+        shard_bytes=int(options.max_shard_size or folder.DEFAULT_SHARD_BYTES),
+        force=options.force,
+        sync=options.sync,
+        dry_run=options.dry_run,
+    )

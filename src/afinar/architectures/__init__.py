@@ -1,0 +1,1 @@
+"""What GGUF needs to know of each model family and tokenizer, in both directions."""

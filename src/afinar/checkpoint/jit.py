@@ -1,0 +1,60 @@
+"""Numba kernels that cost nothing until their first call.
+
+Importing Numba takes about half a second, which `--help` and `--dry-run` should not pay.
+Kernels check no bounds, so their callers validate every size. Numba's cache watches only the file
+that holds a kernel: after editing an `inline` function that other files use, delete `__pycache__`.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_lock = threading.Lock()
+_unregistered: list[Callable[..., Any]] = []
+
+
+def kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile `function` on first use. It runs without the GIL, in strict IEEE arithmetic."""
+    return _deferred(function, fastmath=False)
+
+
+def summing_kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """A `kernel` whose sums may be regrouped, which lets a reduction use vector lanes."""
+    return _deferred(function, fastmath={"reassoc"})
+
+
+def inline(function: Callable[P, R]) -> Callable[P, R]:
+    """Let kernels call `function`."""
+    _unregistered.append(function)
+    return function
+
+
+def _deferred(function: Callable[P, R], fastmath: bool | set[str]) -> Callable[P, R]:
+    compiled: Callable[P, R] | None = None
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        nonlocal compiled
+        if compiled is None:
+            with _lock:
+                compiled = compiled or _compile(function, fastmath)
+        return compiled(*args, **kwargs)
+
+    return call
+
+
+def _compile(function: Callable[P, R], fastmath: bool | set[str]) -> Callable[P, R]:
+    import numba.extending
+
+    while _unregistered:
+        numba.extending.register_jitable(error_model="numpy", forceinline=True)(_unregistered.pop())
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
+    try:
+        compiled: Any = numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # neither the install nor the user's cache folder is writable
+        compiled = numba.njit(**options)(function)
+    return cast(Callable[P, R], compiled)

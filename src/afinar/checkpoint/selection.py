@@ -1,0 +1,147 @@
+"""Finding a tensor's k largest magnitudes exactly, in two streaming passes and with no sort.
+
+Magnitudes order as their float32 bits do. The first pass counts entries by their upper bits,
+which locates the one bucket that holds the k-th largest. The second looks inside that bucket.
+Among equal magnitudes the earlier entry ranks higher. Float64 is ranked at float32 precision.
+"""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from afinar.checkpoint.dtypes import Array, bits_of, float_of
+from afinar.checkpoint.jit import inline, kernel
+from afinar.checkpoint.tensor import Tensor
+
+_BUCKETS = 1 << 15
+_RUN = 32
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The place in the ranking just below the k largest entries."""
+
+    bits: int
+    """The magnitude of the k-th largest."""
+    end: int
+    """Entries of exactly that magnitude are among the k if their flat index is below this."""
+
+    @property
+    def magnitude(self) -> float:
+        return float(float_of(self.bits))
+
+
+NOTHING = Cut(0x7FFFFFFF, 0)
+
+
+def find_cuts(tensor: Tensor, counts: Sequence[int]) -> list[Cut]:
+    """A cut for each count, from the same two passes. `tensor.read` must give floats."""
+    histogram = np.zeros(_BUCKETS, np.int64)
+    lock = threading.Lock()
+
+    def count(rows: slice) -> None:
+        local = np.zeros(_BUCKETS, np.uint32)
+        _count_buckets(tensor.read(rows).ravel(), local)
+        with lock:
+            np.add(histogram, local, out=histogram)
+
+    tensor.map_tiles(count)
+    places = [_locate(histogram, max(k, 1)) for k in counts]
+
+    def look_inside(rows: slice) -> list[tuple[Array, Array]]:
+        values = tensor.read(rows).ravel()
+        found = np.empty(values.size + 1, np.uint16)
+        return [
+            np.unique(found[: _collect(values, bucket, found)], return_counts=True)
+            for bucket, _ in places
+        ]
+
+    by_cut = zip(*tensor.map_tiles(look_inside), strict=True)
+    return [
+        _finish(tensor, bucket, rank, by_tile) if k else NOTHING
+        for k, (bucket, rank), by_tile in zip(counts, places, by_cut, strict=True)
+    ]
+
+
+def _locate(histogram: Array, rank: int) -> tuple[int, int]:
+    """The bin of the rank-th largest entry, and that entry's rank within the bin."""
+    filled = np.flatnonzero(histogram)[::-1]
+    reached = np.cumsum(histogram[filled])
+    place = int(np.searchsorted(reached, rank))
+    return int(filled[place]), int(rank - reached[place] + histogram[filled[place]])
+
+
+def _finish(tensor: Tensor, bucket: int, rank: int, by_tile: Sequence[tuple[Array, Array]]) -> Cut:
+    lows, counts = (np.concatenate(column) for column in zip(*by_tile, strict=True))
+    low, ties = _locate(np.bincount(lows, counts), rank)
+    bits = bucket << 16 | low
+    for rows, (lows, counts) in zip(tensor.tiles(), by_tile, strict=True):
+        here = int(counts[lows == low].sum())
+        if ties <= here:
+            last = _find_nth(tensor.read(rows).ravel(), bits, ties)
+            return Cut(bits, rows.start * tensor.width + last + 1)
+        ties -= here
+    raise AssertionError("the two passes disagree")
+
+
+def keep_between(values: Array, first_index: int, upper: Cut, lower: Cut) -> Array:
+    """`values`, zero but for the entries that rank below `upper` and above `lower`."""
+    kept = np.empty_like(values)
+    flat, out = values.ravel(), kept.ravel()
+    upper_end, lower_end = (min(max(c.end - first_index, 0), flat.size) for c in (upper, lower))
+    # Between two ends, whether a tie survives is the same for every entry.
+    edges = sorted({0, upper_end, lower_end, flat.size})
+    for start, stop in itertools.pairwise(edges):
+        least = lower.bits + (start >= lower_end)
+        beyond = upper.bits + (start >= upper_end)
+        _keep_range(flat[start:stop], np.uint32(least), np.uint32(beyond), out[start:stop])
+    return kept
+
+
+@inline
+def _magnitude_bits(value: float) -> np.uint32:
+    return np.uint32(bits_of(value) & 0x7FFFFFFF)
+
+
+@kernel
+def _count_buckets(values: Array, histogram: Array) -> None:
+    for i in range(values.size):
+        histogram[_magnitude_bits(values[i]) >> 16] += 1
+
+
+@kernel
+def _collect(values: Array, bucket: int, found: Array) -> int:
+    """Gather the lower bits of the bucket's entries, and return how many there are."""
+    total, wanted = 0, np.uint32(bucket)
+    for start in range(0, values.size, _RUN):
+        run = values[start : start + _RUN]
+        if run.size == _RUN:  # most runs have none, which a vector compare shows at once
+            any_here = False
+            for i in range(_RUN):
+                any_here |= np.uint32(_magnitude_bits(run[i]) >> 16) == wanted
+            if not any_here:
+                continue
+        for i in range(run.size):
+            bits = _magnitude_bits(run[i])
+            found[np.uint64(total)] = bits
+            total += int(bits >> 16 == wanted)
+    return total
+
+
+@kernel
+def _find_nth(values: Array, bits: int, nth: int) -> int:
+    for i in range(values.size):
+        nth -= int(_magnitude_bits(values[i]) == bits)
+        if nth == 0:
+            return i
+    return values.size
+
+
+@kernel
+def _keep_range(values: Array, least: np.uint32, beyond: np.uint32, out: Array) -> None:
+    for i in range(values.size):
+        bits = _magnitude_bits(values[i])
+        out[i] = values[i] if (bits >= least) & (bits < beyond) else np.float32(0)

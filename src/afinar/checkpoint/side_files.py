@@ -1,0 +1,115 @@
+"""The small files that travel with weights: config, tokenizer, chat template."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from afinar.errors import InputError
+
+Json = dict[str, Any]
+Content = bytes | Callable[[], bytes]
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
+MODEL_CARD = "README.md"
+
+TOKENIZER_FILES = (
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    CHAT_TEMPLATE,
+    "chat_template.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+)
+CARRIED_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    ADAPTER_CONFIG,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    *TOKENIZER_FILES,
+)
+
+
+class SideFiles(Mapping[str, bytes]):
+    """File contents by name. Content given as a function is made when first needed."""
+
+    def __init__(self, contents: Mapping[str, Content] | None = None) -> None:
+        self._contents = dict(contents or {})
+
+    def __getitem__(self, name: str) -> bytes:
+        content = self._contents[name]
+        if callable(content):
+            content = self._contents[name] = content()
+        return content
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._contents
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._contents)
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def json(self, name: str) -> Json:
+        """A fresh parse of one file; empty if there is no such file."""
+        return parse_json(self[name], name) if name in self else {}
+
+    def replacing(self, contents: Mapping[str, Content | None]) -> "SideFiles":
+        """A copy with these files added or replaced, or removed where the content is None."""
+        merged = {**self._contents, **contents}
+        return SideFiles({name: content for name, content in merged.items() if content is not None})
+
+    def updating(self, name: str, changes: Json) -> "SideFiles":
+        """A copy with some keys of one JSON file set."""
+        document = self.json(name)
+        if document | changes == document:
+            return self
+        return self.replacing({name: dump_json(document | changes)})
+
+    def with_tokenizer_of(self, other: "SideFiles") -> "SideFiles":
+        return self.replacing({name: other._contents.get(name) for name in TOKENIZER_FILES})
+
+    @property
+    def chat_template(self) -> str | None:
+        """The default template, from wherever transformers would take it."""
+        if CHAT_TEMPLATE in self:
+            return self[CHAT_TEMPLATE].decode()
+        template = self.json(TOKENIZER_CONFIG).get("chat_template")
+        if isinstance(template, list):
+            return next((item["template"] for item in template if item["name"] == "default"), None)
+        return template or None
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The ids that end generation."""
+        ids = self.json(GENERATION_CONFIG).get("eos_token_id")
+        if ids is None:
+            ids = self.json(CONFIG).get("eos_token_id")
+        return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def parse_json(content: bytes, where: object) -> Json:
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{where} should hold a JSON object.")
+    return document
+
+
+def dump_json(document: Json) -> bytes:
+    return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()

@@ -1,0 +1,27 @@
+"""Models whose head is their embedding, stored once."""
+
+from dataclasses import replace
+
+from afinar.checkpoint.mapping import Checkpoint
+from afinar.checkpoint.names import embedding_name, head_name
+from afinar.checkpoint.side_files import CONFIG
+
+HEAD = "lm_head.weight"
+
+
+def is_tied(model: Checkpoint) -> bool:
+    """Whether the model stores no head and uses its embedding as one."""
+    # Old configs omit the flag when it is true, which was then the default.
+    flag = model.config.get("tie_word_embeddings", True)
+    return bool(flag and embedding_name(model) and not head_name(model))
+
+
+def untie(model: Checkpoint, head: str = HEAD) -> Checkpoint:
+    """The same function with a head of its own, so that head and embedding can part ways."""
+    embedding = embedding_name(model)
+    if embedding is None or not is_tied(model):
+        return model
+    files = model.files
+    if CONFIG in files:
+        files = files.updating(CONFIG, {"tie_word_embeddings": False})
+    return replace(model, tensors={**model, head: model[embedding]}, files=files)

@@ -1,0 +1,79 @@
+"""Choosing the command, and turning its outcome into output and an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from afinar.errors import AfinarError, InputError, choose
+from afinar.version import __version__
+
+COMMANDS = {
+    "run": "Run a recipe of steps, skipping those already done.",
+    "train": "Fine-tune a LoRA adapter on chat or prompt/completion rows.",
+    "merge": "Merge models or adapters.",
+    "quantize": "Quantize a model.",
+    "sweep": "Measure size against error for each quantization setting.",
+    "convert": "Write a model in another format or dtype.",
+    "inspect": "Describe a model from its headers.",
+    "diff": "Show how two models differ.",
+    "eval": "Score models on held-out rows.",
+    "generate": "Answer a prompt.",
+}
+"""Each is the module of that name in this package, which defines `COMMAND`."""
+
+_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words or words[0] in ("-h", "--help"):
+        print(_usage(), file=sys.stdout if words else sys.stderr)
+        return 0 if words else _BAD_INPUT
+    if words[0] == "--version":
+        print(f"afinar {__version__}")
+        return 0
+    # A polite kill unwinds as Ctrl-C does, so that temporary files are removed.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _dispatch(words[0], words[1:])
+    except KeyboardInterrupt:
+        return _fail("interrupted.", _INTERRUPTED)
+    except InputError as error:
+        return _fail(error, _BAD_INPUT)
+    except (AfinarError, OSError) as error:
+        return _fail(error, _FAILED)
+    except Exception as error:
+        if os.environ.get("AFINAR_TRACEBACK"):
+            raise
+        remedy = "This is probably a bug in afinar. AFINAR_TRACEBACK=1 shows where."
+        return _fail(f"{type(error).__name__}: {error}\n{remedy}", _FAILED)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _dispatch(name: str, words: list[str]) -> int:
+    from afinar.cli.command import execute
+
+    summary = choose(COMMANDS, name, "command")
+    return execute(importlib.import_module(f"afinar.cli.{name}").COMMAND, name, summary, words)
+
+
+def _fail(message: object, status: int) -> int:
+    from afinar.cli.text import printable
+
+    print(f"afinar: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: afinar COMMAND [options]\n\n"
+        "Fine-tune, merge, quantize and compare neural-network checkpoints.\n\n"
+        f"commands:\n{commands}\n\n"
+        "A MODEL is a file, a folder, a hub id with an optional @revision, an adapter, or\n"
+        "MODEL+ADAPTER. `afinar COMMAND --help` lists a command's options; `afinar --version`\n"
+        "prints the version."
+    )

@@ -1,0 +1,70 @@
+"""What all commands share: flags made from options classes, progress, and `--json`."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Generic, TypeVar
+
+import pydantic
+
+from afinar import progress
+from afinar.api.options import OptionError, option_names, options, validate
+from afinar.checkpoint.scheduler import use_threads
+from afinar.cli import flags
+from afinar.cli.display import display
+from afinar.cli.text import printable
+from afinar.errors import InputError
+
+R = TypeVar("R")
+
+JSON_SCHEMA = 1
+
+
+@options
+class CommonOptions:
+    _: KW_ONLY
+    json: bool = False
+    """Print one JSON document, and nothing else, on standard output."""
+    threads: pydantic.PositiveInt | None = None
+    """How many threads to use. The default is one for each core."""
+
+
+@dataclass(frozen=True)
+class Command(Generic[R]):
+    options: type
+    call: Callable[..., R]
+    """Takes the options that were given, by keyword, and returns a report: a dataclass."""
+    render: Callable[[R], None]
+    more_options: Mapping[type, tuple[str, ...]] = field(default_factory=dict)
+    """Further classes whose options it takes as flags, each with the names to leave out."""
+    status: Callable[[R], int] = lambda report: 0
+
+
+def execute(command: Command[Any], name: str, summary: str, words: list[str]) -> int:
+    described = "--help" in words or "-h" in words
+    arguments = flags.describe(command.options, positional=True, described=described)
+    for cls, omitted in {**command.more_options, CommonOptions: ()}.items():
+        arguments += [a for a in flags.describe(cls, described=described) if a.name not in omitted]
+    values = flags.parse(arguments, f"afinar {name}", summary, words)
+    try:
+        common = validate(CommonOptions, take(values, CommonOptions))
+        with use_threads(common.threads), display() as listener, progress.listening(listener):
+            report = command.call(**values)
+    except OptionError as error:
+        spellings = {argument.name: argument.spelling for argument in arguments}
+        raise InputError(error.worded(lambda key: spellings.get(key, key))) from None
+
+    for warning in getattr(report, "warnings", ()):
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    if common.json:
+        document = pydantic.TypeAdapter(type(report)).dump_json(report)
+        print(json.dumps({"schema": JSON_SCHEMA, **json.loads(document)}, indent=2))
+    else:
+        command.render(report)
+    return command.status(report)
+
+
+def take(values: dict[str, Any], cls: type) -> dict[str, Any]:
+    """Remove from `values`, and return, those that are options of `cls`."""
+    return {name: values.pop(name) for name in option_names(cls) if name in values}

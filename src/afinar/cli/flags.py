@@ -1,0 +1,118 @@
+"""Command-line arguments made from an options class.
+
+argparse only sorts the words into strings. The class converts and checks them, so a value is
+judged the same way here, in a recipe and in Python.
+"""
+
+import argparse
+import re
+import typing
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from pydantic.fields import FieldInfo
+
+from afinar.api.options import SEVERAL, descriptions
+from afinar.errors import InputError, suggestion
+
+_SHORT = {"output": "-o"}
+_ALWAYS_FLAGS = ("output", "type")
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    field: FieldInfo
+    positional: bool
+    description: str
+
+    @property
+    def spelling(self) -> str:
+        if self.positional:
+            return self.name.removesuffix("s").upper()
+        return f"--{self.name.replace('_', '-')}"
+
+
+def describe(cls: Any, positional: bool = False, described: bool = False) -> list[Argument]:
+    """Models, and a recipe or prompt, come as bare words. Everything else has a flag."""
+    texts = descriptions(cls) if described else {}  # parsing the source is only worth it for --help
+    fields: dict[str, FieldInfo] = cls.__pydantic_fields__
+    return [
+        Argument(
+            name,
+            field,
+            positional and not field.kw_only and name not in _ALWAYS_FLAGS,
+            texts.get(name, ""),
+        )
+        for name, field in sorted(fields.items(), key=lambda item: not item[1].is_required())
+    ]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def parse(
+    arguments: list[Argument], program: str, summary: str, words: list[str]
+) -> dict[str, Any]:
+    """The options that `words` give, by name."""
+    bare = " ".join(
+        argument.spelling + "..." if _is_list(argument) else argument.spelling
+        for argument in arguments
+        if argument.positional
+    )
+    parser = _Parser(program, f"{program} {bare} [options]", summary, allow_abbrev=False)
+    for argument in arguments:
+        _add(parser, argument)
+    parsed, unknown = parser.parse_known_intermixed_args(_join_negative_values(words))
+    if unknown:
+        word = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
+        near = suggestion(word, (argument.spelling for argument in arguments))
+        parser.error(f"{word} is not expected here.{near}")
+    return {name: value for name, value in vars(parsed).items() if value is not None}
+
+
+def _add(parser: argparse.ArgumentParser, argument: Argument) -> None:
+    name, field = argument.name, argument.field
+    text = argument.description.replace("%", "%%")
+    if argument.positional:
+        nargs: Any = "+" if _is_list(argument) else None
+        parser.add_argument(name, nargs=nargs, metavar=argument.spelling, help=text)
+        return
+    settings: dict[str, Any] = {"required": field.is_required()}
+    if field.annotation is bool and field.default is False:
+        settings["action"], settings["default"] = "store_true", None
+    elif field.annotation in (bool, bool | None):
+        settings["action"] = argparse.BooleanOptionalAction
+    elif _is_list(argument):
+        settings["action"], settings["nargs"] = "extend", "+"
+    if choices := _choices(field.annotation):
+        settings["metavar"] = "|".join(choices)
+    if field.is_required():
+        text += " Required."
+    elif field.default not in (None, (), []) and field.default is not False:
+        text += f" Default: {'on' if field.default is True else field.default}."
+    spellings = [_SHORT[name]] if name in _SHORT else []
+    parser.add_argument(*spellings, argument.spelling, dest=name, help=text, **settings)
+
+
+def _is_list(argument: Argument) -> bool:
+    return SEVERAL in argument.field.metadata
+
+
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return [str(choice) for choice in typing.get_args(annotation)]
+    return [choice for inner in typing.get_args(annotation) for choice in _choices(inner)]
+
+
+def _join_negative_values(words: list[str]) -> list[str]:
+    """argparse would take the value in `--weights -0.5,1` for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined and re.fullmatch(r"--[\w-]+", joined[-1]) and re.match(r"-\.?\d", word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined

@@ -1,0 +1,31 @@
+"""Commands that make a checkpoint and write it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from afinar.api.options import validate
+from afinar.api.save import SaveOptions, save
+from afinar.checkpoint import Checkpoint
+from afinar.cli.command import Command, take
+from afinar.cli.text import duration, printable, size
+from afinar.formats.saving import SaveReport
+
+
+def saving_command(options: type, make: Callable[..., Checkpoint]) -> Command[SaveReport]:
+    def call(**values: Any) -> SaveReport:
+        making = take(values, options)
+        validate(SaveOptions, {"model": {}, **values})  # a bad name should not wait for a download
+        return save(make(**making), **values)
+
+    return Command(options, call, render, {SaveOptions: ("model",)})
+
+
+def render(report: SaveReport) -> None:
+    types = ", ".join(f"{count} {name}" for name, count in report.types.items())
+    verb = "Would write" if report.dry_run else "Wrote"
+    took = "" if report.dry_run else f" in {duration(report.seconds)}"
+    print(f"{verb} {printable(report.output)}{took}: {size(report.size_bytes)}")
+    print(
+        f"  {report.parameters:,} parameters at {report.bits_per_weight:.2f} bits each; "
+        f"tensors: {types}"
+    )

@@ -1,0 +1,1 @@
+"""Encoding floats into quantized blocks, and decoding them."""

@@ -1,0 +1,112 @@
+"""The safetensors format: a length, a JSON header, then the tensors' bytes.
+
+Written by hand because the library neither reads row ranges without mapping the file, nor writes
+a file whose tensors are not all in memory.
+"""
+
+import itertools
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from afinar.checkpoint import Checkpoint, DType, Tensor
+from afinar.checkpoint.names import natural_order
+from afinar.checkpoint.side_files import parse_json
+from afinar.errors import InputError
+from afinar.formats import provenance
+from afinar.formats.disk import FilePlan, InputFile
+
+_DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(np.bool_),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_LARGEST_HEADER = 100_000_000  # the reference reader's limit
+
+
+def recognises(start: bytes) -> bool:
+    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _LARGEST_HEADER
+
+
+def read(path: Path) -> Checkpoint:
+    tensors, metadata = read_tensors(path)
+    return Checkpoint(
+        tensors,
+        provenance=provenance.recalled(metadata.get(provenance.METADATA_KEY)),
+        sources=frozenset({path}),
+    )
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The file's tensors and its free-form metadata."""
+    file = InputFile(path)
+    data_start = 8 + int.from_bytes(file.read(0, 8), "little")
+    if data_start > min(file.size, 8 + _LARGEST_HEADER):
+        raise InputError(f"{path} is truncated inside its header. Download or copy it again.")
+    header = parse_json(file.read(8, data_start - 8), f"The header of {path}")
+    metadata = header.pop("__metadata__", None)
+
+    tensors, spans = {}, []
+    for name in sorted(header, key=natural_order):
+        shape, dtype, begin, end = _parse_entry(header[name], f"Tensor {name} in {path}")
+        tensors[name] = file.tensor(name, data_start + begin, shape, dtype)
+        spans.append((begin, end, name))
+    for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(spans)):
+        if begin < end:
+            raise InputError(f"{path} is corrupt: tensors {first} and {second} overlap.")
+    return tensors, metadata if isinstance(metadata, dict) else {}
+
+
+def _parse_entry(entry: Any, label: str) -> tuple[tuple[int, ...], DType, int, int]:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if all(
+            type(number) is int and number >= 0 for number in (*shape, begin, end)
+        ):
+            if code not in _DTYPES:
+                raise InputError(f"{label} has dtype {code}, which afinar cannot read.")
+            if end - begin != math.prod(shape) * _DTYPES[code].itemsize:
+                raise InputError(f"{label} is corrupt: {end - begin} bytes for {code} {shape}.")
+            return tuple(shape), _DTYPES[code], begin, end
+    raise InputError(f"{label} is corrupt: its header entry lacks a valid dtype, shape or offsets.")
+
+
+def plan(model: Checkpoint) -> FilePlan:
+    return plan_tensors(model, {provenance.METADATA_KEY: provenance.record_text(model)})
+
+
+def plan_tensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> FilePlan:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    placed, end = [], 0
+    # Widest elements first keeps every tensor aligned, since the format allows no gaps.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        if tensor.encoding:
+            raise InputError(
+                f"Tensor {name} is quantized as {tensor.stored_as}, which safetensors cannot "
+                "hold. Write a .gguf file, or give a dtype to write the decoded values."
+            )
+        if tensor.dtype not in _CODES:
+            raise InputError(f"Tensor {name} is {tensor.dtype}, which safetensors cannot hold.")
+        header[name] = {
+            "dtype": _CODES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [end, end + tensor.nbytes],
+        }
+        placed.append((end, tensor))
+        end += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    start = 8 + len(text)
+    return FilePlan(
+        start + end,
+        [(0, len(text).to_bytes(8, "little") + text), *((start + at, t) for at, t in placed)],
+    )

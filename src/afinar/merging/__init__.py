@@ -1,0 +1,1 @@
+"""Merging checkpoints: methods as rows of a table, applied tensor by tensor."""

@@ -1,0 +1,5 @@
+"""Learning-rate schedules. They need no torch."""
+
+from afinar.optim.schedules import Schedule, Scheduler, warmup_cosine
+
+__all__ = ["Schedule", "Scheduler", "warmup_cosine"]

@@ -1,0 +1,51 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from afinar.cli import main
+from tests.support import tiny
+
+
+@pytest.fixture(autouse=True)
+def _no_hub_outside_peer_tests(request, monkeypatch):
+    if not request.node.get_closest_marker("peer"):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny Llama's folder, with a tokenizer. Tests share it, so none may change it."""
+    return tiny.save(tiny.model(), tmp_path_factory.mktemp("models") / "base")
+
+
+@pytest.fixture(scope="session")
+def fine_tunes(base):
+    """Three folders of fine-tunes of `base`."""
+    return [
+        tiny.save(tiny.tuned(tiny.model(), seed), base.parent / f"tune{seed}") for seed in (1, 2, 3)
+    ]
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """Runs the command line in this process."""
+    monkeypatch.setenv("AFINAR_TRACEBACK", "1")
+
+    def run(*words):
+        capfd.readouterr()
+        return Outcome(main([str(word) for word in words]), *capfd.readouterr())
+
+    return run
