@@ -1,0 +1,1 @@
+"""Describing one model and comparing two, and the pages that show the results."""
