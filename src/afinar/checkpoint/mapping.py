@@ -4,10 +4,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar, overload
 
 from afinar.checkpoint.dtypes import DType
 from afinar.checkpoint.side_files import CONFIG, Json, SideFiles
 from afinar.checkpoint.tensor import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Container:
+    """A file that holds a program as well as weights, and that an output can be a copy of."""
+
+    framework: str
+    path: Path
+    holds: tuple[str, ...]
+    """What it has besides the weights, in words."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,12 +37,28 @@ class Checkpoint(Mapping[str, Tensor]):
     """The files that it reads from, which no output may replace."""
     warnings: tuple[str, ...] = ()
     """What the user should know about how it was read or made."""
+    ties: Mapping[str, str] = field(default_factory=dict)
+    """Further names of tensors, each with the name that it shares. Indexing resolves them, but
+    they are not listed, so an operation meets a tied tensor once and the tie survives it."""
+    container: Container | None = None
+    left_out: tuple[str, ...] = ()
+    """What its files hold that was not read, such as an optimizer's state, in words."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.tensors[name]
+        return self.tensors[name if name in self.tensors else self.aliases.get(name, name)]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    @overload
+    def get(self, name: str, /) -> Tensor | None: ...
+    @overload
+    def get(self, name: str, /, default: Tensor | T) -> Tensor | T: ...
+    def get(self, name: str, /, default: Any = None) -> Any:
+        return self.tensors.get(name, default)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)
@@ -44,6 +73,17 @@ class Checkpoint(Mapping[str, Tensor]):
     def config(self) -> Json:
         """The parsed config.json; empty for a bare state dict."""
         return self.files.json(CONFIG)
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """The ties that still hold: a name that has gained a tensor of its own is tied no more."""
+        return {
+            alias: name for alias, name in self.ties.items() if name in self and alias not in self
+        }
+
+    def listing(self, aliases: Iterable[str]) -> "Checkpoint":
+        """The same model, with a tensor of its own under each of these tied names."""
+        return replace(self, tensors={**self.tensors, **{name: self[name] for name in aliases}})
 
     @property
     def parameters(self) -> int:
@@ -76,7 +116,7 @@ def derive(
     name: str,
     warnings: Iterable[str] = (),
 ) -> Checkpoint:
-    """The result of an operation, which inherits its inputs' history, sources and warnings."""
+    """The result of an operation, which inherits all but its inputs' tensors and side files."""
     inputs = list(inputs)
     inherited = [warning for model in inputs for warning in model.warnings]
     return Checkpoint(
@@ -90,4 +130,7 @@ def derive(
         },
         sources=frozenset().union(*(model.sources for model in inputs)),
         warnings=tuple(dict.fromkeys([*inherited, *warnings])),
+        ties={alias: name for model in inputs for alias, name in model.aliases.items()},
+        container=next((model.container for model in inputs if model.container), None),
+        left_out=tuple(dict.fromkeys(part for model in inputs for part in model.left_out)),
     )

@@ -1,0 +1,49 @@
+"""A model's files, laid out and checked against their destinations, then written."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from afinar import progress
+from afinar.checkpoint import Checkpoint
+from afinar.formats import atomic, folder
+from afinar.formats.disk import FilePlan, write_files
+from afinar.formats.table import FOLDER, FORMATS
+
+
+@dataclass(frozen=True)
+class Output:
+    destinations: Mapping[Path, FilePlan | Mapping[str, FilePlan]]
+    """A file's plan, or those of a folder's files. The first is the output that was asked for;
+    any other is a file that it refers to."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(
+            plan.size if isinstance(plan, FilePlan) else sum(file.size for file in plan.values())
+            for plan in self.destinations.values()
+        )
+
+    def write(self, *, sync: bool) -> None:
+        """Nothing is renamed until everything is written, and the first destination goes last."""
+        label = f"Writing {next(iter(self.destinations)).name}"
+        with progress.task(label, self.size, "bytes") as task, ExitStack() as stack:
+            for path, plan in self.destinations.items():
+                staging = stack.enter_context(atomic.staged(path, sync=sync))
+                if isinstance(plan, FilePlan):
+                    write_files([(staging, plan)], task)
+                else:
+                    staging.mkdir()
+                    write_files(((staging / name, file) for name, file in plan.items()), task)
+
+
+def plan_output(
+    model: Checkpoint, path: Path, kind: str, *, shard_bytes: int, force: bool
+) -> Output:
+    """Refuse whatever headers and the destination can tell. Nothing is computed or written."""
+    atomic.check_destination(path, model.sources, is_folder=kind == FOLDER, force=force)
+    if kind == FOLDER:
+        return Output({path: folder.plan(model, shard_bytes)})
+    return Output({path: FORMATS[kind].plan(model)})
