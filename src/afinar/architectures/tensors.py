@@ -1,65 +1,170 @@
 """A model's tensors under GGUF's names and in its layout, and back."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from afinar.architectures.families import Family
-from afinar.architectures.settings import completed
-from afinar.checkpoint import Json, Tensor
-from afinar.checkpoint.views import take_rows
+from afinar.architectures.families import Family, Layout, Module, family_of
+from afinar.architectures.settings import dimensions, of_config
+from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint.dtypes import FLOAT32
+from afinar.checkpoint.views import take_rows, transposed
 from afinar.errors import InputError, refuse_any
 
-_RECOMPUTED = "rotary_emb.inv_freq"  # a buffer in old checkpoints that no runtime reads
-_ROTATED = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+
+_RECOMPUTED = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")  # old buffers
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|language_model\.|model\.|transformer\.)*")
 
 
-def to_gguf(tensors: Mapping[str, Tensor], config: Json, family: Family) -> dict[str, Tensor]:
-    names = _names(config, family)
-    kept = [name for name in tensors if not name.endswith(_RECOMPUTED)]
-    problems = [f"{name} has no place in it" for name in kept if name not in names]
-    needed = [name for name in names if name.endswith(".weight")]
-    if config.get("tie_word_embeddings", True):
-        needed.remove("lm_head.weight")
-    problems += [f"{name} is missing" for name in needed if name not in tensors]
-    refuse_any(problems, f"The model does not fit GGUF's {family.name} architecture")
+@dataclass(frozen=True)
+class Placement:
+    """Where a tensor goes in a GGUF file."""
+
+    gguf_name: str
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that a family's models have."""
+
+    name: str
+    gguf_name: str
+    axes: tuple[str, ...]
+    layout: Layout
+
+
+def placements(model: Checkpoint) -> dict[str, Placement]:
+    """The place of each tensor that goes into a GGUF file. Refuses a model that cannot go."""
+    family = family_of(model.config)
     return {
-        new: _reorder(new, tensors[old], config, family, interleave=True)
-        for old, new in names.items()
-        if old in tensors
+        name: Placement(slot.gguf_name, slot.layout is Layout.TRANSPOSED)
+        for name, slot in _fitted(model, of_config(model.config, family), family).items()
     }
 
 
-def from_gguf(tensors: Mapping[str, Tensor], config: Json, family: Family) -> dict[str, Tensor]:
-    names = {new: old for old, new in _names(config, family).items()}
+def to_gguf(tensors: Mapping[str, Tensor], settings: Json, family: Family) -> dict[str, Tensor]:
+    return {
+        slot.gguf_name: laid_out(tensors[name], slot.layout, settings)
+        for name, slot in _fitted(tensors, settings, family).items()
+    }
+
+
+def from_gguf(stored: Mapping[str, Tensor], settings: Json, family: Family) -> dict[str, Tensor]:
+    expected = {slot.gguf_name: slot for slot in _slots(settings, family)}
+    found = {name: expected[name] for name in expected if name in stored}
     refuse_any(
-        [name for name in tensors if name not in names],
-        f"The file has tensors that are not part of the {family.name} architecture",
+        [f"{name} has no place in it" for name in stored if name not in expected]
+        + [f"{name} is missing" for name in expected if name not in stored and name != HEAD]
+        + _misshapen({name: (stored[name].shape, slot) for name, slot in found.items()}, settings),
+        f"its tensors do not fit the {family.name} architecture",
     )
     return {
-        names[name]: _reorder(name, tensor, config, family, interleave=False)
-        for name, tensor in tensors.items()
+        slot.name: laid_out(stored[name], slot.layout, settings, undo=True)
+        for name, slot in found.items()
     }
 
 
-def _names(config: Json, family: Family) -> dict[str, str]:
-    """transformers' tensor names to GGUF's."""
+def implied_settings(stored: Mapping[str, Tensor], family: Family) -> Json:
+    """What a config says, and a GGUF file shows only by the tensors that it has."""
+    switches = {m.bias: m.gguf_name.format(0) for m in family.modules if isinstance(m.bias, str)}
     return {
-        f"{old.format(layer)}.{kind}": f"{new.format(layer)}.{kind}"
-        for layer in range(config.get("num_hidden_layers", 0))
-        for old, new in family.modules.items()
-        for kind in ("weight", "bias")
+        "vocab_size": stored[EMBEDDING].height if EMBEDDING in stored else 0,
+        "tie_word_embeddings": HEAD not in stored,
+        **{key: f"{module}.bias" in stored for key, module in switches.items()},
     }
 
 
-def _reorder(name: str, tensor: Tensor, config: Json, family: Family, interleave: bool) -> Tensor:
-    """Within each Q and K head of size d, GGUF's rows 2j and 2j + 1 are rows j and j + d/2."""
-    heads_key = _ROTATED.get(name.split(".")[-2])
-    if not (family.interleaved_rotary and heads_key):
-        return tensor
-    config = completed(config)
-    heads, size = config[heads_key], config["head_dim"]
-    if tensor.shape[:1] != (heads * size,):
-        raise InputError(f"{tensor.label} is {list(tensor.shape)}, not {heads} heads of {size}.")
-    order = np.arange(heads * size).reshape(heads, 2, size // 2).transpose(0, 2, 1).ravel()
-    return take_rows(tensor, order if interleave else np.argsort(order))
+def vision_tensors(names: Collection[str]) -> list[str]:
+    """The tensors of a vision tower, which a language model's GGUF file has no place for."""
+    return [name for name in names if _VISION.match(name)]
+
+
+def slots_of(names: Collection[str], settings: Json, family: Family) -> dict[str, Slot]:
+    """The slot of each name that has one, whatever wrapper's prefix the name has or lacks."""
+    given = {_WRAPPERS.sub("", name): name for name in names}
+    slots = {_WRAPPERS.sub("", slot.name): slot for slot in _slots(settings, family)}
+    return {given[bare]: slot for bare, slot in slots.items() if bare in given}
+
+
+def _slots(settings: Json, family: Family) -> list[Slot]:
+    """In the order of a file: the layers' tensors come last."""
+    placed = [(module, 0) for module in family.modules if "{}" not in module.name]
+    for layer in range(settings["num_hidden_layers"]):
+        placed += [(module, layer) for module in family.modules if "{}" in module.name]
+    return [slot for module, layer in placed for slot in _module_slots(module, layer, settings)]
+
+
+def _module_slots(module: Module, layer: int, settings: Json) -> list[Slot]:
+    name, gguf_name = module.name.format(layer), module.gguf_name.format(layer)
+    slots = [Slot(f"{name}.weight", f"{gguf_name}.weight", module.axes, module.layout)]
+    if settings.get(module.bias) if isinstance(module.bias, str) else module.bias:
+        layout = module.layout if module.layout is Layout.INTERLEAVED else Layout.SAME
+        slots.append(Slot(f"{name}.bias", f"{gguf_name}.bias", module.axes[:1], layout))
+    return slots
+
+
+def _fitted(tensors: Mapping[str, Tensor], settings: Json, family: Family) -> dict[str, Slot]:
+    """The slot of each tensor that is written, once it is certain that llama.cpp loads them."""
+    heading = f"The model does not fit GGUF's {family.name} architecture"
+    if (depth := settings["num_hidden_layers"]) > len(tensors):
+        raise InputError(f"{heading}: it has {len(tensors)} tensors, too few for {depth} layers.")
+    found = slots_of(tensors, settings, family)
+    names = {slot.gguf_name: name for name, slot in found.items()}
+    dropped = {*vision_tensors(tensors), *filter(_RECOMPUTED.search, tensors)}
+    present = {*names, HEAD} if settings["tie_word_embeddings"] else set(names)
+    shapes = {
+        name: (tensors[name].shape[:: -1 if slot.layout is Layout.TRANSPOSED else 1], slot)
+        for name, slot in found.items()
+    }
+    refuse_any(
+        [f"{name} has no place in it" for name in tensors if not (name in found or name in dropped)]
+        + [f"{s.name} is missing" for s in _slots(settings, family) if s.gguf_name not in present]
+        + _misshapen(shapes, settings),
+        heading,
+    )
+    if HEAD in names and not family.may_untie:
+        embedding, head = tensors[names[EMBEDDING]], tensors[names[HEAD]]
+        # An embedding that is already quantized can no longer be compared with its copy.
+        trusted = settings["tie_word_embeddings"] and embedding.encoding
+        if not (trusted or _equal(embedding, head)):
+            raise InputError(f"{heading}: llama.cpp ties its head, and {names[HEAD]} differs.")
+        del found[names[HEAD]]
+    return found
+
+
+def _misshapen(shapes: Mapping[str, tuple[tuple[int, ...], Slot]], settings: Json) -> list[str]:
+    """What is wrong with these shapes, which are in GGUF's orientation."""
+    embedding = next((shape for shape, slot in shapes.values() if slot.gguf_name == EMBEDDING), ())
+    sizes = dimensions(settings) | {"vocabulary": embedding[0] if embedding else 0}
+    problems = []
+    for name, (shape, slot) in shapes.items():
+        if shape != (expected := tuple(sizes[axis] for axis in slot.axes)):
+            problems.append(f"{name} is {list(shape)}, and the settings make it {list(expected)}")
+        elif slot.layout is Layout.INTERLEAVED and sizes["head"] % 2:
+            problems.append(f"{name} has heads of odd size, which cannot be rotated")
+    return problems
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return all(np.array_equal(first.values(rows), second.values(rows)) for rows in first.tiles())
+
+
+def laid_out(tensor: Tensor, layout: Layout, settings: Json, undo: bool = False) -> Tensor:
+    """A tensor of transformers' as llama.cpp wants it or, with `undo`, the reverse."""
+    match layout:
+        case Layout.SAME:
+            return tensor
+        case Layout.TRANSPOSED:
+            return transposed(tensor)
+        case Layout.PLUS_ONE:
+            shift = np.float32(-1 if undo else 1)
+            return replace(tensor.astype(FLOAT32), read=lambda rows: tensor.values(rows) + shift)
+        case Layout.INTERLEAVED:
+            halves = np.arange(tensor.shape[0]).reshape(-1, 2, settings["head_dim"] // 2)
+            order = halves.transpose(0, 2, 1).ravel()
+            return take_rows(tensor, np.argsort(order) if undo else order)

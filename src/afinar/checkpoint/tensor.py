@@ -26,6 +26,8 @@ class Encoding:
 
     scheme: str
     parts: Mapping[str, "Tensor"]
+    transposed: bool = False
+    """Whether the parts encode the tensor's transpose."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

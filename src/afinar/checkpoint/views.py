@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from afinar.checkpoint.dtypes import Array, DType
+from afinar.checkpoint.scheduler import thread_count
 from afinar.checkpoint.tensor import Encoding, Tensor
 
 
@@ -20,9 +22,9 @@ def take_rows(tensor: Tensor, sources: Array) -> Tensor:
         )
 
     encoding = tensor.encoding
-    if encoding and all(part.height == tensor.height for part in encoding.parts.values()):
+    if encoding and _is_by_rows(encoding, tensor.height):
         parts = {name: take_rows(part, sources) for name, part in encoding.parts.items()}
-        encoding = Encoding(encoding.scheme, parts)
+        encoding = replace(encoding, parts=parts)
     else:
         encoding = None
     return Tensor(
@@ -32,6 +34,10 @@ def take_rows(tensor: Tensor, sources: Array) -> Tensor:
         tensor.label,
         encoding,
     )
+
+
+def _is_by_rows(encoding: Encoding, height: int) -> bool:
+    return not encoding.transposed and all(p.height == height for p in encoding.parts.values())
 
 
 def gather(tensor: Tensor, wanted: Array) -> Array:
@@ -44,31 +50,65 @@ def gather(tensor: Tensor, wanted: Array) -> Array:
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    """The transpose of a matrix."""
-    shape = tensor.shape[::-1]
-    return whole(shape, tensor.dtype, lambda: tensor.read(slice(0, tensor.height)).T, tensor.label)
+    """The transpose of a matrix. An encoding is carried along, and marked as lying across."""
+    shape, everything = tensor.shape[::-1], slice(0, tensor.height)
+    result = whole(shape, tensor.dtype, lambda: tensor.read(everything).T, tensor.label)
+    if encoding := tensor.encoding:
+        return replace(result, encoding=replace(encoding, transposed=not encoding.transposed))
+    return result
 
 
 def whole(shape: tuple[int, ...], dtype: DType, compute: Callable[[], Array], label: str) -> Tensor:
     """A tensor that can only be had all at once: the escape hatch from streaming.
 
-    The array is dropped when each row has been read, so memory is bounded by the largest such
-    tensor for each thread. Another pass computes it again.
+    The array is dropped when each row has been read, or when its readers have moved on, so only
+    those in use are in memory. Another pass computes it again.
     """
     lock = threading.Lock()
-    held: Tensor | None = None
-    unread = 0
 
     def read(rows: slice) -> Array:
-        nonlocal held, unread
         with lock:
+            held = _shelf.take(lock)
             if held is None:
-                held = Tensor.of(compute(), label)
-                unread = held.height
-            source = held
-            unread -= rows.stop - rows.start
-            if unread <= 0:
-                held = None
-        return source.read(rows)
+                tensor = Tensor.of(compute(), label)
+                held = _Held(tensor, np.ones(tensor.height, np.bool_))
+            held.unread[rows] = False
+            if held.unread.any():
+                _shelf.put(lock, held)
+        return held.tensor.read(rows)
 
     return Tensor(shape, dtype, read, label)
+
+
+@dataclass(frozen=True)
+class _Held:
+    tensor: Tensor
+    unread: Array
+    """A flag for each row."""
+
+
+class _Shelf:
+    """The whole tensors that are partly read. One that a reader abandoned must not stay."""
+
+    PATIENCE = 32
+    """For each thread, the reads of others after which a tensor counts as abandoned."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[object, tuple[int, _Held]] = {}
+        self._clock = 0
+
+    def take(self, key: object) -> _Held | None:
+        with self._lock:
+            self._clock += 1
+            _, held = self._entries.pop(key, (0, None))
+            oldest = self._clock - self.PATIENCE * thread_count()
+            self._entries = {key: item for key, item in self._entries.items() if item[0] > oldest}
+            return held
+
+    def put(self, key: object, held: _Held) -> None:
+        with self._lock:
+            self._entries[key] = (self._clock, held)
+
+
+_shelf = _Shelf()

@@ -129,6 +129,8 @@ def plan(metadata: Metadata, tensors: Mapping[str, Tensor]) -> FilePlan:
 
 def _stored(tensor: Tensor) -> tuple[int, Tensor]:
     """The tensor's ggml type, and the tensor that holds its bytes."""
+    if tensor.encoding and tensor.encoding.transposed:
+        raise InputError(f"{tensor.label} is quantized by columns, and llama.cpp needs rows.")
     if tensor.encoding and tensor.encoding.scheme in ggml.BLOCK_TYPES:
         return ggml.BLOCK_TYPES[tensor.encoding.scheme].code, tensor.encoding.parts[ggml.BLOCKS]
     if tensor.encoding or tensor.dtype not in _FLOAT_TENSOR_CODES:

@@ -1,0 +1,191 @@
+"""The rotary embedding's base, width and scaling: transformers' parameters as GGUF's, and back.
+
+Metadata keys here lack the architecture's prefix.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from afinar.architectures.families import Family
+from afinar.architectures.metadata import Metadata, plain, scalar
+from afinar.checkpoint import Array, Json, Tensor
+from afinar.errors import InputError
+
+DIVISORS, LONG, SHORT = TENSORS = tuple(
+    f"rope_{name}.weight" for name in ("freqs", "factors_long", "factors_short")
+)
+"""Each holds a divisor for every frequency."""
+
+_TYPE, _FACTOR = "rope.scaling.type", "rope.scaling.factor"
+_GAIN, _ORIGINAL = "rope.scaling.attn_factor", "rope.scaling.original_context_length"
+_ORIGINAL_KEY, _SHARE_KEY = "original_max_position_embeddings", "partial_rotary_factor"
+_YARN_ASSUMED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+
+def to_gguf(settings: Json, family: Family) -> tuple[Metadata, dict[str, Tensor]]:
+    if not family.scalings:
+        return {}, {}
+    outer = {key: settings[key] for key in ("rope_theta", _SHARE_KEY) if settings.get(key)}
+    given = {key: value for key, value in settings["rope_parameters"].items() if value is not None}
+    context = settings["max_position_embeddings"]
+    rope = {"rope_theta": 1e4, _SHARE_KEY: 1.0, _ORIGINAL_KEY: context} | outer | given
+    if settings.get(_ORIGINAL_KEY):  # transformers prefers this one
+        rope[_ORIGINAL_KEY] = settings[_ORIGINAL_KEY]
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "su" or (kind == "yarn" and "long_factor" in rope):  # Phi-3's early names
+        kind = "longrope"
+    if kind not in ("default", *family.scalings):
+        raise InputError(
+            f"Rotary scaling '{kind}' cannot be written as GGUF. For {family.name}, llama.cpp "
+            f"applies: {', '.join(family.scalings)}."
+        )
+    share = _positive(rope, _SHARE_KEY)
+    if share > 1 or (share < 1 and _SHARE_KEY not in family.defaults):
+        raise InputError(f"llama.cpp cannot run {family.name} with a {_SHARE_KEY} of {share}.")
+    width, base = int(settings["head_dim"] * share), _positive(rope, "rope_theta")
+    metadata = {"rope.freq_base": np.float32(base), "rope.dimension_count": np.uint32(width)}
+    scaling, divisors = _scaling(kind, rope, _wavelengths(base, width), context)
+    tensors = {name: Tensor.of(row.astype(np.float32), name) for name, row in divisors.items()}
+    return metadata | scaling, tensors
+
+
+def _scaling(
+    kind: str, rope: Json, wavelengths: Array, context: int
+) -> tuple[Metadata, dict[str, Array]]:
+    if kind == "default":
+        return {}, {}
+    if kind == "linear":
+        return {_TYPE: kind, _FACTOR: np.float32(_positive(rope, "factor"))}, {}
+    if kind == "llama3":
+        return {}, {DIVISORS: _llama3_divisors(rope, wavelengths)}
+    original = _positive(rope, _ORIGINAL_KEY)
+    factor = _positive({"factor": context / original} | rope, "factor")
+    metadata = {_TYPE: kind, _ORIGINAL: np.uint32(original)}
+    if kind == "yarn":
+        for key, assumed in _YARN_ASSUMED.items():
+            if rope.get(key, assumed) != assumed:
+                raise InputError(f"YaRN's {key} is {rope[key]}, and llama.cpp uses {assumed}.")
+        gain = _yarn_gain(factor)
+        if rope.get("mscale") and rope.get("mscale_all_dim"):
+            gain = _yarn_gain(factor, rope["mscale"]) / _yarn_gain(factor, rope["mscale_all_dim"])
+        # llama.cpp applies the usual gain by itself, and the file's on top.
+        extra = _positive({"attention_factor": gain} | rope, "attention_factor") / _yarn_gain(
+            factor
+        )
+        return metadata | {_FACTOR: np.float32(factor), _GAIN: np.float32(extra)}, {}
+    gain = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+    metadata[_GAIN] = np.float32(_positive({"attention_factor": gain} | rope, "attention_factor"))
+    divisors = {}
+    for name, key in ((LONG, "long_factor"), (SHORT, "short_factor")):
+        if not isinstance(rope.get(key), list) or len(rope[key]) != len(wavelengths):
+            raise InputError(f"LongRoPE's {key} should list {len(wavelengths)} numbers.")
+        divisors[name] = np.array([_positive({key: value}, key) for value in rope[key]])
+    return metadata, divisors
+
+
+def _positive(rope: Json, key: str) -> Any:
+    value = rope.get(key)
+    if not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise InputError(f"The rotary embedding's {key} should be a positive number, not {value}.")
+    return value
+
+
+def _wavelengths(base: float, width: int) -> Array:
+    return np.asarray(2 * np.pi * float(base) ** (np.arange(0, width, 2) / width))
+
+
+def _yarn_gain(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _llama3_divisors(rope: Json, wavelengths: Array) -> Array:
+    """1 for short waves, `factor` for long ones, and a blend of the two frequencies between."""
+    keys = ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_KEY)
+    factor, low, high, original = (_positive(rope, key) for key in keys)
+    turns = original / wavelengths
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
+    return np.asarray(1 / ((1 - kept) / factor + kept))
+
+
+def from_gguf(
+    metadata: Metadata, stored: Mapping[str, Tensor], settings: Json, family: Family
+) -> Json:
+    """The config's keys for the rotary embedding, spelt so that transformers 4 and 5 read them."""
+    if not family.scalings:
+        return {}
+    head = settings["head_dim"]
+    width = scalar(metadata, "rope.dimension_count", int, head)
+    config: Json = {"rope_theta": scalar(metadata, "rope.freq_base", float, 1e4)}
+    if _SHARE_KEY in family.defaults and 0 < width <= head:
+        config[_SHARE_KEY] = math.ceil(width / head * 1e6) / 1e6  # transformers rounds down
+    elif width != head:
+        raise InputError(f"it rotates {width} of a head's {head} values, as transformers cannot.")
+    wavelengths = _wavelengths(_positive(config, "rope_theta"), width)
+    divisors = {name: stored[name] for name in TENSORS if name in stored}
+    for name, tensor in divisors.items():
+        if tensor.shape != wavelengths.shape or not (tensor.values(slice(0, 1)) > 0).all():
+            raise InputError(f"{name} should hold {len(wavelengths)} positive numbers.")
+    rows = {name: tensor.values(slice(0, 1))[0] for name, tensor in divisors.items()}
+    scaling = _stored_scaling(metadata, rows, wavelengths, settings["max_position_embeddings"])
+    if _ORIGINAL_KEY in family.defaults:
+        config[_ORIGINAL_KEY] = scaling.get(_ORIGINAL_KEY, settings["max_position_embeddings"])
+    return config | {"rope_scaling": scaling or None}
+
+
+def _stored_scaling(
+    metadata: Metadata, divisors: dict[str, Array], wavelengths: Array, context: int
+) -> Json:
+    kind = scalar(metadata, _TYPE, str, "linear")
+    factor = scalar(metadata, _FACTOR, float) or scalar(metadata, "rope.scale_linear", float) or 1
+    original = {_ORIGINAL_KEY: scalar(metadata, _ORIGINAL, int) or context}
+    gain = scalar(metadata, _GAIN, float, 1.0)
+    unscaled = kind == "none" or factor == 1
+    if divisors.keys() == {LONG, SHORT} and unscaled:
+        return _longrope(divisors[LONG], divisors[SHORT], gain, original[_ORIGINAL_KEY], context)
+    if divisors.keys() == {DIVISORS} and unscaled and gain == 1:
+        row = divisors[DIVISORS]  # LongRoPE with one list can state any divisors at all
+        return _as_llama3(row, wavelengths) or _longrope(row, row, 1.0, context, context)
+    if not divisors and kind == "yarn":
+        rope = {"rope_type": kind, "factor": factor, **original}
+        if gain != 1:
+            rope["attention_factor"] = gain * _yarn_gain(factor)
+        for key, own in (("attention_factor", "attn_factor"), *((k, k) for k in _YARN_ASSUMED)):
+            own = f"rope.scaling.yarn_{own}"
+            if own in metadata:
+                rope[key] = scalar(metadata, own, bool if key == "truncate" else float)
+        return rope
+    if not divisors and kind in ("none", "linear") and gain == 1:
+        return {} if unscaled else {"rope_type": kind, "factor": factor}
+    raise InputError(f"its rotary scaling ('{kind}') has no equal in transformers.")
+
+
+def _longrope(long: Array, short: Array, gain: float, original: int, context: int) -> Json:
+    return {
+        "rope_type": "longrope",
+        "factor": context / original,
+        "attention_factor": gain,
+        _ORIGINAL_KEY: original,
+        "long_factor": plain(long),
+        "short_factor": plain(short),
+    }
+
+
+def _as_llama3(divisors: Array, wavelengths: Array) -> Json | None:
+    """Llama 3's parameters, if some give these divisors. A file holds only the result."""
+    factor = plain(divisors.max())
+    blended = (divisors > 1) & (divisors < factor)
+    guesses = [(4.0, 8192)]  # those of every published model
+    if blended.sum() > 1:  # the share kept is a straight line in the frequency
+        kept = (factor / divisors[blended].astype(np.float64) - 1) / (factor - 1)
+        slope, intercept = np.polyfit(1 / wavelengths[blended], kept, 1).tolist()
+        if slope > 0 > intercept:
+            guesses.append((round(1 - 1 / intercept, 3), max(1, round(-slope / intercept))))
+    for high, original in guesses:
+        rope = {"rope_type": "llama3", "factor": factor, _ORIGINAL_KEY: original}
+        rope |= {"low_freq_factor": 1.0, "high_freq_factor": high}
+        if np.allclose(_llama3_divisors(rope, wavelengths), divisors, rtol=1e-5, atol=0):
+            return rope
+    return None
