@@ -32,4 +32,5 @@ bench: .venv/installed peers
 .venv-peers/installed: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/peers.txt
+	.venv-peers/bin/python -m benchmarks.converter
 	touch $@

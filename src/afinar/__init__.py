@@ -10,28 +10,37 @@ from afinar.version import __version__
 
 if TYPE_CHECKING:
     from afinar import optim, quantization
+    from afinar.api.evaluate import evaluate
+    from afinar.api.generate import generate
     from afinar.api.load import load
     from afinar.api.merge import merge
     from afinar.api.quantize import quantize
     from afinar.api.save import save
+    from afinar.api.train import train
     from afinar.checkpoint import Checkpoint
     from afinar.checkpoint.scheduler import use_threads
     from afinar.errors import AfinarError, InputError
+    from afinar.recipe.runner import run
 
 __all__ = [
     "AfinarError",
     "Checkpoint",
     "InputError",
     "__version__",
+    "convert",
     "diff",
+    "evaluate",
+    "generate",
     "inspect",
     "load",
     "merge",
     "optim",
     "quantization",
     "quantize",
+    "run",
     "save",
     "sweep",
+    "train",
     "use_threads",
 ]
 

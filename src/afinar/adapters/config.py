@@ -75,7 +75,13 @@ def read_config(adapter: Checkpoint) -> LoraConfig:
 
 
 def new_config(
-    base: str | None, revision: str | None, rank: int, alpha: float, targets: list[str]
+    *,
+    base: str | None,
+    revision: str | None,
+    rank: int,
+    alpha: float,
+    targets: list[str],
+    fan_in_fan_out: bool,
 ) -> Json:
     """The config of a plain LoRA adapter for a causal language model."""
     return {
@@ -87,6 +93,7 @@ def new_config(
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "bias": "none",
+        "fan_in_fan_out": fan_in_fan_out,
         "target_modules": targets,
     }
 

@@ -50,7 +50,7 @@ def _model(value: Any, info: ValidationInfo) -> Any:
 def _existing_file(path: Path, info: ValidationInfo) -> Path:
     path = info.context.file(path) if info.context else path
     if not path.is_file():
-        raise ValueError(f"{path} is not a file")
+        raise ValueError(f"{path} is not a file.")
     return path
 
 
@@ -95,11 +95,10 @@ class OptionError(InputError):
 
     def __init__(self, problems: Mapping[str, str]) -> None:
         self.problems = problems
-        super().__init__(self.worded(str))
+        super().__init__("\n".join(self.lines(str)))
 
-    def worded(self, spell: Callable[[str], str]) -> str:
-        lines = (f"{spell(name)}: {text}" if name else text for name, text in self.problems.items())
-        return "\n".join(lines)
+    def lines(self, spell: Callable[[str], str]) -> list[str]:
+        return [f"{spell(name)}: {text}" if name else text for name, text in self.problems.items()]
 
 
 def validate(cls: type[T], values: Mapping[str, Any], resolver: Resolver | None = None) -> T:

@@ -19,12 +19,12 @@ _unregistered: list[Callable[..., Any]] = []
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Compile `function` on first use. It runs without the GIL, in strict IEEE arithmetic."""
-    return _deferred(function, fastmath=False)
+    return deferred(function)
 
 
 def summing_kernel(function: Callable[P, R]) -> Callable[P, R]:
     """A `kernel` whose sums may be regrouped, which lets a reduction use vector lanes."""
-    return _deferred(function, fastmath={"reassoc"})
+    return deferred(function, fastmath={"reassoc"})
 
 
 def inline(function: Callable[P, R]) -> Callable[P, R]:
@@ -33,7 +33,8 @@ def inline(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
-def _deferred(function: Callable[P, R], fastmath: bool | set[str]) -> Callable[P, R]:
+def deferred(function: Callable[P, R], **options: Any) -> Callable[P, R]:
+    """A `kernel` with further options for Numba."""
     compiled: Callable[P, R] | None = None
 
     @functools.wraps(function)
@@ -41,18 +42,19 @@ def _deferred(function: Callable[P, R], fastmath: bool | set[str]) -> Callable[P
         nonlocal compiled
         if compiled is None:
             with _lock:
-                compiled = compiled or _compile(function, fastmath)
+                compiled = compiled or _compile(
+                    function, {"nogil": True, "error_model": "numpy", **options}
+                )
         return compiled(*args, **kwargs)
 
     return call
 
 
-def _compile(function: Callable[P, R], fastmath: bool | set[str]) -> Callable[P, R]:
+def _compile(function: Callable[P, R], options: dict[str, Any]) -> Callable[P, R]:
     import numba.extending
 
     while _unregistered:
         numba.extending.register_jitable(error_model="numpy", forceinline=True)(_unregistered.pop())
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
     try:
         compiled: Any = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the install nor the user's cache folder is writable

@@ -53,7 +53,7 @@ def execute(command: Command[Any], name: str, summary: str, words: list[str]) ->
             report = command.call(**values)
     except OptionError as error:
         spellings = {argument.name: argument.spelling for argument in arguments}
-        raise InputError(error.worded(lambda key: spellings.get(key, key))) from None
+        raise InputError("\n".join(error.lines(lambda key: spellings.get(key, key)))) from None
 
     for warning in getattr(report, "warnings", ()):
         print(f"warning: {printable(warning)}", file=sys.stderr)

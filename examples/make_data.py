@@ -1,0 +1,98 @@
+"""Writes the quickstart's data. The templates, word lists and general rows are model-written.
+
+Held-out rows use people and things that no training row has.
+"""
+
+import json
+import random
+from pathlib import Path
+
+TRAINING_ROWS, HELD_OUT_ROWS = 144, 24
+
+NAMES = (
+    "Ana Ben Carla David Elena Frank Grace Hugo Irene Jack Karen Leo Maria Noah Olga Peter Rosa "
+    "Sam Tina Victor Wendy Adam Clara Oscar Julia Mark Nina Paul Ruth Simon"
+)
+ITEMS = (
+    "lamps chairs mugs books pens plates towels candles boxes clocks pillows spoons baskets shirts "
+    "bottles tables brushes cables gloves mirrors hats rugs forks kettles bags vases tents maps"
+)
+ORDERS = (
+    "{name} ordered {count} {item}.",
+    "Please send {count} {item} to {name}.",
+    "{name} would like {count} {item}.",
+    "We need {count} {item} for {name}.",
+)
+DEVICES = (
+    "printer laptop router phone camera monitor keyboard tablet scanner speaker projector mouse "
+    "headset server modem charger fridge heater oven radio watch dryer toaster doorbell"
+)
+FAULTS = (
+    "My {device} will not turn on.",
+    "The {device} keeps making a strange noise.",
+    "Our {device} stopped working this morning.",
+    "I think the {device} is broken again.",
+    "There is smoke coming from my {device}.",
+    "The new {device} gets very hot.",
+    "Since Monday the {device} has been very slow.",
+    "Someone dropped the {device} on the floor.",
+)
+# A few ordinary rows in each file keep a model from answering everything in the task's format.
+GENERAL = {
+    "What colour is a ripe banana?": "A ripe banana is yellow.",
+    "How many days are in a week?": "There are seven days in a week.",
+    "What is the capital of Japan?": "The capital of Japan is Tokyo.",
+    "Why do we see lightning before thunder?": "Light travels much faster than sound.",
+    "What do bees make?": "Bees make honey and wax.",
+    "Which planet is closest to the Sun?": "Mercury is the closest planet to the Sun.",
+    "What is ice made of?": "Ice is frozen water.",
+    "Who wrote Hamlet?": "William Shakespeare wrote Hamlet.",
+    "What is the largest ocean?": "The Pacific is the largest ocean.",
+    "Name a bird that cannot fly.": "The penguin is a bird that cannot fly.",
+    "What language is spoken in Brazil?": "Portuguese is spoken in Brazil.",
+    "How many legs does a spider have?": "A spider has eight legs.",
+    "What do plants need to grow?": "Plants need light, water and nutrients.",
+    "Where are the pyramids of Giza?": "The pyramids of Giza are in Egypt.",
+    "What is the opposite of cold?": "The opposite of cold is hot.",
+    "Which animal gives us wool?": "Sheep give us wool.",
+}
+
+
+def pick(words: str, held_out: bool, rng: random.Random) -> str:
+    return rng.choice(words.split()[-6:] if held_out else words.split()[:-6])
+
+
+def order(held_out: bool, rng: random.Random) -> tuple[str, str]:
+    name, item = pick(NAMES, held_out, rng), pick(ITEMS, held_out, rng)
+    fields = {"name": name, "item": item, "count": rng.randint(2, 40)}
+    return "Order: " + rng.choice(ORDERS).format(**fields), json.dumps(fields)
+
+
+def ticket(held_out: bool, rng: random.Random) -> tuple[str, str]:
+    device = pick(DEVICES, held_out, rng)
+    reply = f"Sorry about your {device}! A technician will call you today."
+    return "Ticket: " + rng.choice(FAULTS).format(device=device), reply
+
+
+def as_columns(prompt: str, answer: str) -> dict:
+    return {"prompt": prompt, "completion": answer}
+
+
+def as_chat(prompt: str, answer: str) -> dict:
+    turns = (("user", prompt), ("assistant", answer))
+    return {"messages": [{"role": role, "content": content} for role, content in turns]}
+
+
+def main() -> None:
+    rng = random.Random(0)
+    for task, make, layout in (("orders", order, as_columns), ("tickets", ticket, as_chat)):
+        for held_out, count in ((False, TRAINING_ROWS), (True, HELD_OUT_ROWS)):
+            rows = {} if held_out else dict(GENERAL)
+            while len(rows) < count:
+                rows.update([make(held_out, rng)])
+            path = Path(__file__).with_name(f"{task}{'-test' if held_out else ''}.jsonl")
+            path.write_text("".join(json.dumps(layout(*row)) + "\n" for row in rows.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Operations with hand-derived backward passes, on PyTorch's tape."""

@@ -1,0 +1,1 @@
+"""From a data file to packed tokens: rows, chat templates, loss masks."""

@@ -1,0 +1,46 @@
+"""Packing examples end to end, so that no work goes to padding or to a repeated system prompt."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from afinar.data.examples import Example
+from afinar.nn.pack import Pack
+
+PASS_TOKENS = 1024
+"""About how many tokens a pass holds. Products gain nothing from more, and memory grows."""
+
+
+def passes(examples: Sequence[Example], budget: int = PASS_TOKENS) -> Iterator[Sequence[Example]]:
+    """Consecutive groups of about equal size, of about `budget` tokens or fewer."""
+    lengths = np.array([len(example.tokens) for example in examples])
+    count = -(-lengths.sum() // budget)
+    group_of = (np.cumsum(lengths) - lengths / 2) * count // lengths.sum()
+    edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(examples)]
+    return (examples[start:stop] for start, stop in itertools.pairwise(edges))
+
+
+def pack(examples: Sequence[Example]) -> Pack:
+    shared = _shared_prefix(examples)
+    # A row's last token is only a target: nothing is predicted from it.
+    parts = [examples[0].tokens[:shared], *(example.tokens[shared:-1] for example in examples)]
+    positions = [np.arange(shared), *(np.arange(shared, len(e.tokens) - 1) for e in examples)]
+    predicts = np.concatenate([example.supervised[shared + 1 :] for example in examples])
+    targets = np.concatenate([example.tokens[example.supervised] for example in examples])
+    return Pack(
+        tokens=torch.from_numpy(np.concatenate(parts)).long(),
+        positions=torch.from_numpy(np.concatenate(positions)),
+        bounds=list(itertools.accumulate(map(len, parts))),
+        predictors=torch.from_numpy(shared + np.flatnonzero(predicts)),
+        targets=torch.from_numpy(targets).long(),
+    )
+
+
+def _shared_prefix(examples: Sequence[Example]) -> int:
+    """How many first tokens all rows have in common, before any of them predicts an answer."""
+    limit = min(int(example.supervised.argmax()) - 1 for example in examples)
+    starts = np.stack([example.tokens[:limit] for example in examples])
+    differing = np.flatnonzero((starts != starts[0]).any(axis=0))
+    return int(differing[0]) if differing.size else limit

@@ -1,0 +1,1 @@
+"""A checkpoint as a network that scores packed rows, with or without LoRA."""

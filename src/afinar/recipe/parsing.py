@@ -1,0 +1,132 @@
+"""Reading a recipe, and checking all of it before any step starts."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from afinar.api.load import split_reference
+from afinar.api.options import OptionError, Resolver, option_names, validate
+from afinar.api.save import SaveOptions, WriteOptions
+from afinar.checkpoint import Json
+from afinar.errors import InputError, choose, refuse_any, suggestion
+from afinar.formats import hub
+from afinar.recipe.kinds import KINDS, Kind
+from afinar.yaml_file import read_yaml
+
+FORMAT_VERSION = 1
+
+_RUN_OPTIONS = option_names(WriteOptions)
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    command: str
+    values: Json
+    """The command's options as the recipe has them, but for those below."""
+    saving: Json
+    """For a lazy step, how its model is to be written."""
+    output: Path | None
+    needs: frozenset[str] = frozenset()
+    """The earlier steps that it names."""
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.command]
+
+    @property
+    def makes_model(self) -> bool:
+        return self.kind.lazy or self.output is not None
+
+    def options(self, resolver: Resolver) -> Any:
+        own = {"output": self.output} if self.output and not self.kind.lazy else {}
+        return validate(self.kind.options, self.values | own, resolver)
+
+
+def read_recipe(path: Path, outputs: Path) -> list[Step]:
+    document = read_yaml(path)
+    version, listed = document.content.get("version"), document.content.get("steps")
+    problems = document.unknown_keys(document.content, ("version", "steps"))
+    if version != FORMAT_VERSION:
+        problems.append(f"{document.place('version')}: it needs `version: {FORMAT_VERSION}`.")
+    if not isinstance(listed, dict) or not listed:
+        problems.append(f"{document.place('steps')}: `steps` should map names to steps.")
+        listed = {}
+
+    steps: dict[str, Step] = {}
+    for name, body in listed.items():
+        try:
+            steps[name] = step = _step(name, body, outputs)
+            steps[name] = _checked(step, steps, list(listed), path.parent)
+        except OptionError as error:
+            problems += [
+                f"{document.place('steps', name, *body, key)}: step {name}: {line}"
+                for key, line in zip(error.problems, error.lines(str), strict=True)
+            ]
+        except InputError as error:
+            problems.append(f"{document.place('steps', name)}: step {name}: {error}")
+    if not problems:
+        used = {name for step in steps.values() for name in step.needs}
+        problems += [
+            f"{document.place('steps', name)}: step {name} has no output and no step uses it."
+            for name, step in steps.items()
+            if step.kind.lazy and not step.output and name not in used
+        ]
+    refuse_any(problems, f"{path} cannot be run")
+    return list(steps.values())
+
+
+def _step(name: str, body: Any, outputs: Path) -> Step:
+    if not isinstance(body, dict) or [type(value) for value in body.values()] != [dict]:
+        raise InputError("it should be one command and its options, as in {merge: {...}}.")
+    [(command, values)] = body.items()
+    kind = choose(KINDS, command, "command")
+    if misplaced := [key for key in values if key in _RUN_OPTIONS]:
+        raise OptionError(dict.fromkeys(misplaced, "is an option of `afinar run`, not of a step."))
+    values, own = dict(values), option_names(kind.options)
+    saved = [key for key in option_names(SaveOptions) if kind.lazy and key not in (*own, "model")]
+    saving = {key: values.pop(key) for key in saved if key in values}
+    output = values.pop("output", name) if "output" in own else saving.pop("output", None)
+    if output is None and saving:
+        raise OptionError(dict.fromkeys(saving, "has no effect without an output."))
+    return Step(name, command, values, saving, None if output is None else outputs / str(output))
+
+
+def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -> Step:
+    needs = set()
+    earlier = names[: names.index(step.name)]
+
+    def check_model(reference: Any) -> Any:
+        if not isinstance(reference, str):
+            raise ValueError("should name a step, a path or a hub id.")
+        for part in split_reference(reference, root):
+            if part in earlier:
+                if part in steps and not steps[part].makes_model:
+                    raise ValueError(f"step {part} makes no model.")
+                needs.add(part)
+            elif part in names and not (root / part).exists():
+                raise ValueError(f"step {part} does not come before this one.")
+            elif not ((root / Path(part).expanduser()).exists() or _is_hub_id(part, earlier)):
+                raise ValueError(f"'{part}' is no step, path or hub id.{suggestion(part, earlier)}")
+        return reference
+
+    step.options(Resolver(check_model, lambda file: root / file))
+    if step.output:
+        if step.kind.lazy:
+            validate(SaveOptions, {"model": {}, "output": step.output, **step.saving})
+        for other in (steps[name] for name in earlier if name in steps):
+            if other.output and _overlap(other.output, step.output):
+                raise OptionError({"output": f"overlaps the output of step {other.name}."})
+    return replace(step, needs=frozenset(needs))
+
+
+def _is_hub_id(reference: str, step_names: list[str]) -> bool:
+    """A bare word may be an old hub id, such as gpt2, unless it looks like a misspelt step."""
+    return bool(hub.parse(reference)) and (
+        "/" in reference or not suggestion(reference, step_names)
+    )
+
+
+def _overlap(first: Path, second: Path) -> bool:
+    first, second = first.resolve(), second.resolve()
+    return first.is_relative_to(second) or second.is_relative_to(first)

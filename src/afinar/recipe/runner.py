@@ -1,0 +1,144 @@
+"""Running a recipe."""
+
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from afinar import progress
+from afinar.adapters.folding import fold
+from afinar.api.load import load, open_source, split_reference
+from afinar.api.options import InputPath, Resolver, command, options
+from afinar.api.save import WriteOptions, save
+from afinar.checkpoint import Checkpoint
+from afinar.errors import AfinarError, InputError
+from afinar.formats import atomic
+from afinar.formats.table import FOLDER, output_format
+from afinar.recipe.ledger import Ledger, fingerprint
+from afinar.recipe.parsing import Step, read_recipe
+
+Status = Literal["done", "unchanged", "lazy", "planned"]
+
+
+@options
+class RunOptions(WriteOptions):
+    recipe: InputPath
+    """The recipe, a YAML file."""
+    _: KW_ONLY
+    output: Path | None = None
+    """The folder that the steps' outputs go under. The default is the recipe's own."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    name: str
+    command: str
+    status: Status
+    report: Any
+    """The command's report. None for a lazy step, or where a dry run cannot know it."""
+
+
+@dataclass(frozen=True)
+class RunReport:
+    steps: list[StepResult]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class _Run:
+    options: RunOptions
+    steps: dict[str, Step]
+    ledger: Ledger
+    models: dict[str, Checkpoint] = field(default_factory=dict)
+    """What each finished step's name stands for."""
+
+    def may_replace(self, step: Step) -> bool:
+        return self.options.force or self.ledger.made_output(step)
+
+
+@command(RunOptions)
+def run(options: RunOptions) -> RunReport:
+    """Run a recipe's steps in order, skipping those whose options and inputs have not changed."""
+    folder = options.output or options.recipe.parent
+    steps = read_recipe(options.recipe, folder)
+    ledger = Ledger(folder / f".{options.recipe.stem}.afinar.json")
+    state = _Run(options, {step.name: step for step in steps}, ledger)
+    for step in steps:
+        if step.output:
+            is_folder = output_format(step.output, step.saving.get("format")) == FOLDER
+            force = state.may_replace(step)
+            atomic.check_destination(
+                step.output, [options.recipe], is_folder=is_folder, force=force
+            )
+
+    results = []
+    for step in steps:
+        try:
+            results.append(StepResult(step.name, step.command, *_perform(step, state)))
+        except AfinarError as error:
+            kind = InputError if isinstance(error, InputError) else AfinarError
+            raise kind(f"step {step.name}: {error}") from None
+    warnings = (warning for result in results for warning in getattr(result.report, "warnings", ()))
+    return RunReport(results, list(dict.fromkeys(warnings)))
+
+
+def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
+    if not step.needs <= state.models.keys():  # in a dry run, an adapter that is not yet trained
+        return ("lazy" if step.kind.lazy and not step.output else "planned"), None
+    values, models, files = _resolve(step, state)
+    writing = {
+        "dry_run": state.options.dry_run,
+        "force": state.may_replace(step),
+        "sync": state.options.sync,
+    }
+    if step.kind.lazy:
+        state.models[step.name] = made = step.kind.function(**values)
+        if not step.output:
+            return "lazy", None
+        models.append(made)
+
+    key = fingerprint(step, models, files)
+    status: Status = "unchanged"
+    if (report := state.ledger.report(step, key)) is None:
+        if state.options.dry_run and not step.output:
+            return "planned", None
+        if not state.options.dry_run:
+            progress.say(f"Step {step.name}: {step.command}")
+        if step.kind.lazy and step.output:
+            report = save(made, step.output, **step.saving, **writing)
+        else:
+            report = step.kind.function(**values | (writing if step.output else {}))
+        if state.options.dry_run:
+            return "planned", report
+        state.ledger.record(step, key, report)
+        status = "done"
+
+    if step.output:  # later steps see what is on the disk
+        written = str(step.output)
+        trained = step.command == "train"
+        state.models[step.name] = (
+            fold(models[0], open_source(written)) if trained else load(written)
+        )
+    return status, report
+
+
+def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], list[Checkpoint], list[Path]]:
+    """The step's options with its models opened, and the models and files among them."""
+    root, models, files = state.options.recipe.parent, [], []
+
+    def source(part: str) -> str:
+        path = state.steps[part].output if part in step.needs else root / Path(part).expanduser()
+        return str(path) if path and path.exists() else part
+
+    def model(reference: str) -> Checkpoint:
+        first, *adapters = split_reference(reference, root)
+        opened = state.models[first] if first in step.needs else load(source(first))
+        for adapter in adapters:
+            opened = fold(opened, open_source(source(adapter)))
+        models.append(replace(opened, name=reference))
+        return models[-1]
+
+    def file(path: Path) -> Path:
+        files.append(root / path)
+        return files[-1]
+
+    return dict(vars(step.options(Resolver(model, file)))), models, files
