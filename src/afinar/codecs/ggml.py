@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from afinar.checkpoint import Array, Encoding, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, UINT8
-from afinar.codecs import ggml_linear
+from afinar.codecs import ggml_blocks, ggml_layouts, ggml_q8
+from afinar.codecs.error import Observer
 from afinar.errors import InputError
 
 BLOCKS = "blocks"
@@ -22,32 +24,56 @@ class BlockType:
     length: int
     """Values in a block."""
     nbytes: int
-    encode: Callable[[Array, Array], int]
-    """Fills uint8 blocks from float32 values, both flat. Counts scales too large for float16."""
-    decode: Callable[[Array, Array], None]
+    encode: Callable[[Array, Array | None], Array]
+    """From a float32 matrix, and perhaps the importance of each column, to uint8 blocks."""
+    decode: Callable[[Array], Array]
+
+
+def _laid_out(name: str, code: int, layout: ggml_layouts.Layout) -> BlockType:
+    coders = partial(ggml_blocks.encode, layout), partial(ggml_blocks.decode, layout)
+    return BlockType(name, code, layout.length, layout.record.itemsize, *coders)
 
 
 BLOCK_TYPES = {
     row.name: row
     for row in (
-        BlockType("q4_0", 2, 32, 18, ggml_linear.encode_q4_0, ggml_linear.decode_q4_0),
-        BlockType("q8_0", 8, 32, 34, ggml_linear.encode_q8_0, ggml_linear.decode_q8_0),
+        _laid_out("q4_0", 2, ggml_layouts.Q4_0),
+        _laid_out("q4_1", 3, ggml_layouts.Q4_1),
+        _laid_out("q5_0", 6, ggml_layouts.Q5_0),
+        _laid_out("q5_1", 7, ggml_layouts.Q5_1),
+        BlockType("q8_0", 8, ggml_q8.LENGTH, ggml_q8.NBYTES, ggml_q8.encode, ggml_q8.decode),
+        _laid_out("q2_k", 10, ggml_layouts.Q2_K),
+        _laid_out("q3_k", 11, ggml_layouts.Q3_K),
+        _laid_out("q4_k", 12, ggml_layouts.Q4_K),
+        _laid_out("q5_k", 13, ggml_layouts.Q5_K),
+        _laid_out("q6_k", 14, ggml_layouts.Q6_K),
     )
 }
 
 
-def encode(tensor: Tensor, kind: BlockType) -> Tensor:
-    """`tensor` quantized. Its rows must be a whole number of blocks."""
+def encode(
+    tensor: Tensor,
+    kind: BlockType,
+    importance: Array | None = None,
+    observe: Observer | None = None,
+) -> Tensor:
+    """`tensor` quantized. Its rows must be a whole number of blocks.
+
+    `importance` is float32, and weighs the squared error in each column.
+    """
     row_bytes = tensor.width // kind.length * kind.nbytes
 
     def read(rows: slice) -> Array:
         values = tensor.values(rows).astype(np.float32, copy=False)
-        blocks = np.empty((len(values), row_bytes), np.uint8)
-        if kind.encode(values.ravel(), blocks.ravel()):
+        try:
+            blocks = kind.encode(values, importance)
+        except OverflowError:
             raise InputError(
                 f"{tensor.label} has values too large for {kind.name}, whose scales are float16."
-            )
-        return blocks
+            ) from None
+        if observe:
+            observe(rows.start * tensor.width, values, kind.decode(blocks.ravel()))
+        return blocks.reshape(len(values), row_bytes)
 
     return decode(Tensor((*tensor.shape[:-1], row_bytes), UINT8, read, tensor.label), kind)
 
@@ -58,9 +84,7 @@ def decode(blocks: Tensor, kind: BlockType) -> Tensor:
 
     def read(rows: slice) -> Array:
         packed = blocks.read(rows)
-        values = np.empty((len(packed), width), np.float32)
-        kind.decode(packed.ravel(), values.ravel())
-        return values
+        return kind.decode(packed.ravel()).reshape(len(packed), width)
 
     encoding = Encoding(kind.name, {BLOCKS: blocks})
     return Tensor((*blocks.shape[:-1], width), FLOAT32, read, blocks.label, encoding)

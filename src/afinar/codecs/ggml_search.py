@@ -1,0 +1,239 @@
+"""Searching for the scale and offset that give each run of 16 or 32 values the least error.
+
+A value decodes as scale * code + offset. The search tries several ways of laying the codes over a
+run, solves each for its best scale and offset by weighted least squares, and keeps the winner.
+
+Runs lie across vector lanes: arrays are [batch, position in the run, lane], so that every step is
+elementwise and no sum crosses lanes. The arithmetic is strict, so every machine finds the same.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from afinar.checkpoint import Array
+from afinar.checkpoint.dtypes import bits_of, float_of
+from afinar.checkpoint.jit import inline, kernel
+
+_LANES = 64  # a batch's values and weights then fill half of a 32 kB cache
+_UNROLLED = 8
+_ZERO, _ONE = np.float32(0), np.float32(1)
+_TINY = np.float32(1e-30)
+_LEAST_SHARE = np.float32(1e-4)
+_POLISHES = 2
+
+
+class Lanes(NamedTuple):
+    """Runs laid out for the search. The last batch is padded with copies of the last run."""
+
+    values: Array
+    weights: Array
+    """How much each value's squared error counts."""
+    runs: int
+
+
+class Codes(NamedTuple):
+    """The codes that a type has, and what it allows an offset to be."""
+
+    least: np.float32
+    greatest: np.float32
+    has_offset: bool
+    greatest_offset: np.float32
+
+
+def lay_out(values: Array, length: int, importance: Array | None) -> Lanes:
+    """`values` is a matrix, and `importance` has a number for each of its columns."""
+    laid = _across_lanes(values.reshape(-1, length))
+    weights = np.empty_like(laid)
+    _weigh(laid, weights)
+    if importance is not None:
+        weights *= _across_lanes(np.tile(_relative(importance, length), (len(values), 1)))
+    return Lanes(laid, weights, values.size // length)
+
+
+def fit(lanes: Lanes, codes: Codes, trials: Array) -> tuple[Array, Array]:
+    """Each run's best scale and offset, as real numbers.
+
+    A trial is a pair: the codes, not necessarily whole, at which it puts a run's least and
+    greatest value. Without an offset, the first places the value of largest magnitude.
+    """
+    best = np.empty((len(lanes.values), 3, _LANES), np.float32)
+    _fit(lanes.values, lanes.weights, codes, trials, best)
+    return best[:, 0].ravel()[: lanes.runs], best[:, 1].ravel()[: lanes.runs]
+
+
+def choose(lanes: Lanes, codes: Codes, scales: Array, offsets: Array) -> Array:
+    """For each run, the best of the candidates. `scales` and `offsets` are [candidate, run]."""
+    padded = np.zeros((2, len(scales), len(lanes.values) * _LANES), np.float32)
+    padded[0, :, : lanes.runs], padded[1, :, : lanes.runs] = scales, offsets
+    chosen = np.zeros((len(lanes.values), _LANES), np.int32)
+    _choose(lanes.values, lanes.weights, codes, padded.reshape(2, len(scales), -1, _LANES), chosen)
+    return chosen.ravel()[: lanes.runs]
+
+
+def _across_lanes(runs: Array) -> Array:
+    laid = np.empty((-(-len(runs) // _LANES), runs.shape[1], _LANES), np.float32)
+    _transpose(runs, laid)
+    return laid
+
+
+def _relative(importance: Array, length: int) -> Array:
+    """Importance as a share of the greatest in its run, since each run is fitted alone."""
+    runs = importance.reshape(-1, length) + _TINY
+    # Float32 sums cannot tell fits apart if one value has nearly all the weight.
+    floored: Array = np.maximum(runs / runs.max(axis=1, keepdims=True), _LEAST_SHARE)
+    return floored
+
+
+@inline
+def _pick(condition: bool, if_true: Any, if_false: Any) -> np.float32:
+    """A choice made with a bit mask. LLVM turns `a if c else a[i]` into a slow masked store."""
+    first, second = bits_of(if_true), bits_of(if_false)
+    mask = np.uint32(-np.int32(condition))
+    return float_of(second + (np.uint32(first - second) & mask))
+
+
+@inline
+def _inverse(scale: np.float32) -> np.float32:
+    return _ONE / scale if abs(scale) > _TINY else _ZERO
+
+
+@inline
+def _nearest_code(position: np.float32, codes: Codes) -> np.float32:
+    position = position if position > codes.least else codes.least
+    return np.float32(np.rint(position if position < codes.greatest else codes.greatest))
+
+
+@kernel
+def _transpose(runs: Array, laid: Array) -> None:
+    for batch in range(len(laid)):
+        for lane in range(_LANES):
+            run = runs[min(batch * _LANES + lane, len(runs) - 1)]
+            for i in range(run.size):
+                laid[batch, i, lane] = run[i]
+
+
+@kernel
+def _weigh(values: Array, weights: Array) -> None:
+    """1 + |value| / (the run's root mean square): a model misses its large weights most."""
+    length = values.shape[1]
+    spread = np.empty(_LANES, np.float32)
+    for batch in range(len(values)):
+        x, w = values[batch], weights[batch]
+        for lane in range(_LANES):
+            spread[lane] = 0
+        for i in range(length):
+            for lane in range(_LANES):
+                spread[lane] += x[i, lane] * x[i, lane]
+        for lane in range(_LANES):
+            spread[lane] = _inverse(np.sqrt(spread[lane] / np.float32(length)))
+        for i in range(length):
+            for lane in range(_LANES):
+                w[i, lane] = _ONE + abs(x[i, lane]) * spread[lane]
+
+
+@kernel
+def _fit(values: Array, weights: Array, codes: Codes, trials: Array, found: Array) -> None:
+    length = values.shape[1]
+    work = np.empty((9, _LANES), np.float32)
+    low, high, sum_w, sum_wx = work[0], work[1], work[2], work[3]
+    slope, intercept = work[4], work[5]  # a value's code is slope * value + intercept, rounded
+    sum_wq, sum_wqq, sum_wqx = work[6], work[7], work[8]
+    for batch in range(len(values)):
+        x, w = values[batch], weights[batch]
+        best_scale, best_offset, best_error = found[batch, 0], found[batch, 1], found[batch, 2]
+        for lane in range(_LANES):
+            low[lane], high[lane] = codes.greatest_offset, -np.inf
+            sum_w[lane] = sum_wx[lane] = 0
+        for start in range(0, length, _UNROLLED):
+            xs, ws = x[start:], w[start:]
+            for lane in range(_LANES):
+                least, greatest, total, wx = low[lane], high[lane], sum_w[lane], sum_wx[lane]
+                for i in range(_UNROLLED):
+                    value = xs[i, lane]
+                    least = value if value < least else least
+                    greatest = value if value > greatest else greatest
+                    total += ws[i, lane]
+                    wx += ws[i, lane] * value
+                low[lane], high[lane], sum_w[lane], sum_wx[lane] = least, greatest, total, wx
+        for lane in range(_LANES):
+            if not codes.has_offset:  # the range then runs from the extreme value to zero
+                low[lane], high[lane] = (high[lane] if high[lane] > -low[lane] else low[lane]), 0
+            best_scale[lane] = (high[lane] - low[lane]) / codes.greatest
+            best_offset[lane] = low[lane] if codes.has_offset else _ZERO
+            best_error[lane] = np.inf
+
+        for trial in range(len(trials) + _POLISHES):
+            if trial < len(trials):
+                first, last = trials[trial, 0], trials[trial, 1]
+                for lane in range(_LANES):
+                    slope[lane] = (last - first) * _inverse(high[lane] - low[lane])
+                    intercept[lane] = last - slope[lane] * high[lane]
+            else:
+                for lane in range(_LANES):
+                    slope[lane] = _inverse(best_scale[lane])
+                    intercept[lane] = -best_offset[lane] * slope[lane]
+
+            for lane in range(_LANES):
+                sum_wq[lane] = sum_wqq[lane] = sum_wqx[lane] = 0
+            for start in range(0, length, _UNROLLED):
+                xs, ws = x[start:], w[start:]
+                for lane in range(_LANES):
+                    wq, wqq, wqx = sum_wq[lane], sum_wqq[lane], sum_wqx[lane]
+                    for i in range(_UNROLLED):
+                        q = _nearest_code(xs[i, lane] * slope[lane] + intercept[lane], codes)
+                        weighted = ws[i, lane] * q
+                        wq += weighted
+                        wqq += weighted * q
+                        wqx += weighted * xs[i, lane]
+                    sum_wq[lane], sum_wqq[lane], sum_wqx[lane] = wq, wqq, wqx
+
+            for lane in range(_LANES):
+                scale, offset, error = _solve(
+                    sum_w[lane], sum_wx[lane], sum_wq[lane], sum_wqq[lane], sum_wqx[lane], codes
+                )
+                better = error < best_error[lane]
+                best_scale[lane] = _pick(better, scale, best_scale[lane])
+                best_offset[lane] = _pick(better, offset, best_offset[lane])
+                best_error[lane] = error if better else best_error[lane]
+
+
+@inline
+def _solve(
+    w: np.float32, wx: np.float32, wq: np.float32, wqq: np.float32, wqx: np.float32, codes: Codes
+) -> tuple[np.float32, np.float32, np.float32]:
+    """The least-squares scale and offset for fixed codes, and their error less the sum of w x²."""
+    determinant = w * wqq - wq * wq
+    offset = (wqq * wx - wq * wqx) / determinant
+    solvable = codes.has_offset & (determinant > np.float32(1e-6) * w * wqq)
+    offset = offset if solvable & (offset < codes.greatest_offset) else _ZERO
+    scale = (wqx - offset * wq) / wqq  # NaN if every code is zero, and such a trial never wins
+    error = offset * (offset * w - wx - wx) - scale * (wqx - offset * wq)
+    return scale, offset, error
+
+
+@kernel
+def _choose(values: Array, weights: Array, codes: Codes, candidates: Array, chosen: Array) -> None:
+    work = np.empty((3, _LANES), np.float32)
+    slope, errors, best_error = work[0], work[1], work[2]
+    for batch in range(len(values)):
+        x, w, best = values[batch], weights[batch], chosen[batch]
+        for lane in range(_LANES):
+            best_error[lane] = np.inf
+        for candidate in range(candidates.shape[1]):
+            scale, offset = candidates[0, candidate, batch], candidates[1, candidate, batch]
+            for lane in range(_LANES):
+                slope[lane], errors[lane] = _inverse(scale[lane]), 0
+            for start in range(0, len(x), _UNROLLED):
+                xs, ws = x[start:], w[start:]
+                for lane in range(_LANES):
+                    error = errors[lane]
+                    for i in range(_UNROLLED):
+                        moved = xs[i, lane] - offset[lane]
+                        miss = moved - scale[lane] * _nearest_code(moved * slope[lane], codes)
+                        error += ws[i, lane] * miss * miss
+                    errors[lane] = error
+            for lane in range(_LANES):
+                better = errors[lane] < best_error[lane]
+                best[lane] = max(best[lane], np.int32(candidate * better))
+                best_error[lane] = errors[lane] if better else best_error[lane]
