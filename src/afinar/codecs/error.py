@@ -30,7 +30,7 @@ class Error:
     def between(values: Array, decoded: Array) -> "Error":
         if values.size != decoded.size:
             raise ValueError(f"{values.size} values cannot be compared with {decoded.size}")
-        return Error(values.size, *map(float, _sums(values.ravel(), decoded.ravel())))
+        return Error(values.size, *_sums(values.ravel(), decoded.ravel()))
 
     @staticmethod
     def total(errors: Iterable["Error"]) -> "Error":
@@ -88,7 +88,7 @@ class Tally:
 
 
 @summing_kernel
-def _sums(values: Array, decoded: Array) -> tuple[float, float, float, np.float32]:
+def _sums(values: Array, decoded: Array) -> tuple[float, float, float, float]:
     signal = squared = absolute = 0.0
     largest = np.uint32(0)
     for i in range(values.size):
@@ -97,4 +97,4 @@ def _sums(values: Array, decoded: Array) -> tuple[float, float, float, np.float3
         squared += np.float64(miss) * np.float64(miss)
         absolute += np.float64(miss)
         largest = max(largest, bits_of(miss))
-    return signal, squared, absolute, float_of(largest)
+    return signal, squared, absolute, float(float_of(largest))

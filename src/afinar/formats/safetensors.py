@@ -44,6 +44,8 @@ def read(path: Path) -> Checkpoint:
         tensors,
         provenance=provenance.recalled(metadata.get(provenance.METADATA_KEY)),
         sources=frozenset({path}),
+        # The safetensors library notes a tensor's other names in the metadata.
+        ties={alias: name for alias, name in metadata.items() if name in tensors},
     )
 
 
@@ -64,7 +66,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(spans)):
         if begin < end:
             raise InputError(f"{path} is corrupt: tensors {first} and {second} overlap.")
-    return tensors, metadata if isinstance(metadata, dict) else {}
+    notes = metadata.items() if isinstance(metadata, dict) else ()
+    return tensors, {key: text for key, text in notes if isinstance(text, str)}
 
 
 def _parse_entry(entry: Any, label: str) -> tuple[tuple[int, ...], DType, int, int]:
@@ -81,7 +84,8 @@ def _parse_entry(entry: Any, label: str) -> tuple[tuple[int, ...], DType, int, i
 
 
 def plan(model: Checkpoint) -> FilePlan:
-    return plan_tensors(model, {provenance.METADATA_KEY: provenance.record_text(model)})
+    record = {provenance.METADATA_KEY: provenance.record_text(model)}
+    return plan_tensors(model, {**model.aliases, **record})
 
 
 def plan_tensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> FilePlan:

@@ -5,11 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from afinar import progress
 from afinar.checkpoint import Checkpoint
-from afinar.formats import atomic, folder
-from afinar.formats.disk import write_files
-from afinar.formats.table import FOLDER, FORMATS, output_format
+from afinar.formats import folder
+from afinar.formats.output import plan_output
+from afinar.formats.table import output_format
 
 
 @dataclass(frozen=True)
@@ -41,26 +40,18 @@ def save(
 ) -> SaveReport:
     started = time.perf_counter()
     kind = output_format(path, format)
-    atomic.check_destination(path, model.sources, is_folder=kind == FOLDER, force=force)
-    plans = folder.plan(model, shard_bytes) if kind == FOLDER else {"": FORMATS[kind].plan(model)}
-    size = sum(plan.size for plan in plans.values())
+    output = plan_output(model, path, kind, shard_bytes=shard_bytes, force=force)
     if not dry_run:
-        with (
-            progress.task(f"Writing {path.name}", size, "bytes") as task,
-            atomic.staged(path, sync=sync) as staging,
-        ):
-            if kind == FOLDER:
-                staging.mkdir()
-            write_files(((staging / name, plan) for name, plan in plans.items()), task)
+        output.write(sync=sync)
     return SaveReport(
         output=str(path),
         format=kind,
         dry_run=dry_run,
         tensors=len(model),
         parameters=model.parameters,
-        size_bytes=size,
+        size_bytes=output.size,
         bits_per_weight=8 * model.nbytes / max(model.parameters, 1),
         types=dict(Counter(tensor.stored_as for tensor in model.values()).most_common()),
         seconds=time.perf_counter() - started,
-        warnings=list(model.warnings),
+        warnings=[*model.warnings, *output.warnings],
     )
