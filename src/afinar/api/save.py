@@ -34,10 +34,15 @@ class SaveOptions(WriteOptions):
     """The output's format, such as folder or gguf, whatever its name suggests."""
     max_shard_size: ByteCount | None = None
     """Split a folder's weights into files of at most this size. The default is 5GB."""
+    modelfile: bool = False
+    """Also write an Ollama Modelfile beside a .gguf output."""
 
     def __post_init__(self) -> None:
-        if output_format(self.output, self.format) != FOLDER and self.max_shard_size:
+        kind = output_format(self.output, self.format)
+        if self.max_shard_size and kind != FOLDER:
             raise OptionError({"max_shard_size": "applies only to a folder."})
+        if self.modelfile and (kind != "gguf" or self.output.name == saving.MODELFILE):
+            raise OptionError({"modelfile": "applies only to a .gguf file."})
 
 
 @command(SaveOptions)
@@ -51,4 +56,5 @@ def save(options: SaveOptions) -> SaveReport:
         force=options.force,
         sync=options.sync,
         dry_run=options.dry_run,
+        modelfile=options.modelfile,
     )

@@ -1,5 +1,6 @@
 """Commands that make a checkpoint and write it."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from afinar.api.save import SaveOptions, save
 from afinar.checkpoint import Checkpoint
 from afinar.cli.command import Command, take
 from afinar.cli.text import duration, printable, size
-from afinar.formats.saving import SaveReport
+from afinar.formats.saving import QuantizeReport, SaveReport
 
 
 def saving_command(options: type, make: Callable[..., Checkpoint]) -> Command[SaveReport]:
@@ -29,3 +30,21 @@ def render(report: SaveReport) -> None:
         f"  {report.parameters:,} parameters at {report.bits_per_weight:.2f} bits each; "
         f"tensors: {types}"
     )
+    if isinstance(report, QuantizeReport):
+        _render_quantization(report)
+
+
+def _render_quantization(report: QuantizeReport) -> None:
+    print(
+        f"  {size(report.original_size_bytes)} to {size(report.quantized_size_bytes)} "
+        f"({report.compression_ratio:.2f}×); {report.parameters_quantized:,} parameters quantized"
+    )
+    mean, largest = report.mean_quantization_error, report.max_quantization_error
+    if mean is not None and largest is not None:
+        print(f"  error: mean {mean:.3g}, largest {largest:.3g}")
+    alike = defaultdict(list)
+    for fallback in report.fallbacks:
+        alike[fallback.wanted, fallback.used, fallback.row_length].append(fallback.tensor)
+    for (wanted, used, row_length), (first, *others) in alike.items():
+        which = printable(first) + (f" and {len(others)} more" if others else "")
+        print(f"  fallback from {wanted} to {used}, for rows of {row_length}: {which}")

@@ -18,7 +18,7 @@ from afinar.checkpoint import Checkpoint, DType, Tensor
 from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import parse_json
 from afinar.errors import InputError
-from afinar.formats import provenance
+from afinar.formats import encodings, provenance
 from afinar.formats.disk import FilePlan, InputFile
 
 _DTYPES: dict[str, DType] = {
@@ -39,7 +39,9 @@ def recognises(start: bytes) -> bool:
 
 
 def read(path: Path) -> Checkpoint:
-    tensors, metadata = read_tensors(path)
+    stored, metadata = read_tensors(path)
+    joined = encodings.join(stored, metadata, path)
+    tensors = {name: joined[name] for name in sorted(joined, key=natural_order)}
     return Checkpoint(
         tensors,
         provenance=provenance.recalled(metadata.get(provenance.METADATA_KEY)),
@@ -89,15 +91,11 @@ def plan(model: Checkpoint) -> FilePlan:
 
 
 def plan_tensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> FilePlan:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    tensors, encoding = encodings.split(tensors)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata, **encoding}}
     placed, end = [], 0
     # Widest elements first keeps every tensor aligned, since the format allows no gaps.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
-        if tensor.encoding:
-            raise InputError(
-                f"Tensor {name} is quantized as {tensor.stored_as}, which safetensors cannot "
-                "hold. Write a .gguf file, or give a dtype to write the decoded values."
-            )
         if tensor.dtype not in _CODES:
             raise InputError(f"Tensor {name} is {tensor.dtype}, which safetensors cannot hold.")
         header[name] = {

@@ -2,13 +2,21 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from afinar.checkpoint import Checkpoint
-from afinar.formats import folder
+from afinar.codecs import ggml
+from afinar.codecs.error import Error
+from afinar.codecs.ledger import Fallback, Ledger, ledger_of
+from afinar.errors import InputError
+from afinar.formats import atomic, folder, quantized
+from afinar.formats.disk import FilePlan
+from afinar.formats.modelfile import modelfile as modelfile_text
 from afinar.formats.output import plan_output
-from afinar.formats.table import output_format
+from afinar.formats.table import FOLDER, output_format
+
+MODELFILE = "Modelfile"
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,21 @@ class SaveReport:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class QuantizeReport(SaveReport):
+    """What `save` reports of a model that comes from `quantize`."""
+
+    original_size_bytes: int
+    quantized_size_bytes: int
+    """Both sizes are of the tensors, scales included, and leave out headers and side files."""
+    compression_ratio: float
+    parameters_quantized: int
+    mean_quantization_error: float | None
+    max_quantization_error: float | None
+    """Absolute errors over the quantized parameters. A dry run has none."""
+    fallbacks: list[Fallback]
+
+
 def save(
     model: Checkpoint,
     path: Path,
@@ -37,21 +60,93 @@ def save(
     force: bool = False,
     sync: bool = True,
     dry_run: bool = False,
+    modelfile: bool = False,
 ) -> SaveReport:
     started = time.perf_counter()
     kind = output_format(path, format)
-    output = plan_output(model, path, kind, shard_bytes=shard_bytes, force=force)
+    ledger = ledger_of(model)
+    model = _holdable(model, kind)
+    is_for_transformers = (
+        kind == FOLDER and model.config and any(t.encoding for t in model.values())
+    )
+    stored = quantized.ungroup(model) if is_for_transformers else model
+    output = plan_output(stored, path, kind, shard_bytes=shard_bytes, force=force)
+    size = output.size
+    if modelfile:
+        beside = path.with_name(MODELFILE)
+        atomic.check_destination(beside, model.sources, is_folder=False, force=force)
+        text = FilePlan.of(modelfile_text(model, path.name))
+        output = replace(output, destinations={**output.destinations, beside: text})
     if not dry_run:
         output.write(sync=sync)
-    return SaveReport(
+    report = SaveReport(
         output=str(path),
         format=kind,
         dry_run=dry_run,
         tensors=len(model),
         parameters=model.parameters,
-        size_bytes=output.size,
+        size_bytes=size,
         bits_per_weight=8 * model.nbytes / max(model.parameters, 1),
         types=dict(Counter(tensor.stored_as for tensor in model.values()).most_common()),
         seconds=time.perf_counter() - started,
         warnings=[*model.warnings, *output.warnings],
+    )
+    return _with_ledger(report, ledger) if ledger else report
+
+
+def _holdable(model: Checkpoint, kind: str) -> Checkpoint:
+    """The model with only the encodings that go into this format.
+
+    What `quantize` made is written as it is or not at all. What was read quantized is decoded,
+    unless it goes from GGUF to GGUF.
+    """
+    stored_as = {name: tensor.stored_as for name, tensor in model.items() if tensor.encoding}
+    if model.provenance.get("operation") == "quantize":
+        for scheme in set(stored_as.values()):
+            _check_holds(kind, scheme, has_config=bool(model.config))
+        return model
+    decoded = {
+        name: replace(model[name], encoding=None)
+        for name, scheme in stored_as.items()
+        if not (kind == "gguf" and scheme in ggml.BLOCK_TYPES)
+    }
+    if not decoded:
+        return model
+    were = ", ".join(sorted({stored_as[name] for name in decoded}))
+    are = ", ".join(sorted({tensor.dtype.name for tensor in decoded.values()}))
+    warning = f"{len(decoded)} quantized tensors ({were}) are decoded, and written as {are}."
+    return replace(model, tensors={**model, **decoded}, warnings=(*model.warnings, warning))
+
+
+def _check_holds(kind: str, scheme: str, has_config: bool) -> None:
+    is_ggml = scheme in ggml.BLOCK_TYPES
+    if kind == "gguf" and not is_ggml:
+        raise InputError(
+            f"llama.cpp cannot load {scheme}. Write a folder or a .safetensors file, or choose one "
+            "of llama.cpp's types, such as q4_k_m or q8_0."
+        )
+    if kind == FOLDER and has_config and is_ggml:
+        raise InputError(
+            f"transformers cannot load {scheme} from a folder. Write a .gguf file, or choose int8, "
+            "int4 or nf4."
+        )
+    if kind not in (FOLDER, "gguf", "safetensors"):
+        raise InputError(
+            f"The {kind} format cannot hold {scheme}. Write a .gguf or .safetensors file, or a "
+            "folder."
+        )
+
+
+def _with_ledger(report: SaveReport, ledger: Ledger) -> QuantizeReport:
+    error = Error.total(tally.error for tally in ledger.tallies.values())
+    quantized_bytes = sum(tensor.nbytes for tensor in ledger.tensors.values())
+    return QuantizeReport(
+        **vars(report),
+        original_size_bytes=ledger.original_bytes,
+        quantized_size_bytes=quantized_bytes,
+        compression_ratio=ledger.original_bytes / quantized_bytes,
+        parameters_quantized=sum(ledger.tensors[name].size for name in ledger.tallies),
+        mean_quantization_error=None if report.dry_run else error.mean,
+        max_quantization_error=None if report.dry_run else error.largest,
+        fallbacks=ledger.fallbacks,
     )

@@ -1,0 +1,39 @@
+"""A quantized checkpoint's account of itself, which fills in as its tensors are computed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from afinar.checkpoint import Checkpoint, Tensor
+from afinar.codecs.error import Tally
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A tensor whose rows do not divide into the blocks of the type that it should have had."""
+
+    tensor: str
+    row_length: int
+    wanted: str
+    used: str
+
+
+@dataclass(frozen=True)
+class Ledger:
+    tensors: Mapping[str, Tensor]
+    """The tensors that it speaks of."""
+    original_bytes: int
+    tallies: Mapping[str, Tally]
+    """One for each tensor that is quantized."""
+    fallbacks: list[Fallback]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized(Checkpoint):
+    ledger: Ledger = field(kw_only=True)
+
+
+def ledger_of(model: Checkpoint) -> Ledger | None:
+    """None unless the model's tensors are just as `quantize` made them."""
+    if isinstance(model, Quantized) and model.ledger.tensors is model.tensors:
+        return model.ledger
+    return None

@@ -1,0 +1,97 @@
+"""llama-imatrix's files, which hold the mean squared input to each column of each weight."""
+
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from afinar.checkpoint import Array, Checkpoint
+from afinar.codecs.ggml import BlockType
+from afinar.errors import InputError, refuse_any
+from afinar.formats import gguf_container
+from afinar.formats.disk import InputFile
+from afinar.quantization.planning import Plan
+
+_SUMS, _COUNTS = ".in_sum2", ".counts"
+_NEVER_MEASURED = ("token_embd.weight", "output.weight")
+_REMEDY = "Make it from this model with llama-imatrix."
+
+
+def read(path: Path) -> dict[str, Array]:
+    """Each weight's importance, by its GGUF name."""
+    file = InputFile(path)
+    is_gguf = file.read(0, 4) == gguf_container.MAGIC
+    found = _read_gguf(path) if is_gguf else _read_legacy(file)
+    refuse_any(
+        [name for name, means in found.items() if not (np.isfinite(means) & (means >= 0)).all()],
+        f"{path} has negative, NaN or infinite importance for",
+        _REMEDY,
+    )
+    return found
+
+
+def _read_gguf(path: Path) -> dict[str, Array]:
+    metadata, tensors = gguf_container.read(path)
+    if str(metadata.get("general.type")) != "imatrix":
+        raise InputError(f"{path} is a GGUF file, but not an importance matrix. {_REMEDY}")
+    found = {}
+    for name in (name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)):
+        sums, counts = tensors[name + _SUMS], tensors.get(name + _COUNTS)
+        if counts is None or counts.size != sums.height:
+            raise InputError(f"{path} is corrupt: the sums of {name} have no counts to match.")
+        seen = counts.read(slice(0, counts.height)).reshape(-1, 1)
+        means = sums.read(slice(0, sums.height)) / np.maximum(seen, 1)
+        found[name] = np.where(seen > 0, means, 1).astype(np.float32).ravel()
+    return found
+
+
+def _read_legacy(file: InputFile) -> dict[str, Array]:
+    position = 0
+
+    def take(count: int) -> bytes:
+        nonlocal position
+        if not 0 < count <= file.size - position:
+            raise InputError(f"{file.path} is not an importance matrix, or is truncated. {_REMEDY}")
+        position += count
+        return file.read(position - count, count)
+
+    def number() -> int:
+        return int(struct.unpack("<i", take(4))[0])
+
+    found = {}
+    for _ in range(number()):
+        name, calls = take(number()).decode(errors="replace"), number()
+        found[name] = np.frombuffer(take(4 * number()), "<f4") / np.float32(max(calls, 1))
+    return found
+
+
+def match(
+    found: Mapping[str, Array], model: Checkpoint, plan: Plan, path: Path
+) -> tuple[dict[str, Array], list[str]]:
+    """The importance of each tensor whose type can use it, and any warning."""
+    searched = {
+        name: choice.gguf_name or name
+        for name, choice in plan.choices.items()
+        if isinstance(choice.scheme, BlockType) and choice.scheme.name != "q8_0"
+    }
+    if not searched:
+        raise InputError(f"{path} would change nothing: only ggml's types below 8 bits use it.")
+    importance = {name: found[key] for name, key in searched.items() if key in found}
+    if not importance:
+        raise InputError(f"{path} has no entry for any tensor of {model.name}. {_REMEDY}")
+    widths = {
+        name: model[name].shape[0 if plan.choices[name].transposed else -1] for name in searched
+    }
+    refuse_any(
+        [
+            f"{searched[name]} has {means.size} columns there, and {widths[name]} here"
+            for name, means in importance.items()
+            if means.size != widths[name]
+        ],
+        f"{path} was made for another model",
+        _REMEDY,
+    )
+    missing = [key for key in searched.values() if key not in found and key not in _NEVER_MEASURED]
+    warning = f"{path} has no entry for {len(missing)} tensors, such as {min(missing, default='')}."
+    return importance, [f"{warning} Their columns count equally."] if missing else []

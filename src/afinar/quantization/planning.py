@@ -1,0 +1,164 @@
+"""Deciding, from headers alone, how each tensor of a model is stored."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from afinar.architectures.tensors import placements
+from afinar.checkpoint import Checkpoint, DType, Tensor
+from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32, is_float
+from afinar.checkpoint.names import embedding_name, head_name
+from afinar.codecs import ggml
+from afinar.codecs.ggml import BlockType
+from afinar.codecs.integer_grid import Grid
+from afinar.codecs.ledger import Fallback
+from afinar.codecs.nf4 import Nf4
+from afinar.codecs.schemes import Scheme
+from afinar.errors import InputError, choose, refuse_any
+from afinar.formats.bitsandbytes import is_conv1d
+from afinar.quantization import presets
+from afinar.quantization.presets import Preset
+
+Setting = Preset | Grid | Nf4
+
+INTEGER_TYPES = {f"int{bits}": bits for bits in range(8, 1, -1)}
+KEEP = "keep"
+
+_FLOATS: dict[str, DType] = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
+_GGML_TYPES: dict[str, Scheme] = {**ggml.BLOCK_TYPES, **_FLOATS}
+_SMALLEST_GROUP = 16
+_NOT_LINEAR = re.compile(
+    r"embed|(^|\.)(wte|wpe|shared|lm_head|relative_attention_bias|router|gate|score|classifier)\."
+)
+"""Tables that are looked up, and the small or final layers that runtimes expect unquantized."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one tensor is quantized."""
+
+    scheme: Scheme
+    transposed: bool = False
+    """Whether the blocks run down its columns."""
+    gguf_name: str | None = None
+    fallback: Fallback | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    choices: Mapping[str, Choice]
+    widened: frozenset[str] = frozenset()
+    """The tensors that llama.cpp wants as float32. Any others stay as they are."""
+
+
+def plan(
+    model: Checkpoint, setting: Setting, overrides: Sequence[str] = (), has_importance: bool = False
+) -> Plan:
+    """`overrides` are PATTERN=TYPE, and a tensor takes the first that is found in its name."""
+    matrices = [name for name, tensor in model.items() if is_matrix(tensor)]
+    widened: frozenset[str] = frozenset()
+    if not isinstance(setting, Preset):
+        choices = {
+            name: Choice(setting, is_conv1d(name, model.config))
+            for name in matrices
+            if not model.config or _is_linear(name, model[name])
+        }
+    elif model.config:
+        choices, widened = _for_gguf(model, setting, has_importance)
+    else:
+        head = head_name(matrices) or embedding_name(matrices)
+        kinds = {name: setting.head if name == head else setting.body for name in matrices}
+        choices = {name: Choice(_GGML_TYPES[kind]) for name, kind in kinds.items()}
+    choices = _overridden(choices, overrides, setting)
+    if not choices:
+        raise InputError(f"Nothing in {model.name} is left to quantize: only float matrices are.")
+    fitted = {name: _fitted(name, model, choice) for name, choice in choices.items()}
+    return Plan(fitted, widened)
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    return is_float(tensor.dtype) and len(tensor.shape) > 1 and tensor.size > 0
+
+
+def parse_override(text: str, setting: Setting) -> tuple[re.Pattern[str], Scheme | None]:
+    """The pattern, and the scheme that it asks for: None to keep a tensor as it is."""
+    pattern, _, kind = text.rpartition("=")
+    if not pattern:
+        raise InputError(f"'{text}' is not PATTERN=TYPE, such as attn_v=q8_0 or down_proj=keep.")
+    allowed: dict[str, Scheme | None] = {**_FLOATS, KEEP: None}
+    if isinstance(setting, Preset):
+        allowed = {**ggml.BLOCK_TYPES, **allowed}
+    elif isinstance(setting, Grid):
+        allowed = {name: replace(setting, bits=n) for name, n in INTEGER_TYPES.items()} | allowed
+    try:
+        return re.compile(pattern), choose(allowed, kind.lower(), "tensor type")
+    except re.error as error:
+        raise InputError(f"'{pattern}' is not a regular expression: {error}.") from None
+
+
+def _is_linear(name: str, tensor: Tensor) -> bool:
+    return len(tensor.shape) == 2 and name.endswith(".weight") and not _NOT_LINEAR.search(name)
+
+
+def _for_gguf(
+    model: Checkpoint, preset: Preset, has_importance: bool
+) -> tuple[dict[str, Choice], frozenset[str]]:
+    everything = placements(model)
+    places = {
+        name: place
+        for name, place in everything.items()
+        if is_matrix(model[name]) and place.gguf_name != "position_embd.weight"
+    }
+    names = [place.gguf_name for place in places.values()]
+    types = presets.types_of(preset, names, model.config, has_importance)
+    choices = {
+        name: Choice(_GGML_TYPES[types[place.gguf_name]], place.transposed, place.gguf_name)
+        for name, place in places.items()
+    }
+    return choices, frozenset(everything.keys() - places.keys())
+
+
+def _overridden(
+    choices: Mapping[str, Choice], overrides: Sequence[str], setting: Setting
+) -> dict[str, Choice]:
+    chosen: dict[str, Scheme | None] = {}
+    idle = []
+    for text in overrides:
+        pattern, scheme = parse_override(text, setting)
+        matched = [
+            name
+            for name, choice in choices.items()
+            if name not in chosen and any(map(pattern.search, {name, choice.gguf_name or name}))
+        ]
+        chosen |= dict.fromkeys(matched, scheme)
+        idle += [] if matched else [text]
+    refuse_any(
+        idle,
+        "These match no tensor that is quantized, or only those that an earlier one took",
+        f"The tensors have names such as {next(reversed(list(choices)), 'none')}.",
+    )
+    schemes = {name: chosen.get(name, choice.scheme) for name, choice in choices.items()}
+    return {
+        name: replace(choices[name], scheme=scheme)
+        for name, scheme in schemes.items()
+        if scheme is not None
+    }
+
+
+def _fitted(name: str, model: Checkpoint, choice: Choice) -> Choice:
+    """The choice, or its fallback if the tensor's rows do not divide into its blocks."""
+    width = model[name].shape[0 if choice.transposed else -1]
+    used = wanted = choice.scheme
+    while isinstance(used, BlockType) and width % used.length:
+        used = _GGML_TYPES[presets.FALLBACKS.get(used.name, "f16")]
+    # In a folder for transformers, no group may reach into the next row.
+    if isinstance(used, Grid) and model.config and used.group_size and width % used.group_size:
+        size = math.gcd(width, used.group_size)
+        if size >= _SMALLEST_GROUP:
+            used = replace(used, group_size=size)
+        else:
+            used = replace(used, granularity="channel", group_size=None)
+    if used is wanted:
+        return choice
+    return replace(choice, scheme=used, fallback=Fallback(name, width, wanted.name, used.name))
