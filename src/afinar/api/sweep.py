@@ -22,7 +22,7 @@ class SweepOptions:
     _: KW_ONLY
     types: Annotated[list[str] | None, COMMA_SEPARATED] = None
     """Measure only the settings of these types, such as int4,nf4,q4_k_m."""
-    min_sqnr: float = 20.0
+    min_sqnr: float = 22.0
     """Recommend the smallest setting with at least this signal-to-noise ratio, in decibels."""
     html: Path | None = None
     """Also write a page with the plot and the table."""
@@ -63,7 +63,9 @@ def sweep(options: SweepOptions) -> SweepReport:
     if options.html:
         write_sweep_page(options.html, f"Quantizing {model.name}", list(map(_point, results)))
     good = (r.name for r in results if r.pareto and r.sqnr_db >= options.min_sqnr)
-    return SweepReport(model.name, model.nbytes, results, options.min_sqnr, next(good, None), warnings)
+    return SweepReport(
+        model.name, model.nbytes, results, options.min_sqnr, next(good, None), warnings
+    )
 
 
 def _chosen(types: list[str] | None) -> list[Candidate]:

@@ -51,7 +51,9 @@ def benchmark(
     if isinstance(quantized, QuantizedTensor):
         setting = quantized.params.bits, quantized.params.granularity, quantized.params.mode
     ratio = original.nbytes / quantized.nbytes
-    return BenchmarkResult(name, error.count, *setting, error.mse, error.largest, error.sqnr_db, ratio)
+    return BenchmarkResult(
+        name, error.count, *setting, error.mse, error.largest, error.sqnr_db, ratio
+    )
 
 
 @dataclass
@@ -93,7 +95,9 @@ class BenchmarkSuite:
         if (version := document.get("format_version")) != FORMAT_VERSION:
             raise InputError(f"The benchmark suite has version {version}, not {FORMAT_VERSION}.")
         try:
-            rows = [row | {key: float(row[key]) for key in _MEASURES} for row in document["results"]]
+            rows = [
+                row | {key: float(row[key]) for key in _MEASURES} for row in document["results"]
+            ]
             return BenchmarkSuite([BenchmarkResult(**row) for row in rows])
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"The benchmark suite has a malformed result: {error}.") from None

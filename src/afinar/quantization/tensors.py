@@ -81,7 +81,9 @@ class NF4Tensor:
     def codes(self) -> Array:
         """Each value's place among the 16 levels, in the tensor's shape."""
         pairs = self._parts[nf4.CODES]
-        return np.hstack([pairs >> 4, pairs & 15]).ravel()[: math.prod(self.shape)].reshape(self.shape)
+        return (
+            np.hstack([pairs >> 4, pairs & 15]).ravel()[: math.prod(self.shape)].reshape(self.shape)
+        )
 
     @property
     def nbytes(self) -> int:
