@@ -6,32 +6,40 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from afinar.adapters.config import is_adapter
 from afinar.adapters.folding import fold
 from afinar.api.options import Model
 from afinar.checkpoint import Checkpoint, Json, Tensor
-from afinar.checkpoint.dtypes import BFLOAT16
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import InputError
 from afinar.formats import hub, table
 
+_NARROW_FLOATS = {
+    name: getattr(ml_dtypes, name) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+}
+"""The torch types that NumPy cannot take directly."""
 
-def load(model: Model) -> Checkpoint:
+
+def load(model: Model, *, key: str | None = None) -> Checkpoint:
     """Open a model lazily: only headers are read.
 
     `model` is a file, a folder, a hub id with an optional `@revision`, `MODEL+ADAPTER`, a bare
     adapter (its recorded base with itself folded in), or a mapping of arrays or torch tensors.
+    `key` chooses among the state dicts of a PyTorch training checkpoint.
     """
+    if key is not None and isinstance(model, Mapping):
+        raise InputError("key chooses a part of a PyTorch file, and this model is in memory.")
     if isinstance(model, Checkpoint):
         return model
     if isinstance(model, Mapping):
         return _from_mapping(model)
     first, *adapters = split_reference(os.fspath(model))
-    opened = open_source(first)
+    opened = open_source(first, key)
     if is_adapter(opened):
-        opened = replace(fold(load(_recorded_base(first, opened)), opened), name=first)
+        opened = replace(fold(load(recorded_base(first, opened)), opened), name=first)
     for adapter in adapters:
         opened = fold(opened, open_source(adapter))
     return opened
@@ -61,14 +69,22 @@ def locate(source: str) -> tuple[Path, Json]:
     return path, {"model": hub_id[0], "revision": path.name}
 
 
-def open_source(source: str) -> Checkpoint:
+def open_source(source: str, key: str | None = None) -> Checkpoint:
     """One file, folder or hub model as it is stored, even if it is an adapter."""
     path, identity = locate(source)
-    opened = table.read(path)
+    opened = table.read(path, key)
     return replace(opened, name=source, provenance=identity | opened.provenance)
 
 
-def _recorded_base(source: str, adapter: Checkpoint) -> str:
+def stored_format(model: Model) -> str:
+    """The format of the file or folder that a model starts from."""
+    if isinstance(model, Mapping):
+        return "memory"
+    return table.input_format(locate(split_reference(os.fspath(model))[0])[0])
+
+
+def recorded_base(source: str, adapter: Checkpoint) -> str:
+    """The model that the adapter at `source` was trained on."""
     # Our own record holds the way from the adapter to a local base, which works from any folder.
     relative = adapter.provenance.get("made", {}).get("base_path")
     if relative and (nearby := Path(source).expanduser().resolve() / relative).exists():
@@ -93,9 +109,9 @@ def _as_tensor(name: str, value: Any) -> Tensor:
         return value
     if hasattr(value, "detach"):  # a torch tensor, recognised without importing torch
         value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # which NumPy cannot take directly
-            return Tensor.of(value.float().numpy().astype(BFLOAT16), f"Tensor {name}")
+        if narrow := _NARROW_FLOATS.get(str(value.dtype).removeprefix("torch.")):
+            value = value.float().numpy().astype(narrow)
     array = np.asarray(value)
-    if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
+    if array.dtype.kind not in "biuf" and array.dtype.name not in _NARROW_FLOATS:
         raise InputError(f"{name} is not a tensor of numbers: it holds {array.dtype}.")
     return Tensor.of(array, f"Tensor {name}")

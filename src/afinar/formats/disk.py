@@ -5,11 +5,12 @@ that shrinks under a mapping kills the process.
 """
 
 import errno
+import itertools
 import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,9 @@ from afinar.checkpoint.scheduler import parallel_map
 from afinar.errors import InputError
 
 _POSITIONAL = hasattr(os, "preadv")  # Windows has to seek, under a lock
+
+Piece = bytes | Tensor
+"""Consecutive bytes of a file that is being written."""
 
 
 class InputFile:
@@ -68,6 +72,10 @@ class InputFile:
 
         return Tensor(shape, dtype, read, f"Tensor {name} in {self.path}")
 
+    def span(self, start: int, end: int) -> Tensor:
+        """Bytes to be copied into another file, a tile at a time."""
+        return self.tensor(f"at byte {start}", start, (end - start, 1), np.dtype(np.uint8))
+
     def _read_into(self, buffer: memoryview, offset: int) -> int:
         if _POSITIONAL:
             return os.preadv(self._file.fileno(), [buffer], offset)
@@ -81,12 +89,18 @@ class FilePlan:
     """Every byte of a file, laid out before any tensor is computed. Gaps are zeros."""
 
     size: int
-    pieces: list[tuple[int, bytes | Tensor]]
+    pieces: list[tuple[int, Piece]]
     """Contents by offset."""
+    seal: Callable[[InputFile], Iterable[tuple[int, bytes]]] | None = None
+    """Gives the contents that follow from the others, such as checksums, once those are written."""
+    warnings: tuple[str, ...] = ()
+    """What the user should know about this file."""
 
     @staticmethod
-    def of(content: bytes) -> "FilePlan":
-        return FilePlan(len(content), [(0, content)])
+    def of(*contents: Piece) -> "FilePlan":
+        """The contents, one after another."""
+        offsets = list(itertools.accumulate(map(length, contents), initial=0))
+        return FilePlan(offsets[-1], list(zip(offsets, contents, strict=False)))
 
 
 def write_files(plans: Iterable[tuple[Path, FilePlan]], task: progress.Task) -> None:
@@ -108,7 +122,7 @@ def _write_file(path: Path, plan: FilePlan, task: progress.Task) -> None:
                     written += file.write(data[written:])
         task.advance(written)
 
-    def write(piece: tuple[int, bytes | Tensor]) -> None:
+    def write(piece: tuple[int, Piece]) -> None:
         offset, content = piece
         if isinstance(content, bytes):
             put(memoryview(content), offset)
@@ -123,11 +137,24 @@ def _write_file(path: Path, plan: FilePlan, task: progress.Task) -> None:
     with path.open("xb", buffering=0) as file:
         _reserve(file.fileno(), plan.size)
         # Largest first, so that the threads finish together.
-        parallel_map(write, sorted(plan.pieces, key=lambda piece: -_length(piece[1])))
+        parallel_map(write, sorted(plan.pieces, key=lambda piece: -length(piece[1])))
+        for piece in plan.seal(InputFile(path)) if plan.seal else ():
+            write(piece)
 
 
-def _length(content: bytes | Tensor) -> int:
+def length(content: Piece) -> int:
     return len(content) if isinstance(content, bytes) else content.nbytes
+
+
+def check_storable(tensors: Mapping[str, Tensor], dtypes: Collection[DType], target: str) -> None:
+    """Refuse tensors that are quantized, or of a dtype that the target has no code for."""
+    unfit = [name for name, t in tensors.items() if t.encoding or t.dtype not in dtypes]
+    if unfit:
+        types = ", ".join(sorted({tensors[name].stored_as for name in unfit}))
+        raise InputError(
+            f"{target} cannot hold {types}, the type of {len(unfit)} tensors such as {unfit[0]}. "
+            "Give --dtype float32 to write their values, or choose another format."
+        )
 
 
 def _reserve(descriptor: int, size: int) -> None:

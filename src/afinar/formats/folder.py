@@ -1,4 +1,4 @@
-"""Hugging Face folders: safetensors weights, in one file or in shards, beside their side files."""
+"""Hugging Face folders: weights, in one file or in shards, beside their side files."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,12 @@ _WEIGHTS = "model.safetensors"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _INDEX_SUFFIX = ".index.json"
 
-ENTRY_POINTS = (_WEIGHTS + _INDEX_SUFFIX, _WEIGHTS, _ADAPTER_WEIGHTS)
+ENTRY_POINTS = (
+    *(_WEIGHTS + _INDEX_SUFFIX, _WEIGHTS),
+    *("pytorch_model.bin" + _INDEX_SUFFIX, "pytorch_model.bin"),
+    *(_ADAPTER_WEIGHTS, "adapter_model.bin"),
+    *("model.onnx", "onnx/model.onnx"),
+)
 """The files that lead to a folder's weights, the preferred one first."""
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -58,39 +63,60 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
     """Open the folder, with `read_file` to open each file of weights."""
     entry_point = next((path / name for name in ENTRY_POINTS if (path / name).is_file()), None)
     if entry_point is None:
-        raise InputError(f"{path} holds no model: it has none of {', '.join(ENTRY_POINTS)}.")
+        raise InputError(
+            f"{path} holds no model: it has none of {', '.join(ENTRY_POINTS)}. "
+            "For weights under another name, give the file itself."
+        )
     shards = shard_map(entry_point)
-    used = sorted(set(shards.values())) if shards else [entry_point.name]
+    used = sorted(set(shards.values())) if shards else [entry_point.relative_to(path).as_posix()]
     refuse_any(
         [name for name in used if not (path / name).is_file()],
         f"{entry_point} names shards that are missing",
         "Download or copy the model again.",
     )
     opened = {name: read_file(path / name) for name in used}
-    shards = shards or dict.fromkeys(opened[entry_point.name], entry_point.name)
+    shards = shards or dict.fromkeys(opened[used[0]], used[0])
     refuse_any(
         [
             f"{name} is not in {shard}"
             for name, shard in shards.items()
-            if name not in opened[shard]
+            if name not in opened[shard] and name not in opened[shard].aliases
         ],
         f"{entry_point} does not fit its shards",
     )
     warnings = [warning for shard in opened.values() for warning in shard.warnings]
-    strays = [file.name for file in path.glob("model*.safetensors") if file.name not in used]
+    stem, suffix = entry_point.name.split(".")[:2]
+    strays = [file.name for file in entry_point.parent.glob(f"{stem}*.{suffix}")]
+    strays = [name for name in strays if holds_weights(name) and name not in used]
     strays += [name for shard in opened.values() for name in shard if name not in shards]
     if strays:
-        warnings.append(f"{path}: ignored, since {entry_point.name} omits them: {sorted(strays)}")
+        listed = ", ".join(sorted(strays))
+        warnings.append(f"{path}: ignored, since {entry_point.name} omits them: {listed}")
 
     side = [path / name for name in CARRIED_FILES if (path / name).is_file()]
+    if path / ADAPTER_CONFIG in side and not stem.startswith("adapter"):
+        side.remove(path / ADAPTER_CONFIG)
+        warnings.append(f"{path}: read the full weights, and not the adapter beside them.")
+    ties = {alias: name for shard in opened.values() for alias, name in shard.aliases.items()}
+    names = sorted((name for name in shards if name in opened[shards[name]]), key=natural_order)
+    unread = [entry.name for entry in sorted(path.iterdir()) if _is_unread(entry, entry_point)]
     record = path / provenance.FILE_NAME
     return Checkpoint(
-        {name: opened[shards[name]][name] for name in sorted(shards, key=natural_order)},
+        {name: opened[shards[name]][name] for name in names},
         SideFiles({file.name: file.read_bytes() for file in side}),
         provenance=provenance.recalled(record.read_bytes() if record.is_file() else None),
-        sources=frozenset({entry_point, *side, *(path / name for name in used)}),
+        sources=frozenset({entry_point, *side}).union(*(shard.sources for shard in opened.values())),
         warnings=tuple(warnings),
+        ties=ties,
+        container=opened[used[0]].container,
+        left_out=(*(part for shard in opened.values() for part in shard.left_out), *unread),
     )
+
+
+def _is_unread(entry: Path, entry_point: Path) -> bool:
+    is_hidden = entry.name.startswith(".")
+    is_read = entry_point.is_relative_to(entry) or entry.name.startswith(entry_point.name)
+    return not (is_hidden or is_read or belongs_to_model(entry.name))
 
 
 def plan(model: Checkpoint, shard_bytes: int) -> dict[str, FilePlan]:

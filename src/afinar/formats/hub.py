@@ -24,30 +24,29 @@ def parse(reference: str) -> tuple[str, str | None] | None:
 @functools.cache  # so that all the steps of a run see one commit of a moving branch
 def fetch(repository: str, revision: str | None) -> Path:
     """The model's folder in the hub's cache, named after the commit that `revision` stands for."""
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
 
-    indexes = [name for name in folder.ENTRY_POINTS if name.endswith(".json")]
-    small_files = [*CARRIED_FILES, *indexes, provenance.FILE_NAME]
+    def download(at: str | None, *patterns: str) -> Path:
+        """Those of these files that the repository has."""
+        return Path(snapshot_download(repository, revision=at, allow_patterns=list(patterns)))
+
     with _talking_to_hub(repository, revision):
-        path = Path(snapshot_download(repository, revision=revision, allow_patterns=small_files))
-
-        def download(name: str) -> None:
-            if not (path / name).is_file():
-                hf_hub_download(repository, name, revision=path.name)
-
+        path = download(revision, *CARRIED_FILES, provenance.FILE_NAME)
         cached = [name for name in folder.ENTRY_POINTS if (path / name).is_file()]
         if not cached:
             progress.say(f"Downloading {repository}")
         for entry_point in cached or folder.ENTRY_POINTS:
-            try:
-                download(entry_point)
-            except errors.RemoteEntryNotFoundError:
+            if entry_point.endswith(".onnx"):
+                download(path.name, f"{entry_point}*")  # its external data is named after it
+            elif not cached:
+                download(path.name, entry_point)
+            if not (path / entry_point).is_file():
                 continue
             shards = sorted(set((folder.shard_map(path / entry_point) or {}).values()))
             if missing := [shard for shard in shards if not (path / shard).is_file()]:
                 with progress.task(f"Downloading {repository}", len(missing), "files") as task:
                     for shard in missing:
-                        download(shard)
+                        hf_hub_download(repository, shard, revision=path.name)
                         task.advance()
             return path
     raise InputError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from afinar import progress
 from afinar.checkpoint import Checkpoint
-from afinar.formats import atomic, folder
+from afinar.formats import atomic, folder, keras, ties
 from afinar.formats.disk import FilePlan, write_files
 from afinar.formats.table import FOLDER, FORMATS
 
@@ -44,6 +44,26 @@ def plan_output(
 ) -> Output:
     """Refuse whatever headers and the destination can tell. Nothing is computed or written."""
     atomic.check_destination(path, model.sources, is_folder=kind == FOLDER, force=force)
+    warnings = _keras_warnings(model, kind)
     if kind == FOLDER:
-        return Output({path: folder.plan(model, shard_bytes)})
-    return Output({path: FORMATS[kind].plan(model)})
+        return Output({path: folder.plan(ties.as_configured(model), shard_bytes)}, warnings)
+    planner = FORMATS[kind].plan
+    assert planner, "output_format chooses only formats that can be written"
+    plans = planner(model, path)
+    for other in plans.keys() - {path}:
+        atomic.check_destination(other, model.sources, is_folder=False, force=force)
+    return Output(plans, (*warnings, *(text for plan in plans.values() for text in plan.warnings)))
+
+
+def _keras_warnings(model: Checkpoint, kind: str) -> tuple[str, ...]:
+    container = model.container
+    if container is None or container.framework != keras.FRAMEWORK:
+        return ()
+    if kind == FOLDER or FORMATS[kind].framework != keras.FRAMEWORK:
+        return (
+            "The tensors were copied with Keras's names and layout, and not laid out for another "
+            "framework: a Dense kernel is [inputs, outputs], where PyTorch has the transpose.",
+        )
+    if keras.OPTIMIZER in container.holds and "operation" in model.provenance:
+        return (f"The optimizer's state is still that of {container.path}. Compile it afresh.",)
+    return ()

@@ -1,0 +1,121 @@
+"""Writing a model in another format or dtype."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+
+from afinar.adapters.config import is_adapter
+from afinar.api.load import load, open_source, recorded_base, stored_format
+from afinar.api.options import Model, OptionError, command, option_names, options
+from afinar.api.save import SaveOptions, save
+from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.dtypes import parse_float
+from afinar.checkpoint.mapping import derive
+from afinar.checkpoint.side_files import CONFIG
+from afinar.errors import InputError
+from afinar.formats.saving import SaveReport
+from afinar.formats.table import FOLDER, FORMATS, output_format
+
+_WITH_SIDE_FILES = (FOLDER, "gguf")
+
+
+@options
+class ConvertOptions(SaveOptions):
+    _: KW_ONLY
+    dtype: str | None = None
+    """Store floats as this type: bfloat16, float16, float32 or float64. It decodes quantized
+    tensors."""
+    key: str | None = None
+    """Which state dict to take from a PyTorch checkpoint that has several."""
+    as_adapter: bool = False
+    """Write an adapter by itself, to a .gguf file or a folder, and do not fold it into its base."""
+    base: Model | None = None
+    """The adapter's base, for --as-adapter to a .gguf file. The default is the recorded one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dtype:
+            parse_float(self.dtype)
+        target = output_format(self.output, self.format)
+        if self.as_adapter and target not in _WITH_SIDE_FILES:
+            raise OptionError({"as_adapter": "needs a .gguf file or a folder as the output."})
+        if self.base is not None and not (self.as_adapter and target == "gguf"):
+            raise OptionError(
+                {"base": "applies only to --as-adapter with a .gguf output. Write BASE+ADAPTER."}
+            )
+
+
+@dataclass(frozen=True)
+class ConvertReport(SaveReport):
+    source_format: str
+    target_format: str
+    conversion_time_ms: float
+    unsupported_operations: list[str]
+    """What the source has and the output lacks, such as a graph or an optimizer's state."""
+
+
+@command(ConvertOptions)
+def convert(options: ConvertOptions) -> ConvertReport:
+    """Write a model in another format or dtype, and report what was not carried over."""
+    started = time.perf_counter()
+    target = output_format(options.output, options.format)
+    model = _adapter(options, target) if options.as_adapter else load(options.model, key=options.key)
+    if options.dtype:
+        cast = model.astype(dtype := parse_float(options.dtype))
+        model = derive(
+            "convert",
+            [model],
+            {"dtype": dtype.name},
+            tensors=cast.tensors,
+            files=cast.files,
+            name=model.name,
+        )
+    writing = {name: getattr(options, name) for name in option_names(SaveOptions)}
+    saved = save(**writing | {"model": model})
+    return ConvertReport(
+        **asdict(saved),
+        source_format=stored_format(options.model),
+        target_format=target,
+        conversion_time_ms=1000 * (time.perf_counter() - started),
+        unsupported_operations=_not_carried(model, target),
+    )
+
+
+def _adapter(options: ConvertOptions, target: str) -> Checkpoint:
+    """The adapter as it is stored. GGUF's names and layout come from its base's config."""
+    source = options.model
+    if isinstance(source, Mapping):
+        adapter = load(source, key=options.key)
+    else:
+        adapter = open_source(os.fspath(source), options.key)
+    if not is_adapter(adapter):
+        raise OptionError({"as_adapter": f"needs an adapter, and {adapter.name} is not one."})
+    if target == FOLDER:
+        return adapter
+    try:
+        base = recorded_base(adapter.name, adapter) if options.base is None else options.base
+    except InputError:
+        raise OptionError({"base": f"is required: {adapter.name}'s cannot be found."}) from None
+    base = load(base)
+    if CONFIG not in base.files:
+        raise InputError(f"{base.name} has no {CONFIG}, which a GGUF adapter is laid out by.")
+    return replace(
+        adapter,
+        files=adapter.files.replacing({CONFIG: base.files[CONFIG]}),
+        sources=adapter.sources | base.sources,
+    )
+
+
+def _not_carried(model: Checkpoint, target: str) -> list[str]:
+    lost = list(model.left_out)
+    framework = None if target == FOLDER else FORMATS[target].framework
+    if (container := model.container) and container.framework != framework:
+        lost += container.holds
+    elif container and target == "h5" and stored_format(container.path) != target:
+        lost.append("the Keras architecture")
+    if target not in _WITH_SIDE_FILES:
+        lost += model.files
+    if target == "npz":
+        lost += [f"the tie of {alias} to {name}" for alias, name in model.aliases.items()]
+    return lost

@@ -1,0 +1,181 @@
+"""The tensors of an ONNX model, and which of a framework's weights each one is.
+
+Exporters transpose a linear layer's weight and give it a generated name. Its real name and
+orientation are read from the node that uses it, and never guessed from its shape or position.
+"""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from afinar.formats.protobuf import Message
+
+# Field numbers, from onnx.proto.
+MODEL_GRAPH, MODEL_METADATA, _MODEL_FUNCTION = 7, 14, 25
+_GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_SPARSE_INITIALIZER, _FUNCTION_NODE = 1, 5, 15, 7
+_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OPERATOR = 1, 2, 3, 4
+_NODE_ATTRIBUTE, _NODE_METADATA = 5, 9
+_ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER, _ATTRIBUTE_TENSORS, _ATTRIBUTE_GRAPHS = 1, 3, (5, 10), (6, 11)
+TENSOR_DIMENSIONS, TENSOR_TYPE, _TENSOR_NAME = 1, 2, 8
+
+_FLOAT_TYPES = (1, 10, 11, 16)
+_GENERATED_NAME = re.compile(r"onnx::.*|/.*|\d+|_?(v|val|t|permute|transpose)(_\d+)+")
+_QUANTIZED_OPERATOR = re.compile(r"Integer|Quantize|QLinear|NBits|Bnb4|^Q(Gemm|Attention|MoE)$")
+_SETTINGS_OPERATORS = ("Resize", "Upsample")  # whose float operands are scales, not weights
+
+
+@dataclass(frozen=True)
+class Node:
+    message: Message
+
+    @cached_property
+    def operator(self) -> str:
+        return self.message.text(_NODE_OPERATOR)
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        return self.message.texts(_NODE_INPUT)
+
+    @property
+    def output(self) -> str:
+        return [*self.message.texts(_NODE_OUTPUT), ""][0]
+
+    @cached_property
+    def attributes(self) -> dict[str, Message]:
+        return {item.text(_ATTRIBUTE_NAME): item for item in self.message.messages(_NODE_ATTRIBUTE)}
+
+
+_Uses = dict[str, list[Node]]
+"""The nodes that take each value."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the file."""
+
+    message: Message
+    name: str
+    scope: str
+    """The nodes and branches that lead to its subgraph."""
+    is_weight: bool
+    """Shapes, axes and other settings of the graph are not."""
+    transposed: bool = False
+    """Whether it is the transpose of the weight that `name` means."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.message.integers(TENSOR_DIMENSIONS))
+
+
+@dataclass
+class Contents:
+    slots: list[Slot] = field(default_factory=list)
+    ties: dict[str, str] = field(default_factory=dict)
+    unsupported: set[str] = field(default_factory=set)
+    """Signs that weights are stored as something other than their values."""
+
+    @property
+    def nameless(self) -> list[str]:
+        """The weights whose real names the graph does not tell."""
+        return [s.name for s in self.slots if s.is_weight and _GENERATED_NAME.fullmatch(s.name)]
+
+
+def survey(model: Message) -> Contents:
+    contents, guesses = Contents(), dict[int, Slot]()
+    for graph in model.messages(MODEL_GRAPH):
+        _walk(graph, _GRAPH_NODE, "", contents, guesses)
+    for function in model.messages(_MODEL_FUNCTION):
+        _walk(function, _FUNCTION_NODE, f"{function.text(1)}/", contents, guesses)
+
+    # A name that two weights claim is neither's. Sibling subgraphs may reuse a stored name.
+    claims = Counter(slot.name for slot in (*contents.slots, *guesses.values()) if slot.is_weight)
+    for index, slot in enumerate(contents.slots):
+        if index in guesses and claims[guesses[index].name] == 1:
+            contents.slots[index] = guesses[index]
+        elif claims[slot.name] > 1:
+            contents.slots[index] = replace(slot, name=slot.scope + slot.name)
+    return contents
+
+
+def _walk(
+    graph: Message, node_field: int, scope: str, contents: Contents, guesses: dict[int, Slot]
+) -> _Uses:
+    """Add a graph's tensors to `contents`, and better names for some, by index, to `guesses`."""
+    is_function = node_field == _FUNCTION_NODE
+    initializers = [] if is_function else graph.messages(_GRAPH_INITIALIZER)
+    found = [(tensor, tensor.text(_TENSOR_NAME), True) for tensor in initializers]
+    if not is_function and graph.having(_GRAPH_SPARSE_INITIALIZER):
+        contents.unsupported.add("sparse initializers")
+    uses: _Uses = defaultdict(list)
+    for number, node in enumerate(map(Node, graph.messages(node_field))):
+        if _QUANTIZED_OPERATOR.search(node.operator):
+            contents.unsupported.add(node.operator)
+        for name in node.inputs:
+            uses[name].append(node)
+        for key, attribute in node.attributes.items():
+            for tensor in _repeated(attribute, _ATTRIBUTE_TENSORS):
+                name = node.output if node.operator == "Constant" else ""
+                found.append((tensor, name, False))
+            for subgraph in _repeated(attribute, _ATTRIBUTE_GRAPHS):
+                inner = f"{scope}{node.message.text(_NODE_NAME) or number}/{key}/"
+                for name, users in _walk(subgraph, _GRAPH_NODE, inner, contents, guesses).items():
+                    uses[name] += users
+
+    for tensor, name, is_initializer in found:
+        slot = Slot(tensor, name, scope, _is_weight(tensor, name, is_initializer, uses[name]))
+        if slot.is_weight and (guess := _as_linear_weight(slot, uses)):
+            guesses[len(contents.slots)] = guess
+        contents.slots.append(slot)
+        # torch stores equal parameters once, and gives the others their names by Identity nodes.
+        copies = [node.output for node in uses[name] if node.operator == "Identity"]
+        if is_initializer:
+            contents.ties |= {copy: name for copy in copies if copy.endswith((".weight", ".bias"))}
+    return uses
+
+
+def _repeated(attribute: Message, numbers: tuple[int, int]) -> Iterator[Message]:
+    return itertools.chain.from_iterable(map(attribute.messages, numbers))
+
+
+def _is_weight(tensor: Message, name: str, is_initializer: bool, users: list[Node]) -> bool:
+    if not name or (users and all(node.operator in _SETTINGS_OPERATORS for node in users)):
+        return False
+    if is_initializer and not _GENERATED_NAME.fullmatch(name):
+        return True
+    return tensor.integer(TENSOR_TYPE) in _FLOAT_TYPES and bool(tensor.having(TENSOR_DIMENSIONS))
+
+
+def _as_linear_weight(slot: Slot, uses: _Uses) -> Slot | None:
+    """A matrix with a generated name, as the [outputs, inputs] weight of the layer that uses it."""
+    if not _GENERATED_NAME.fullmatch(slot.name) or len(slot.shape) != 2:
+        return None
+    for node in uses[slot.name]:
+        if node.operator in ("MatMul", "Gemm") and node.inputs[1:2] == [slot.name]:
+            flag = node.attributes.get("transB")
+            if name := _name_from_bias(node, uses) or _name_from_scope(node):
+                as_torch_has_it = flag and flag.integer(_ATTRIBUTE_INTEGER)
+                return replace(slot, name=name, transposed=not as_torch_has_it)
+    return None
+
+
+def _name_from_bias(node: Node, uses: _Uses) -> str | None:
+    """A bias keeps its name, since the exporter has no reason to change its values."""
+    added = [name for user in uses[node.output] if user.operator == "Add" for name in user.inputs]
+    biases = [name for name in (*node.inputs[2:], *added) if re.fullmatch(r"[\w.]*bias", name)]
+    return biases[0].removesuffix("bias") + "weight" if len(biases) == 1 else None
+
+
+def _name_from_scope(node: Node) -> str | None:
+    """Both of torch's exporters record the module in which a node was traced."""
+    if recorded := node.message.pairs(_NODE_METADATA).get("pkg.torch.onnx.name_scopes"):
+        scopes = re.findall(r"'([^']*)'", recorded)  # ['', 'mlp', 'mlp.fc', 'linear']
+        is_linear = len(scopes) > 2 and scopes[-1].startswith("linear")
+        return f"{scopes[-2]}.weight" if is_linear else None
+    path = re.fullmatch(r"/(.+)/[^/]+", node.message.text(_NODE_NAME))
+    scopes = path[1].split("/") if path else []
+    # A numbered child repeats its parent's name: /blocks/blocks.0/fc/MatMul is blocks.0.fc.
+    kept = [a for a, b in itertools.pairwise([*scopes, ""]) if not b.startswith(f"{a}.")]
+    return ".".join([*kept, "weight"]) if kept else None

@@ -1,0 +1,45 @@
+"""ToRSh's TORSH_V1 files: a count, then each tensor's name, shape and float32 data."""
+
+import math
+from pathlib import Path
+
+from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.dtypes import FLOAT32
+from afinar.errors import InputError
+from afinar.formats.disk import InputFile
+
+_MAGIC = b"TORSH_V1"
+_LONGEST_NAME, _HIGHEST_RANK = 1 << 16, 32
+
+
+def recognises(start: bytes) -> bool:
+    return start.startswith(_MAGIC)
+
+
+def read(path: Path) -> Checkpoint:
+    file = InputFile(path)
+    position = len(_MAGIC)
+
+    def take(count: int) -> bytes:
+        nonlocal position
+        position += count
+        if position > file.size:
+            raise InputError(f"{path} is truncated. Download or copy it again.")
+        return file.read(position - count, count)
+
+    def number(most: int = 2**32) -> int:
+        if (value := int.from_bytes(take(4), "little")) > most:
+            raise InputError(f"{path} is corrupt at byte {position - 4:,}.")
+        return value
+
+    tensors = {}
+    for _ in range(number()):
+        name = take(number(_LONGEST_NAME)).decode(errors="replace")
+        shape = tuple(number() for _ in range(number(_HIGHEST_RANK)))
+        if (count := number()) != math.prod(shape):
+            raise InputError(f"{path} is corrupt: {name} has {count} values for {list(shape)}.")
+        if name in tensors:
+            raise InputError(f"{path} is corrupt: it has two tensors named {name}.")
+        tensors[name] = file.tensor(name, position, shape, FLOAT32)
+        position += tensors[name].nbytes
+    return Checkpoint(tensors, sources=frozenset({path}))
