@@ -60,7 +60,9 @@ def convert(options: ConvertOptions) -> ConvertReport:
     """Write a model in another format or dtype, and report what was not carried over."""
     started = time.perf_counter()
     target = output_format(options.output, options.format)
-    model = _adapter(options, target) if options.as_adapter else load(options.model, key=options.key)
+    model = (
+        _adapter(options, target) if options.as_adapter else load(options.model, key=options.key)
+    )
     if options.dtype:
         cast = model.astype(dtype := parse_float(options.dtype))
         model = derive(

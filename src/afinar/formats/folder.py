@@ -105,7 +105,9 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
         {name: opened[shards[name]][name] for name in names},
         SideFiles({file.name: file.read_bytes() for file in side}),
         provenance=provenance.recalled(record.read_bytes() if record.is_file() else None),
-        sources=frozenset({entry_point, *side}).union(*(shard.sources for shard in opened.values())),
+        sources=frozenset({entry_point, *side}).union(
+            *(shard.sources for shard in opened.values())
+        ),
         warnings=tuple(warnings),
         ties=ties,
         container=opened[used[0]].container,

@@ -129,7 +129,9 @@ def _survey(stored: _Stored) -> _Survey:
         has_architecture = stored.zipped or "model_config" in root.attrs
         holds = ["the Keras architecture"] if has_architecture else []
         datasets: dict[str, Any] = {}
-        root.visititems(lambda at, item: datasets.update({at: item} if hasattr(item, "dtype") else {}))
+        root.visititems(
+            lambda at, item: datasets.update({at: item} if hasattr(item, "dtype") else {})
+        )
         for at, dataset in datasets.items():
             if state := _TRAINING_STATE.get(at.partition("/")[0]):
                 holds.append(state)

@@ -56,7 +56,9 @@ def _array(source: Archive, entry: str) -> Tensor | None:
     )
 
 
-def _parse_header(start: bytes, label: str) -> tuple[tuple[int, ...], Literal["C", "F"], DType, int]:
+def _parse_header(
+    start: bytes, label: str
+) -> tuple[tuple[int, ...], Literal["C", "F"], DType, int]:
     """The array's shape, order and dtype, and the offset of its data."""
     npy, stream = np.lib.format, io.BytesIO(start)
     try:

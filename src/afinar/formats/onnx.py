@@ -41,7 +41,7 @@ _Opener = Callable[[str], InputFile]
 
 def recognises(start: bytes) -> bool:
     """There is no magic number. A model starts with a small IR version, then another field."""
-    return len(start) > 2 and start[0] == 8 and 0 < start[1] < 64 and start[2] in b"\x12\x1a\"(2:B"
+    return len(start) > 2 and start[0] == 8 and 0 < start[1] < 64 and start[2] in b'\x12\x1a"(2:B'
 
 
 def read(path: Path) -> Checkpoint:
@@ -153,10 +153,14 @@ def plan(model: Checkpoint, path: Path) -> dict[Path, FilePlan]:
     def copy(changes: dict[int, list[Piece]]) -> FilePlan:
         entries = zip(root.having(MODEL_METADATA), root.messages(MODEL_METADATA), strict=True)
         stale = [field for field, entry in entries if entry.text(1) == provenance.METADATA_KEY]
-        record = protobuf.pair(MODEL_METADATA, provenance.METADATA_KEY, provenance.record_text(model))
+        record = protobuf.pair(
+            MODEL_METADATA, provenance.METADATA_KEY, provenance.record_text(model)
+        )
         return FilePlan.of(*root.rewritten(changes, without=stale), *record)
 
-    changes = {slot.message.start: _holding(slot, protobuf.delimited(_RAW, t)) for slot, t in placed}
+    changes = {
+        slot.message.start: _holding(slot, protobuf.delimited(_RAW, t)) for slot, t in placed
+    }
     if (single := copy(changes)).size <= LARGEST_MESSAGE:
         return {path: single}
     data_path = path.with_name(f"{path.name}.data")

@@ -122,7 +122,9 @@ class Message:
         pieces: list[Piece] = []
         copied = self.start
         for field in self.fields:
-            changed = bisect.bisect_left(offsets, field.start) < bisect.bisect_left(offsets, field.end)
+            changed = bisect.bisect_left(offsets, field.start) < bisect.bisect_left(
+                offsets, field.end
+            )
             if not changed and field not in without:
                 continue
             pieces.append(self.source.file.span(copied, field.begin))

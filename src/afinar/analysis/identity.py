@@ -1,0 +1,96 @@
+"""A model's architecture, tokenizer and template, from its side files or GGUF's metadata."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from afinar.analysis import side_by_side
+from afinar.checkpoint import Checkpoint, SideFiles
+from afinar.checkpoint.side_files import ADAPTER_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from afinar.formats import gguf_container, provenance
+
+_SPECIAL_TOKENS = ("bos", "eos", "pad")
+_SETTINGS = {
+    "layers": ("block_count", "num_hidden_layers", "n_layer", "num_layers", "n_layers"),
+    "hidden size": ("embedding_length", "hidden_size", "n_embd", "d_model", "dim"),
+    "heads": ("attention.head_count", "num_attention_heads", "n_head", "num_heads", "n_heads"),
+    "KV heads": ("attention.head_count_kv", "num_key_value_heads"),
+    "context": ("context_length", "max_position_embeddings", "n_positions"),
+    "rank": ("r",),
+    "alpha": ("lora_alpha",),
+    "base": ("base_model_name_or_path",),
+}
+"""The settings worth a line, each with its key in GGUF and its keys in configs."""
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    kind: str
+    vocabulary_size: int | None
+    special_tokens: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Identity:
+    architecture: str | None
+    settings: dict[str, Any]
+    tokenizer: TokenizerInfo | None
+    chat_template: str | None
+
+
+def identity_of(model: Checkpoint) -> Identity:
+    config, files = model.config, model.files
+    architecture = next(iter(config.get("architectures") or ()), config.get("model_type"))
+    if ADAPTER_CONFIG in files:
+        config = files.json(ADAPTER_CONFIG)
+        architecture = f"{config.get('peft_type')} adapter"
+    settings = _settings(config | (config.get("text_config") or {}))
+    return Identity(architecture, settings, _tokenizer(files), files.chat_template)
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        title: value
+        for title, keys in _SETTINGS.items()
+        if (value := next(filter(None, map(config.get, keys)), None))
+    }
+
+
+def _tokenizer(files: SideFiles) -> TokenizerInfo | None:
+    settings, definition = files.json(TOKENIZER_CONFIG), files.json(TOKENIZER)
+    tokens = side_by_side.vocabulary_of(definition) or side_by_side.vocabulary(files)
+    if not settings and not tokens:
+        return None
+    special = {
+        role: token.get("content", "") if isinstance(token, dict) else token
+        for role in _SPECIAL_TOKENS
+        if (token := settings.get(f"{role}_token"))
+    }
+    kind = definition.get("model", {}).get("type") or settings.get("tokenizer_class", "unknown")
+    return TokenizerInfo(kind, len(tokens) or None, special)
+
+
+def read_gguf(path: Path) -> tuple[Checkpoint, Identity]:
+    """A GGUF file under its own names, which needs no knowledge of its architecture."""
+    stored, tensors = gguf_container.read(path)
+    metadata = {
+        key: value if isinstance(value, str | list) else value.tolist()
+        for key, value in stored.items()
+    }
+    family = metadata.get("general.architecture")
+    own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
+    own["lora_alpha"] = metadata.get("adapter.lora.alpha")
+    tokenizer = None
+    if tokens := metadata.get("tokenizer.ggml.tokens"):
+        roles = zip(_SPECIAL_TOKENS, ("bos", "eos", "padding"), strict=True)
+        ids = {role: metadata.get(f"tokenizer.ggml.{key}_token_id") for role, key in roles}
+        special = {role: tokens[id_] for role, id_ in ids.items() if id_ in range(len(tokens))}
+        kind = {"gpt2": "BPE", "llama": "SentencePiece"}.get(name := own.get("tokenizer.ggml.model"))
+        tokenizer = TokenizerInfo(kind or str(name), len(tokens), special)
+    if metadata.get("general.type") == "adapter":
+        family = f"{family} adapter"
+    return (
+        Checkpoint(tensors, provenance=provenance.recalled(metadata.get(provenance.METADATA_KEY))),
+        Identity(family, _settings(own), tokenizer, metadata.get("tokenizer.chat_template")),
+    )
