@@ -1,10 +1,8 @@
 """Comparing two models' tensors, whatever their formats."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
-from afinar import progress
 from afinar.analysis import side_by_side, sums
 from afinar.analysis.differences import (
     DiffReport,
@@ -16,7 +14,6 @@ from afinar.analysis.differences import (
 from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.names import match_prefix, natural_order
-from afinar.checkpoint.scheduler import parallel_map
 from afinar.errors import InputError
 
 _ALL = "all tensors"
@@ -41,7 +38,9 @@ def compare(
     if limit and len(chosen) < len(alike):
         warnings.append(f"Values were compared for only the first {limit} of {len(alike)} tensors.")
 
-    task_vectors = _task_vectors(chosen, ours, theirs, base, first, warnings) if base is not None else None
+    task_vectors = (
+        _task_vectors(chosen, ours, theirs, base, first, warnings) if base is not None else None
+    )
     gaps = sums.measure("Comparing", chosen, sums.gap, ours, theirs)
     values = [_value_difference(name, gap, threshold) for name, gap in gaps.items()]
     # Token positions and step counters are large numbers, which would swamp the weights.

@@ -5,15 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from afinar.analysis import side_by_side, sums
+from afinar.analysis import sums
 from afinar.analysis.identity import Identity
-from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
+from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.names import natural_order
-from afinar.checkpoint.side_files import ADAPTER_CONFIG, TOKENIZER, TOKENIZER_CONFIG
-from afinar.formats import gguf_container, provenance
 
 # A Keras 3 name ends in the number of a variable, which is no layer's.
 _INDEX = re.compile(r"(?<![^./])\d+(?=[./])")
@@ -90,7 +86,9 @@ def describe(model: Checkpoint, format: str, identity: Identity, *, stats: bool)
         size_bytes=model.nbytes,
         types=dict(sorted(types.items(), key=lambda item: -item[1].size_bytes)),
         tensors=[_info([name], model, spreads) for name in names],
-        folded_tensors=[_info(alike[key], model, spreads) for key in sorted(alike, key=_by_pattern)],
+        folded_tensors=[
+            _info(alike[key], model, spreads) for key in sorted(alike, key=_by_pattern)
+        ],
         ties=model.aliases,
         provenance=model.provenance,
         also_holds=[*(model.container.holds if model.container else ()), *model.left_out],
@@ -136,5 +134,3 @@ def _statistics(spread: sums.Spread) -> Statistics:
         nan_count=spread.nans,
         inf_count=spread.infinities,
     )
-
-

@@ -107,7 +107,7 @@ def _heat_map(found: HeatMap) -> Iterator[str]:
         table = f'<table class="heat"><thead><tr>{header}</tr></thead><tbody>{rows}</tbody></table>'
         yield f'<div class="scroll">{table}</div>'
     scale = f'{percent(found.low)}<span class="scale"></span>{percent(found.high)}'
-    yield f"<p>{scale}. Grey is unchanged. Point at a cell for its figure.</p>"
+    yield f"<p>{scale}. Grey is none. Point at a cell for its figure.</p>"
 
 
 def _heat_cell(cell: Cell | None) -> str:

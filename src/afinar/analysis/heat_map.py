@@ -14,7 +14,7 @@ class Cell:
     name: str
     percent: float
     heat: float | None
-    """From 0 to 1 along the map's scale; None where nothing changed."""
+    """From 0 to 1 along the map's scale; None where there is nothing to show."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,12 @@ class HeatMap:
 
 
 def heat_map(report: DiffReport) -> HeatMap | None:
-    """None if no tensor of a numbered layer changed."""
+    """None if no tensor of a numbered layer has a change or, given a base, a conflict."""
     if report.task_vectors:
         found = report.task_vectors.tensors
-        figures = {t.parameter_name: (t.sign_conflict_percent, t.overlap > 0) for t in found}
+        figures = {
+            t.parameter_name: (t.sign_conflict_percent, t.sign_conflict_percent > 0) for t in found
+        }
         return _arranged("Sign conflicts", figures)
     changes = report.value_differences
     figures = {d.parameter_name: (d.relative_diff_percent, d.changed) for d in changes}

@@ -11,6 +11,7 @@ from afinar.checkpoint.side_files import ADAPTER_CONFIG, TOKENIZER, TOKENIZER_CO
 from afinar.formats import gguf_container, provenance
 
 _SPECIAL_TOKENS = ("bos", "eos", "pad")
+_GGUF_TOKENIZERS = {"gpt2": "BPE", "llama": "SentencePiece"}
 _SETTINGS = {
     "layers": ("block_count", "num_hidden_layers", "n_layer", "num_layers", "n_layers"),
     "hidden size": ("embedding_length", "hidden_size", "n_embd", "d_model", "dim"),
@@ -74,7 +75,7 @@ def _tokenizer(files: SideFiles) -> TokenizerInfo | None:
 def read_gguf(path: Path) -> tuple[Checkpoint, Identity]:
     """A GGUF file under its own names, which needs no knowledge of its architecture."""
     stored, tensors = gguf_container.read(path)
-    metadata = {
+    metadata: dict[str, Any] = {
         key: value if isinstance(value, str | list) else value.tolist()
         for key, value in stored.items()
     }
@@ -84,10 +85,10 @@ def read_gguf(path: Path) -> tuple[Checkpoint, Identity]:
     tokenizer = None
     if tokens := metadata.get("tokenizer.ggml.tokens"):
         roles = zip(_SPECIAL_TOKENS, ("bos", "eos", "padding"), strict=True)
-        ids = {role: metadata.get(f"tokenizer.ggml.{key}_token_id") for role, key in roles}
+        ids = {role: metadata.get(f"tokenizer.ggml.{key}_token_id", -1) for role, key in roles}
         special = {role: tokens[id_] for role, id_ in ids.items() if id_ in range(len(tokens))}
-        kind = {"gpt2": "BPE", "llama": "SentencePiece"}.get(name := own.get("tokenizer.ggml.model"))
-        tokenizer = TokenizerInfo(kind or str(name), len(tokens), special)
+        kind = str(metadata.get("tokenizer.ggml.model"))
+        tokenizer = TokenizerInfo(_GGUF_TOKENIZERS.get(kind, kind), len(tokens), special)
     if metadata.get("general.type") == "adapter":
         family = f"{family} adapter"
     return (

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, replace
+from typing import Any
 
 from afinar.adapters.config import is_adapter
 from afinar.api.load import load, open_source, recorded_base, stored_format
@@ -73,8 +74,9 @@ def convert(options: ConvertOptions) -> ConvertReport:
             files=cast.files,
             name=model.name,
         )
-    writing = {name: getattr(options, name) for name in option_names(SaveOptions)}
-    saved = save(**writing | {"model": model})
+    writing: dict[str, Any] = {name: getattr(options, name) for name in option_names(SaveOptions)}
+    writing["model"] = model
+    saved = save(**writing)
     return ConvertReport(
         **asdict(saved),
         source_format=stored_format(options.model),

@@ -97,10 +97,10 @@ def _task_vectors(vectors: TaskVectors) -> None:
         f"{overall.cosine_similarity:.4f}. Both change {overall.overlap:,} elements, "
         f"{percent(overall.sign_conflict_percent)} of them in opposite directions."
     )
-    shared = [found for found in vectors.tensors if found.overlap]
+    conflicted = [found for found in vectors.tensors if found.sign_conflict_percent]
     rows = [
         [t.parameter_name, percent(t.sign_conflict_percent), f"{t.cosine_similarity:.4f}"]
-        for t in sorted(shared, key=lambda found: -found.sign_conflict_percent)[:_MOST_ROWS]
+        for t in sorted(conflicted, key=lambda found: -found.sign_conflict_percent)[:_MOST_ROWS]
     ]
     if rows:
         print()
@@ -110,7 +110,7 @@ def _task_vectors(vectors: TaskVectors) -> None:
 def _heat_map(found: HeatMap) -> None:
     """A digit for each cell, so that it reads in a log too; on a terminal, a colour as well."""
     scale = f"1 is {percent(found.low)}, 9" if found.low < found.high else "9"
-    print(f"\n{found.title} by layer ({scale} is {percent(found.high)}, a dot is unchanged):")
+    print(f"\n{found.title} by layer ({scale} is {percent(found.high)}, a dot is none):")
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for stack in found.stacks:
         title = printable(f"{stack.prefix}*")

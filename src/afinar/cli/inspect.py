@@ -65,7 +65,13 @@ def _row(tensor: TensorInfo) -> list[str]:
     if (stats := tensor.stats) is None:
         return [*start, f"{tensor.parameters:,}", size(tensor.size_bytes)]
     figures = [f"{value:.3g}" for value in (stats.min, stats.max, stats.mean, stats.std)]
-    return [*start, *figures, f"{stats.sparsity:.1%}", f"{stats.nan_count:,}", f"{stats.inf_count:,}"]
+    return [
+        *start,
+        *figures,
+        f"{stats.sparsity:.1%}",
+        f"{stats.nan_count:,}",
+        f"{stats.inf_count:,}",
+    ]
 
 
 COMMAND = Command(InspectOptions, inspect, render)

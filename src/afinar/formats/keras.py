@@ -170,7 +170,7 @@ def _dtype(dataset: Any, label: str) -> DType:
         return BFLOAT16
     if dataset.dtype.kind not in "biufc":
         raise InputError(f"{label} has dtype {dataset.dtype}, which afinar cannot read.")
-    return np.dtype(dataset.dtype.newbyteorder("=").name)
+    return np.dtype(str(dataset.dtype.name))  # in native order, and without h5py's annotations
 
 
 def plan_h5(model: Checkpoint, path: Path) -> dict[Path, FilePlan]:

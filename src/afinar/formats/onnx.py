@@ -72,8 +72,8 @@ def _open(path: Path) -> tuple[Message, onnx_graph.Contents, _Opener]:
     contents = onnx_graph.survey(root)
     if contents.unsupported:
         raise InputError(
-            f"{path} is quantized or sparse ({', '.join(sorted(contents.unsupported))}), and afinar "
-            "does not decode that in ONNX. Use the float model that it was made from."
+            f"{path} is quantized or sparse ({', '.join(sorted(contents.unsupported))}), and "
+            "afinar does not decode that in ONNX. Use the float model that it was made from."
         )
     return root, contents, cache(lambda location: _open_data(path, location))
 

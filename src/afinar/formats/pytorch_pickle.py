@@ -124,13 +124,17 @@ def _untyped_view(*arguments: Any) -> View:
     return _view(*arguments[:6], *arguments[7:])._replace(dtype=_UNTYPED[name])
 
 
+def _subclass_instance(build: Callable[..., Any], _class: Any, arguments: Any, _state: Any) -> Any:
+    return build(*arguments)
+
+
 _REBUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _view,
     "torch._utils._rebuild_tensor_v2": _view,
     "torch._utils._rebuild_tensor_v3": _untyped_view,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-    "torch._tensor._rebuild_from_type_v2": lambda build, _class, arguments, _: build(*arguments),
+    "torch._tensor._rebuild_from_type_v2": _subclass_instance,
 }
 
 
@@ -151,8 +155,11 @@ def _rebuilding(key: str, tensor: Tensor) -> bytes:
     else:
         kind, count = _global("torch.storage", "UntypedStorage"), tensor.nbytes
         function, dtype = "_rebuild_tensor_v3", _global("torch", tensor.dtype.name)
-    storage = _tuple(_plain("storage"), kind, *map(_plain, (key, "cpu", count))) + pickle.BINPERSID
-    layout = map(_plain, (0, tensor.shape, row_major_strides(tensor.shape)))
+    storage = (
+        _tuple(_plain("storage"), kind, _plain(key), _plain("cpu"), _plain(count))
+        + pickle.BINPERSID
+    )
+    layout = _plain(0), _plain(tensor.shape), _plain(row_major_strides(tensor.shape))
     hooks = _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
     arguments = _tuple(storage, *layout, pickle.NEWFALSE, hooks, dtype)
     return _global("torch._utils", function) + arguments + pickle.REDUCE
