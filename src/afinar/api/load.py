@@ -79,7 +79,7 @@ def open_source(source: str, key: str | None = None) -> Checkpoint:
 def stored_format(model: Model) -> str:
     """The format of the file or folder that a model starts from."""
     if isinstance(model, Mapping):
-        return "memory"
+        return load(model).format
     return table.input_format(locate(split_reference(os.fspath(model))[0])[0])
 
 

@@ -40,6 +40,8 @@ class Checkpoint(Mapping[str, Tensor]):
     ties: Mapping[str, str] = field(default_factory=dict)
     """Further names of tensors, each with the name that it shares. Indexing resolves them, but
     they are not listed, so an operation meets a tied tensor once and the tie survives it."""
+    format: str = "memory"
+    """What it was read from."""
     container: Container | None = None
     left_out: tuple[str, ...] = ()
     """What its files hold that was not read, such as an optimizer's state, in words."""

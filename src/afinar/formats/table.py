@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from afinar.checkpoint import Checkpoint
@@ -108,13 +108,14 @@ def read(path: Path, key: str | None = None) -> Checkpoint:
 
 def read_stored(path: Path, key: str | None = None) -> Checkpoint:
     """As `read`, but a quantized weight is still the separate tensors that it is stored as."""
-    if key is not None:
-        if input_format(path) != PYTORCH:
-            raise InputError(f"--key chooses a part of a PyTorch file, and {path} is not one.")
-        return ties.owned_by_embedding(pytorch.read(path, key))
-    if path.is_dir():
-        return ties.with_implied_head(ties.as_configured(folder.read(path, read_stored)))
-    return ties.owned_by_embedding(FORMATS[input_format(path)].read(path))
+    format = input_format(path)
+    if key is not None and format != PYTORCH:
+        raise InputError(f"--key chooses a part of a PyTorch file, and {path} is not one.")
+    if format == FOLDER:
+        model = ties.with_implied_head(ties.as_configured(folder.read(path, read_stored)))
+    else:
+        model = FORMATS[format].read(path) if key is None else pytorch.read(path, key)
+    return replace(ties.owned_by_embedding(model), format=format)
 
 
 def input_format(path: Path) -> str:
