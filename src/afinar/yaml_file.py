@@ -2,12 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from afinar.errors import InputError, suggestion
-
-SUFFIXES = (".yaml", ".yml")
 
 Keys = tuple[str | int, ...]
 """The way from the top of a document to one value."""
@@ -35,9 +33,13 @@ class Document:
         ]
 
 
+def is_yaml(name: object) -> bool:
+    return isinstance(name, str | PurePath) and PurePath(name).suffix.lower() in (".yaml", ".yml")
+
+
 def read_yaml(path: Path) -> Document:
-    from ruamel.yaml import YAML, YAMLError
-    from ruamel.yaml.error import MarkedYAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
     lines: dict[Keys, int] = {(): 1}
     try:

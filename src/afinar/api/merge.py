@@ -1,49 +1,170 @@
 """Merging models."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from afinar.api.load import load
-from afinar.api.options import COMMA_SEPARATED, Model, Models, Share, command, options
-from afinar.api.quantize import quantize
-from afinar.checkpoint import Checkpoint
+from pydantic import BeforeValidator, Field
+
+from afinar import yaml_file
+from afinar.api.load import load, split_reference
+from afinar.api.options import (
+    COMMA_SEPARATED,
+    SEVERAL,
+    Model,
+    Models,
+    OptionError,
+    command,
+    options,
+    validate,
+)
+from afinar.api.quantize import QuantizeOptions, quantize
+from afinar.checkpoint import Checkpoint, DType
 from afinar.checkpoint.dtypes import parse_float
-from afinar.merging import engine
-from afinar.merging.methods import METHODS
+from afinar.errors import InputError, choose
+from afinar.merging import uniform
+from afinar.merging.embeddings import VocabularyPlan
+from afinar.merging.engine import OnMismatch, Policy
+from afinar.merging.merge import Merge, carry_out
+from afinar.merging.methods import Method, find_method
+
+_SAID_BY_YAML = (
+    *("method", "base", "weights", "normalize", "density", "drop_prob", "t", "leaf"),
+    *("parameters", "tokenizer"),
+)
+
+
+def _assignments(value: Any) -> Any:
+    """`lambda=0.5,rescale=true` as a mapping."""
+    if not isinstance(value, str):
+        return value
+    pairs = (item.partition("=") for item in value.split(","))
+    return {key.strip(): text.strip() for key, _, text in pairs}
 
 
 @options
 class MergeOptions:
     models: Models
-    """The models to merge."""
+    """The models to merge, or one mergekit configuration (.yaml)."""
     _: KW_ONLY
-    method: str
-    """How to merge."""
+    method: str | None = None
+    """linear, slerp, task_arithmetic, ties, dare, hierarchical, or any other of mergekit's."""
     base: Model | None = None
     """The model that the others were tuned from."""
-    weights: Annotated[list[float] | None, COMMA_SEPARATED] = None
-    """A weight for each model, such as 0.7,0.3."""
-    density: Share | None = None
-    """The share of each model's changes to keep."""
+    weights: Annotated[Sequence[float] | None, COMMA_SEPARATED] = None
+    """A weight for each model, such as 0.7,0.3. The default is equal weights."""
+    normalize: bool | None = None
+    """Divide by the sum of the weights. By default linear, ties, dare and della do."""
+    density: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of each model's changes to keep. The default is 0.2 for ties."""
+    drop_prob: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share to drop: 1 - density. The default is 0.5 for dare."""
+    t: Annotated[float, Field(ge=0, le=1)] | None = None
+    """For slerp, how far to go from the first model to the second. The default is 0.5."""
+    leaf: str | None = None
+    """For hierarchical, the method that merges each pair."""
+    parameters: Annotated[Mapping[str, float | bool] | None, BeforeValidator(_assignments)] = None
+    """The method's other parameters, by mergekit's names, such as lambda=0.8,rescale=true."""
+    seed: int | None = None
+    """Seeds the methods that drop at random. The default is 0."""
+    tokenizer: str | None = None
+    """Align embeddings by token, on the vocabulary of: union, base, or one of the models."""
+    on_mismatch: OnMismatch = "error"
+    """What to do with a tensor whose name or shape differs: stop, copy the base's, or omit it."""
+    only: Annotated[Sequence[str], SEVERAL] = ()
+    """Merge only tensors whose names contain one of these, or fit it as a wildcard pattern."""
+    exclude: Annotated[Sequence[str], SEVERAL] = ()
+    """Copy the tensors that these match from the base, or else from the first model."""
     dtype: str | None = None
-    """Store floats as this type."""
+    """Store floats as this type. The default is the inputs' own."""
     quantize: str | None = None
     """Quantize the result to this type, in the same pass."""
+
+    def __post_init__(self) -> None:
+        if self.dtype:
+            parse_float(self.dtype)
+        if self.quantize:
+            validate(QuantizeOptions, {"model": {}, "type": self.quantize})
+        if self.dtype and self.quantize:
+            raise OptionError({"dtype": "has no effect on a result that is quantized."})
+        if self.configuration is None:
+            _check_seed(self, _settle(self).method)
+        elif given := [name for name in _SAID_BY_YAML if getattr(self, name) is not None]:
+            raise OptionError(dict.fromkeys(given, "cannot be combined with a YAML configuration."))
+
+    @property
+    def configuration(self) -> Path | None:
+        files = [Path(str(model)) for model in self.models if yaml_file.is_yaml(model)]
+        if files and len(self.models) > 1:
+            raise InputError(f"{files[0]} is a configuration, which lists the models itself.")
+        return files[0] if files else None
 
 
 @command(MergeOptions)
 def merge(options: MergeOptions) -> Checkpoint:
-    """Merge models. Nothing is computed until the result is saved or read."""
-    method = METHODS[options.method]
-    density = {} if options.density is None else {"density": options.density}
-    weights = options.weights or [1.0] * len(options.models)
-    merged = engine.merge(
-        [load(model) for model in options.models],
-        None if options.base is None else load(options.base),
-        options.method,
-        [{**method.own, "weight": weight, **density} for weight in weights],
-        method.shared,
+    """Merge models. Everything that headers can tell is checked now; nothing is computed until
+    the result is saved or read."""
+    path = options.configuration
+    described, dtype = _from_yaml(path, options) if path else (_from_options(options), None)
+    policy = Policy(options.seed or 0, options.on_mismatch, (*options.only,), (*options.exclude,))
+    merged = carry_out(described, policy)
+    if options.quantize:
+        return quantize(merged, options.quantize)
+    dtype = parse_float(options.dtype) if options.dtype else dtype
+    return merged if dtype is None else merged.astype(dtype)
+
+
+def _settle(options: MergeOptions) -> uniform.Uniform:
+    if options.method is None:
+        raise OptionError({"method": "is required, unless the input is a mergekit YAML file."})
+    if options.density is not None and options.drop_prob is not None:
+        raise OptionError({"drop_prob": "cannot be given together with density."})
+    density = options.density if options.drop_prob is None else 1 - options.drop_prob
+    flags = {"normalize": options.normalize, "density": density, "t": options.t}
+    given = {key: value for key, value in flags.items() if value is not None}
+    if twice := {"weight", *given} & set(options.parameters or ()):
+        raise OptionError({"parameters": f"{min(twice)} is set by an option of its own."})
+    return uniform.settle(
+        f"{options.method} {options.leaf}" if options.leaf else options.method,
+        find_method(options.method, options.leaf),
+        {**given, **(options.parameters or {})},
+        options.weights,
+        models=len(options.models),
+        has_base=options.base is not None,
+        copies_from_base=bool(
+            options.only or options.exclude or options.on_mismatch == "keep-base"
+        ),
     )
-    if options.dtype:
-        merged = merged.astype(parse_float(options.dtype))
-    return quantize(merged, options.quantize) if options.quantize else merged
+
+
+def _check_seed(options: MergeOptions, method: Method) -> None:
+    if options.seed is not None and not method.random:
+        raise OptionError({"seed": "has no effect: this method draws no random numbers."})
+
+
+def _from_options(options: MergeOptions) -> Merge:
+    models = [load(model) for model in options.models]
+    base = None if options.base is None else load(options.base)
+    vocabulary = None
+    if options.tokenizer is not None:
+        names = [model.name for model in (base, *models) if model is not None]
+        sources = {**{name: names.index(name) for name in names}, "union": None, "base": 0}
+        wanted = options.tokenizer if options.tokenizer in sources else str(Path(options.tokenizer))
+        vocabulary = VocabularyPlan(choose(sources, wanted, "tokenizer source"))
+    return uniform.describe(_settle(options), models, base, vocabulary)
+
+
+def _from_yaml(path: Path, options: MergeOptions) -> tuple[Merge, DType | None]:
+    from afinar.merging.mergekit import assembly, plan  # its schema takes a while to import
+
+    def locate(source: str) -> str:
+        """As in mergekit, paths are relative to the current folder; failing that, to the file."""
+        beside = path.parent / source
+        return str(beside) if beside.exists() and not Path(source).exists() else source
+
+    planned = plan.read_plan(path)
+    _check_seed(options, planned.method)
+    references = (split_reference(reference, path.parent) for reference in planned.references)
+    inputs = [load("+".join(map(locate, parts))) for parts in references]
+    return assembly.describe(planned, inputs), planned.dtype

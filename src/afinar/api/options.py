@@ -87,7 +87,6 @@ else:
 
 InputPath = Annotated[Path, AfterValidator(_existing_file)]
 ByteCount = Annotated[int | str, AfterValidator(parse_size)]
-Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 class OptionError(InputError):

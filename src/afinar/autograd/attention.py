@@ -108,4 +108,4 @@ def _future(group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def _regroup(x: Tensor, group: int) -> Tensor:
     """[tokens, KV heads × group, d] as [KV heads, tokens × group, d], and back again."""
-    return x.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(x, 1, (-1, group)).transpose(0, 1).flatten(1, 2)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import numba
 import torch
@@ -11,8 +11,10 @@ from afinar.checkpoint.jit import deferred
 
 P = ParamSpec("P")
 
+_config: Any = numba.config  # its settings are made at import, where mypy cannot see them
+
 # With OpenMP, Numba and torch share one pool. Two pools would spin against each other.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+_config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 
 def parallel_kernel(function: Callable[P, None]) -> Callable[P, None]:
@@ -21,7 +23,7 @@ def parallel_kernel(function: Callable[P, None]) -> Callable[P, None]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
-        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        numba.set_num_threads(min(torch.get_num_threads(), _config.NUMBA_NUM_THREADS))
         compiled(*args, **kwargs)
 
     return call

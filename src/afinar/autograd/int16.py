@@ -112,7 +112,7 @@ def _product(
             first, panel = np.int64(job) // panels * block, np.int64(job) % panels
             column = panel * _COLUMNS
             for row in range(first, min(first + block, height), _ROWS):
-                _tile(
+                _tile(  # type: ignore[call-arg]  # Numba supplies the first argument
                     left[segment, row],
                     left_scales[segment, row:],
                     right[segment, panel],
@@ -123,7 +123,7 @@ def _product(
                 )
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def _tile(
     _: Any, left: Any, left_scales: Any, panel: Any, scales: Any, out: Any, width: Any, add: Any
 ) -> Any:

@@ -1,6 +1,5 @@
 """Rendering conversations with a model's chat template, and finding the answers in the result."""
 
-import os.path
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -68,8 +67,8 @@ class Chat:
         before, marker, after = self._render(marked).partition(_MARKER)
         if not marker:
             return 0, 0  # the template leaves this turn out
-        start = len(os.path.commonprefix([before, text]))
-        stop = len(text) - len(os.path.commonprefix([after[::-1], text[start:][::-1]]))
+        start = _common_length(before, text)
+        stop = len(text) - _common_length(after[::-1], text[start:][::-1])
         # Whatever the template puts between its prompt and the answer, the model has to write.
         prompt = self._render(messages[:turn], opening_answer=True) if turn else ""
         return (len(prompt) if prompt and before.startswith(prompt) else start), stop
@@ -103,3 +102,9 @@ class Chat:
         # A template writes its own BOS, so the tokenizer must not add a second one.
         plain = not self.tokenizer.chat_template
         return self.tokenizer(text, add_special_tokens=plain, return_offsets_mapping=True)
+
+
+def _common_length(first: str, second: str) -> int:
+    """How many characters two texts begin with in common."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -6,66 +6,112 @@ import numpy as np
 
 from afinar.checkpoint import Array, Reader, Tensor
 from afinar.checkpoint.jit import kernel
-from afinar.merging.operands import Operands, add_scaled
-from afinar.merging.sparsifiers import Sparsifier
+from afinar.checkpoint.scheduler import once
+from afinar.merging.operands import Operands, add_scaled, normalised
+from afinar.merging.sparsifiers import Sparsifier, Thinning, at_random, norm_ratio
 
 _CHUNK = 1024  # the election's running sums for this many entries stay in the L1 cache
 
 
-def merge(operands: Operands, *, sparsify: Sparsifier, elect: bool) -> Reader:
-    deltas = [
-        sparsify(delta, own, f"{operands.stream}/{index}") if own.get("density", 0) < 1 else delta
-        for index, (delta, own) in enumerate(zip(operands.deltas, operands.own, strict=True))
-    ]
-    weights, gain = operands.weights, operands.shared["lambda"]
+def merge(operands: Operands, *, sparsify: Sparsifier | None, elect: bool) -> Reader:
+    """As in mergekit, `rescale` restores each delta's L1 norm."""
+    deltas, thinnings = operands.deltas, _thinnings(operands, sparsify)
+
+    @once
+    def gains() -> Array:
+        rescale = operands.shared.get("rescale")
+        pairs = zip(deltas, thinnings, strict=True)
+        return np.array([norm_ratio(d, thin) if thin and rescale else 1.0 for d, thin in pairs])
+
+    weights, scale = operands.weights, operands.shared["lambda"]
     normalize = operands.shared["normalize"]
-    if elect:
-        return lambda rows: elected_sum(operands.origin, deltas, rows, weights, gain, normalize)
-    factors = gain * weights / (weights.sum() if normalize else 1)
+    if normalize and not elect and weights.any():
+        weights = normalised(weights)
 
     def read(rows: slice) -> Array:
-        tiles = [delta.read(rows) for delta in deltas]
-        total = np.zeros(tiles[0].shape, np.result_type(*tiles))
-        for tile, factor in zip(tiles, factors.astype(total.dtype), strict=True):
-            add_scaled(total.ravel(), factor, tile.ravel())
-        total += operands.origin.values(rows)  # last, so that small deltas add up unrounded
-        return total
+        base, tiles = _thinned_tiles(operands, thinnings, rows)
+        factors = weights * gains()
+        if elect:
+            return add_elected(base, tiles, factors, factors, weights if normalize else None, scale)
+        return _add_all(base, tiles, scale * factors)
 
     return read
 
 
-def elected_sum(
-    base: Tensor, deltas: Sequence[Tensor], rows: slice, weights: Array, gain: float, average: bool
+def dare(operands: Operands) -> Reader:
+    """DARE as its paper has it: survivors are divided by their chance, then averaged."""
+    thinnings = _thinnings(operands, at_random)
+    weights = normalised(operands.weights) if operands.shared["normalize"] else operands.weights
+    chances = np.array([own["density"] or 1.0 for own in operands.own])
+    factors = operands.shared["lambda"] * weights / chances
+    return lambda rows: _add_all(*_thinned_tiles(operands, thinnings, rows), factors)
+
+
+def _thinnings(operands: Operands, sparsify: Sparsifier | None) -> list[Thinning | None]:
+    def thinning(index: int, delta: Tensor) -> Thinning | None:
+        own = operands.own[index]
+        if sparsify is None or own["density"] == 1:
+            return None
+        if own["density"] == 0:
+            return lambda tile, rows: np.zeros_like(tile)
+        return sparsify(delta, own, f"{operands.stream}/{index}")
+
+    return [thinning(index, delta) for index, delta in enumerate(operands.deltas)]
+
+
+def _thinned_tiles(
+    operands: Operands, thinnings: Sequence[Thinning | None], rows: slice
+) -> tuple[Array, list[Array]]:
+    base, tiles = operands.tiles(rows)
+    pairs = zip(tiles, thinnings, strict=True)
+    return base, [thin(tile, rows) if thin else tile for tile, thin in pairs]
+
+
+def _add_all(base: Array, deltas: Sequence[Array], factors: Array) -> Array:
+    total = np.zeros_like(base)
+    for delta, factor in zip(deltas, factors.astype(base.dtype), strict=True):
+        add_scaled(total.ravel(), factor, delta.ravel())
+    total += base  # last, so that small deltas add up before they meet a large value
+    return total
+
+
+def add_elected(
+    base: Array,
+    deltas: Sequence[Array],
+    votes: Array,
+    factors: Array,
+    shares: Array | None,
+    scale: float = 1.0,
 ) -> Array:
-    """The base plus the weighted deltas that agree with the sign of their weighted sum."""
-    tiles = [delta.read(rows) for delta in deltas]
-    precision = np.result_type(*tiles)
-    out = base.values(rows).astype(precision)
-    flat = tuple(tile.astype(precision, copy=False).ravel() for tile in tiles)
-    _add_elected(flat, weights.astype(precision), precision.type(gain), average, out.ravel())
+    """base + scale·Σ factor·delta / Σ share, over the deltas that agree with the elected sign.
+
+    That is the sign of Σ vote·delta, with zero as positive. With no shares, nothing is divided.
+    """
+    out = np.empty_like(base)
+    table = np.array([votes, scale * factors, 0 * votes if shares is None else shares], base.dtype)
+    _add_elected(base.ravel(), tuple(delta.ravel() for delta in deltas), table, out.ravel())
     return out
 
 
 @kernel
-def _add_elected(
-    deltas: tuple[Array, ...], weights: Array, gain: float, average: bool, out: Array
-) -> None:
+def _add_elected(base: Array, deltas: tuple[Array, ...], table: Array, out: Array) -> None:
     zero, one = np.float32(0), np.float32(1)
-    votes, sums, shares = np.empty((3, _CHUNK), out.dtype)
+    scratch = np.empty((3, _CHUNK), out.dtype)
+    tally, sums, shares = scratch[0], scratch[1], scratch[2]
     for start in range(0, out.size, _CHUNK):
         size = min(_CHUNK, out.size - start)
-        votes[:] = sums[:] = shares[:] = zero
+        scratch[:] = zero
         for model in range(len(deltas)):
-            delta, weight = deltas[model][start:], weights[model]
+            delta, vote = deltas[model][start:], table[0, model]
             for i in range(size):
-                votes[i] += weight * delta[i]
+                tally[i] += vote * delta[i]
         for model in range(len(deltas)):
-            delta, weight = deltas[model][start:], weights[model]
+            delta = deltas[model][start:]
+            vote, factor, share = table[0, model], table[1, model], table[2, model]
             for i in range(size):
-                term = weight * delta[i]
-                agrees = term > 0 if votes[i] >= 0 else term < 0
-                sums[i] += term if agrees else zero
-                shares[i] += weight if agrees else zero
-        target = out[start:]
+                agrees = (vote * delta[i] > 0) if tally[i] >= 0 else (vote * delta[i] < 0)
+                sums[i] += factor * delta[i] if agrees else zero
+                shares[i] += share if agrees else zero
+        origin, target = base[start:], out[start:]
         for i in range(size):
-            target[i] += gain * sums[i] / (shares[i] if average and shares[i] != 0 else one)
+            target[i] = origin[i] + sums[i] / (shares[i] if shares[i] != 0 else one)

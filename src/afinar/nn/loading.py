@@ -16,6 +16,8 @@ from afinar.checkpoint.scheduler import chosen_threads
 from afinar.checkpoint.side_files import TOKENIZER_FILES
 from afinar.errors import InputError, refuse_any
 
+_CAUSAL_MODELS: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
 
 @contextmanager
 def running_models() -> Iterator[None]:
@@ -42,7 +44,7 @@ def load_config(model: Checkpoint) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know {model.name}'s architecture, {model_type}.")
     config = transformers.CONFIG_MAPPING[model_type].from_dict(dict(model.config))
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in _CAUSAL_MODELS:
         raise InputError(f"{model.name} is a {model_type}, which is not a causal language model.")
     return config
 
@@ -59,13 +61,13 @@ def load_tokenizer(model: Checkpoint) -> Any:
 def skeleton(config: Any) -> Any:
     """The model's modules and shapes, with no memory behind them."""
     with torch.device("meta"):
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+        return _CAUSAL_MODELS[type(config)](config)
 
 
 def load_module(model: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
     """The transformers model, through its own loader, which renames and ties as it needs."""
     config = load_config(model)
-    module, found = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    module, found = _CAUSAL_MODELS[type(config)].from_pretrained(
         None,
         config=config,
         state_dict={name: to_torch(tensor, dtype) for name, tensor in model.items()},

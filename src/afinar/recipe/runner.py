@@ -15,6 +15,7 @@ from afinar.formats import atomic
 from afinar.formats.table import FOLDER, output_format
 from afinar.recipe.ledger import Ledger, fingerprint
 from afinar.recipe.parsing import Step, read_recipe
+from afinar.yaml_file import is_yaml
 
 Status = Literal["done", "unchanged", "lazy", "planned"]
 
@@ -85,7 +86,7 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
     if not step.needs <= state.models.keys():  # in a dry run, an adapter that is not yet trained
         return ("lazy" if step.kind.lazy and not step.output else "planned"), None
     values, models, files = _resolve(step, state)
-    writing = {
+    writing: dict[str, Any] = {
         "dry_run": state.options.dry_run,
         "force": state.may_replace(step),
         "sync": state.options.sync,
@@ -129,7 +130,9 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], list[Checkpoint],
         path = state.steps[part].output if part in step.needs else root / Path(part).expanduser()
         return str(path) if path and path.exists() else part
 
-    def model(reference: str) -> Checkpoint:
+    def model(reference: str) -> Checkpoint | Path:
+        if is_yaml(reference):  # a mergekit configuration
+            return file(Path(reference))
         first, *adapters = split_reference(reference, root)
         opened = state.models[first] if first in step.needs else load(source(first))
         for adapter in adapters:

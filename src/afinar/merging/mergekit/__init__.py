@@ -1,0 +1,1 @@
+"""mergekit 0.1.5's YAML configurations."""

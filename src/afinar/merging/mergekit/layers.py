@@ -1,0 +1,91 @@
+"""Layers found from tensor names: their places for a gradient, and slices of them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from afinar.checkpoint import Checkpoint, Json, SideFiles
+from afinar.checkpoint.names import head_name, split_layer
+from afinar.checkpoint.side_files import CONFIG
+from afinar.errors import InputError
+from afinar.merging.side_files import text_config, with_setting
+
+_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_INPUT_WORDS = ("embed", "wte", "wpe", "shared", "vision", "visual", "audio", "projector")
+
+
+def positions(names: Iterable[str]) -> dict[str, float]:
+    """Each tensor's place from 0 to 1 along its stack of layers; 0 outside any, 1 in one of one."""
+    parts = {name: split_layer(name) for name in names}
+    stacks: dict[str, set[int]] = defaultdict(set)
+    for stack, index, _ in filter(None, parts.values()):
+        stacks[stack].add(index)
+    places = dict.fromkeys(parts, 0.0)
+    for name, part in parts.items():
+        if part:
+            first, last = min(stacks[part[0]]), max(stacks[part[0]])
+            places[name] = (part[1] - first) / (last - first) if last > first else 1.0
+    return places
+
+
+def main_stack(model: Checkpoint) -> tuple[str, int]:
+    """The prefix of the layers that hold the most parameters, and how many there are."""
+    if model.config.get("is_encoder_decoder"):
+        raise InputError(f"{model.name} has two stacks of layers, so slices of it are ambiguous.")
+    sizes: Counter[str] = Counter()
+    depths: Counter[str] = Counter()
+    for name, tensor in model.items():
+        if part := split_layer(name):
+            sizes[part[0]] += tensor.size
+            depths[part[0]] = max(depths[part[0]], part[1] + 1)
+    if not sizes:
+        raise InputError(f"{model.name} has no numbered layers to slice.")
+    [(stack, _)] = sizes.most_common(1)
+    return stack, depths[stack]
+
+
+def slice_names(
+    model: Checkpoint, layers: range, offset: int, *, inputs: bool, outputs: bool
+) -> dict[str, str]:
+    """The model's names by their new ones, with `layers` renumbered from `offset`.
+
+    `inputs` adds what comes before the layers, such as embeddings, and `outputs` what follows.
+    """
+    stack, depth = main_stack(model)
+    if not layers or layers.stop > depth:
+        raise InputError(
+            f"layer_range [{layers.start}, {layers.stop}] is empty or beyond the {depth} layers "
+            f"of {model.name}."
+        )
+    names, head = {}, head_name(model)
+    for name in model:
+        part = split_layer(name)
+        if part and part[0] == stack:
+            if part[1] in layers:
+                names[f"{stack}{part[1] - layers.start + offset}{part[2]}"] = name
+        elif inputs if name != head and any(word in name for word in _INPUT_WORDS) else outputs:
+            names[name] = name
+    return names
+
+
+def restacked(files: SideFiles, origins: Sequence[tuple[Checkpoint, int]]) -> SideFiles:
+    """The config for these layers, each given as a model and its number there."""
+    config = text_config(files.json(CONFIG))
+    count_key = next((key for key in _COUNT_KEYS if key in config), None)
+    if count_key is None:
+        if config:
+            raise InputError(f"config.json has none of {', '.join(_COUNT_KEYS)} to update.")
+        return files
+    for key in _per_layer_lists(config, config[count_key]):
+        lists = [text_config(model.config).get(key) or config[key] for model, _ in origins]
+        values = [own[index] for own, (_, index) in zip(lists, origins, strict=True)]
+        files = with_setting(files, key, values)
+    return with_setting(files, count_key, len(origins))
+
+
+def _per_layer_lists(config: Json, depth: int) -> list[str]:
+    return [
+        key
+        for key, value in config.items()
+        if isinstance(value, list) and len(value) == depth
+        if key != "architectures" and not key.endswith(("token_id", "token_ids"))
+    ]

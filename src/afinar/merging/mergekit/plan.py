@@ -1,0 +1,150 @@
+"""A configuration, with all checked that can be before any model is opened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from afinar.checkpoint import DType
+from afinar.checkpoint.dtypes import parse_float
+from afinar.errors import InputError, refuse_any
+from afinar.merging.embeddings import TokenRule, VocabularyPlan
+from afinar.merging.mergekit import schema
+from afinar.merging.mergekit.settings import Level, read_level
+from afinar.merging.mergekit.templates import chat_template
+from afinar.merging.methods import Method, find_method
+from afinar.merging.operands import Parameters
+from afinar.merging.parameters import check_inputs
+from afinar.yaml_file import Document, Keys
+
+_NAMED_VOCABULARIES = {"union": None, "base": 0}
+
+
+@dataclass(frozen=True)
+class Source:
+    reference: str
+    layers: range | None
+    """None for the whole model."""
+    level: Level
+
+
+@dataclass(frozen=True)
+class Part:
+    """One slice of the output; or all of it, for a configuration that lists `models`."""
+
+    sources: list[Source]
+    """With the base first, if there is one."""
+    uses_base: bool
+    levels: list[Level]
+    """The slice's parameters, then the file's."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    document: Document
+    name: str
+    method: Method
+    references: list[str]
+    """Every model that it names, with the base first."""
+    has_base: bool
+    parts: list[Part]
+    vocabulary: VocabularyPlan | None
+    chat_template: str | None
+    dtype: DType | None
+
+
+@dataclass(frozen=True)
+class _Reader:
+    document: Document
+    name: str
+    method: Method
+    problems: list[str]
+
+    def level(self, keys: Keys, block: Parameters, whose: str, valid: Parameters) -> Level:
+        level, problems = read_level(self.document, keys, block, whose, valid)
+        self.problems.extend(problems)
+        return level
+
+    def part(
+        self, keys: Keys, listed: Sequence[schema.Model], base: str | None, levels: list[Level]
+    ) -> Part:
+        uses_base = base is not None and self.method.base != "unused"
+        base_at = next((i for i, model in enumerate(listed) if model.model == base), None)
+        sources: list[Source] = []
+        for index, model in enumerate(listed):
+            whose, valid = f"A model in {self.name}", self.method.own
+            if uses_base and index == base_at:
+                whose, valid = "A base model", {}
+            layers = range(*model.layer_range) if isinstance(model, schema.Source) else None
+            level = self.level((*keys, index), model.parameters, whose, valid)
+            sources.insert(0 if index == base_at else index, Source(model.model, layers, level))
+        try:
+            if base and base_at is None and (uses_base or self.name == "slerp"):
+                raise InputError(f"The base, {base}, is not among this slice's sources.")
+            if len({len(source.layers or ()) for source in sources}) > 1:
+                raise InputError("The sources of a slice need layer ranges of the same length.")
+            if not (self.name == "linear" and sources[0].layers):  # a slice may just be copied
+                check_inputs(self.name, self.method, len(sources) - uses_base, uses_base)
+        except InputError as error:
+            self.problems.append(f"{self.document.place(*keys)}: {error}")
+        return Part(sources, uses_base, levels)
+
+
+def read_plan(path: Path) -> Plan:
+    file, document = schema.read_configuration(path)
+    name, base, method = file.merge_method, file.base_model, find_method(file.merge_method)
+    reader = _Reader(document, name, method, [])
+    top = reader.level((), file.parameters, name, method.parameters)
+    parts = []
+    if listed := file.models:
+        if base and name != "passthrough" and all(model.model != base for model in listed):
+            listed = [*listed, schema.Model(model=base)]
+        parts.append(reader.part(("models",), listed, base, [top]))
+    for index, piece in enumerate(file.slices or []):
+        levels = [reader.level(("slices", index), piece.parameters, name, method.parameters), top]
+        keys = ("slices", index, "sources")
+        parts.append(reader.part(keys, piece.sources, piece.base_model or base, levels))
+    refuse_any(reader.problems, f"{path} cannot be merged")
+
+    tokenizer = file.tokenizer
+    if file.tokenizer_source:
+        tokenizer = schema.Tokenizer(source=file.tokenizer_source)
+    named = [base, *(source.reference for part in parts for source in part.sources)]
+    references = list(dict.fromkeys(filter(None, [*named, *_lenders(tokenizer)])))
+    dtypes = [parse_float(dtype) for dtype in (file.out_dtype, file.dtype) if dtype]
+    return Plan(
+        document,
+        name,
+        method,
+        references,
+        has_base=base is not None,
+        parts=parts,
+        vocabulary=_vocabulary(tokenizer, references) if tokenizer else None,
+        chat_template=chat_template(file.chat_template),
+        dtype=dtypes[0] if dtypes else None,
+    )
+
+
+def _lenders(tokenizer: schema.Tokenizer | None) -> list[str | None]:
+    """The models that supply the tokenizer or a token's row, whether or not they are merged."""
+    if tokenizer is None:
+        return []
+    rows = [token.source.model for token in (tokenizer.tokens or {}).values() if token.source]
+    return rows if tokenizer.source in _NAMED_VOCABULARIES else [tokenizer.source, *rows]
+
+
+def _vocabulary(tokenizer: schema.Tokenizer, references: list[str]) -> VocabularyPlan:
+    def rule(name: str, token: schema.Token) -> TokenRule:
+        source = token.source
+        if source is None or source.kind == "zero":
+            return TokenRule(zero=source is not None, force=token.force)
+        if source.model is None or None not in (source.token, source.token_id):
+            raise InputError(f"The source of {name!r} needs a model, and one token or token_id.")
+        wanted = source.token_id if source.token is None else source.token
+        return TokenRule(references.index(source.model), wanted, force=token.force)
+
+    sources = {reference: index for index, reference in enumerate(references)} | _NAMED_VOCABULARIES
+    return VocabularyPlan(
+        sources[tokenizer.source],
+        {name: rule(name, token) for name, token in (tokenizer.tokens or {}).items()},
+        tokenizer.pad_to_multiple_of or 1,
+    )

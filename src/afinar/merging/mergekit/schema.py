@@ -1,0 +1,112 @@
+"""The keys of a configuration, read into typed records. An unknown key is an error."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from afinar.errors import refuse_any, suggestion
+from afinar.yaml_file import Document, read_yaml
+
+_NOT_IMPLEMENTED = ("modules", "override_architecture")
+
+
+class _Section(pydantic.BaseModel, extra="forbid", defer_build=True):
+    pass
+
+
+def _spelt_out(value: Any) -> Any:
+    """mergekit also writes a reference as {model: {path, revision}, lora: {path, revision}}."""
+    if not isinstance(value, dict):
+        return value
+    known = ("path", "revision") if "path" in value else ("model", "lora")
+    if unknown := [key for key in value if key not in known and value[key] is not None]:
+        raise ValueError(f"afinar does not implement '{unknown[0]}' in a model reference")
+    parts = [_spelt_out(value[key]) for key in known if value.get(key)]
+    return ("@" if "path" in value else "+").join(map(str, parts))
+
+
+Reference = Annotated[str, BeforeValidator(_spelt_out)]
+Settings = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
+
+
+class Model(_Section):
+    model: Reference
+    parameters: Settings = {}
+
+
+class Source(Model):
+    layer_range: tuple[NonNegativeInt, NonNegativeInt]
+
+
+class Slice(_Section):
+    sources: list[Source] = Field(min_length=1)
+    base_model: Reference | None = None
+    parameters: Settings = {}
+
+
+class RowSource(_Section):
+    kind: Literal["model_token", "zero"]
+    model: Reference | None = None
+    token: str | None = None
+    token_id: NonNegativeInt | None = None
+
+
+def _row_source(value: Any) -> Any:
+    is_reference = value is not None and not (isinstance(value, dict) and "kind" in value)
+    return {"kind": "model_token", "model": value} if is_reference else value
+
+
+class Token(_Section):
+    source: Annotated[RowSource | None, BeforeValidator(_row_source)] = None
+    force: bool = False
+
+
+class Tokenizer(_Section):
+    source: Reference = "union"
+    tokens: dict[str, Token] | None = None
+    pad_to_multiple_of: PositiveInt | None = None
+
+
+class Configuration(_Section):
+    merge_method: str
+    models: list[Model] | None = None
+    slices: list[Slice] | None = None
+    base_model: Reference | None = None
+    parameters: Settings = {}
+    dtype: str | None = None
+    out_dtype: str | None = None
+    tokenizer: Tokenizer | None = None
+    tokenizer_source: Reference | None = None
+    chat_template: str | None = None
+
+
+def read_configuration(path: Path) -> tuple[Configuration, Document]:
+    document = read_yaml(path)
+    problems = []
+    try:
+        configuration = Configuration.model_validate(document.content)
+    except pydantic.ValidationError as error:
+        problems = [f"{document.place(*e['loc'])}: {_explain(e)}" for e in error.errors()]
+    else:
+        if bool(configuration.models) == bool(configuration.slices):
+            problems.append("it needs exactly one of `models` and `slices`.")
+        if configuration.tokenizer and configuration.tokenizer_source:
+            problems.append(f"{document.place('tokenizer')}: `tokenizer_source` excludes it.")
+    refuse_any(problems, f"{path} is not a configuration that afinar can merge")
+    return configuration, document
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = next(part for part in reversed(problem["loc"]) if isinstance(part, str))
+    if problem["type"] == "missing":
+        return f"`{key}` is missing or incomplete."
+    if problem["type"] != "extra_forbidden":
+        return f"`{key}`: {problem['msg'].removeprefix('Value error, ')}."
+    if key in _NOT_IMPLEMENTED:
+        return f"afinar does not implement `{key}`."
+    sections = (Configuration, Source, Slice, Tokenizer, Token, RowSource)
+    valid = {name for section in sections for name in section.model_fields} - {key}
+    return f"'{key}' is not a key here.{suggestion(key, valid)}"

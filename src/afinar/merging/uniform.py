@@ -1,0 +1,79 @@
+"""A merge whose parameters are the same for every tensor: what options can say."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from afinar.checkpoint import Checkpoint
+from afinar.errors import InputError
+from afinar.merging.embeddings import VocabularyPlan
+from afinar.merging.engine import Blend
+from afinar.merging.merge import Merge
+from afinar.merging.methods import Method
+from afinar.merging.operands import Parameters
+from afinar.merging.parameters import check_inputs, check_together, checked_value, unknown_parameter
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Checked settings, which await only the models."""
+
+    name: str
+    method: Method
+    own: Sequence[Parameters]
+    shared: Parameters
+    base_is_model: bool
+    """For a method that uses no base: it is the first of the models that are merged."""
+
+
+def settle(
+    name: str,
+    method: Method,
+    given: Parameters,
+    weights: Sequence[float] | None,
+    *,
+    models: int,
+    has_base: bool,
+    copies_from_base: bool,
+) -> Uniform:
+    """Check all that can be checked before any model is opened."""
+    unused_base = has_base and method.base == "unused"
+    base_is_model = unused_base and models < method.fewest
+    if unused_base and not base_is_model and not copies_from_base:
+        raise InputError(f"{name} does not use a base. To merge it in, list it among the models.")
+    models += base_is_model
+    check_inputs(name, method, models, has_base and not unused_base)
+
+    defaults = method.parameters
+    for key in (*given, *(["weight"] if weights is not None else [])):
+        if key not in defaults:
+            raise InputError(unknown_parameter(key, name, defaults))
+    values = {**defaults, **{key: checked_value(key, given[key], defaults[key]) for key in given}}
+    check_together(name, method, values)
+    own = [{key: values[key] for key in method.own} for _ in range(models)]
+    if weights is not None:
+        if len(weights) != models:
+            raise InputError(f"There are {len(weights)} weights for {models} models.")
+        for parameters, weight in zip(own, weights, strict=True):
+            parameters["weight"] = checked_value("weight", weight, 1.0)
+    return Uniform(name, method, own, {key: values[key] for key in method.shared}, base_is_model)
+
+
+def describe(
+    settings: Uniform,
+    models: Sequence[Checkpoint],
+    base: Checkpoint | None,
+    vocabulary: VocabularyPlan | None,
+) -> Merge:
+    method, has_base = settings.method, base is not None
+
+    def blends(inputs: Sequence[Checkpoint]) -> list[Blend]:
+        origin = inputs[0] if has_base and method.base != "unused" else None
+        merged = inputs[has_base and not settings.base_is_model :]
+        return [Blend(method, inputs[0], merged, origin, lambda _: (settings.own, settings.shared))]
+
+    record = {"method": settings.name, "first_input_is_base": has_base, **settings.shared}
+    record |= {key: [own[key] for own in settings.own] for key in method.own}
+    if vocabulary:
+        record["tokenizer"] = "union" if vocabulary.source is None else vocabulary.source
+    inputs = models if base is None else [base, *models]
+    return Merge(settings.name, inputs, has_base, blends, record, vocabulary)
