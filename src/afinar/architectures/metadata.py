@@ -1,6 +1,7 @@
 """GGUF's key-value metadata, as Python values."""
 
-from collections.abc import Callable, Iterator, Sequence
+import struct
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, overload
 
@@ -9,18 +10,24 @@ import numpy as np
 from afinar.errors import InputError
 
 Metadata = dict[str, Any]
-"""A value is a str, a sequence of str, or a NumPy scalar or vector of the stored type."""
+"""A value is a str, strings (a list or LazyStrings), or a NumPy scalar or vector as stored."""
 
 
 class LazyStrings(Sequence[str]):
     """An array of strings that is decoded when first read. A vocabulary seldom is."""
 
-    def __init__(self, length: int, decode: Callable[[], list[str]]) -> None:
-        self._length, self._decode = length, decode
+    def __init__(self, length: int, packed: bytes) -> None:
+        self._length = length
+        self.packed = packed
+        """As in the file: each string's UTF-8, after its length in 8 bytes."""
 
     @cached_property
     def _items(self) -> list[str]:
-        return self._decode()
+        items, end, packed, length_at = [], 0, self.packed, struct.Struct("<Q").unpack_from
+        for _ in range(self._length):
+            start, end = end + 8, end + 8 + length_at(packed, end)[0]
+            items.append(packed[start:end].decode(errors="replace"))
+        return items
 
     def __len__(self) -> int:
         return self._length
@@ -34,6 +41,9 @@ class LazyStrings(Sequence[str]):
     def __getitem__(self, index: slice) -> list[str]: ...
     def __getitem__(self, index: int | slice) -> str | list[str]:
         return self._items[index]
+
+    def tolist(self) -> list[str]:
+        return list(self)
 
     def __repr__(self) -> str:
         return f"<{self._length:,} strings>"

@@ -3,7 +3,7 @@
 A rule is recognised from its definition, so a retrained vocabulary with a known rule is accepted.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from afinar.checkpoint import Json
 from afinar.errors import InputError
@@ -11,54 +11,91 @@ from afinar.errors import InputError
 
 @dataclass(frozen=True)
 class Pretokenizer:
-    steps: tuple[Json, ...]
+    patterns: tuple[str, ...]
+    """Regular expressions that split the text, one after another."""
     ignore_merges: bool = False
     """Whether a piece that is in the vocabulary skips BPE."""
+    adds_bos: bool = field(default=False, compare=False)
+    """What llama.cpp does if a file does not say."""
+    aliases: tuple[str, ...] = field(default=(), compare=False)
 
 
-def _byte_level(use_regex: bool) -> Json:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": True,
-        "use_regex": use_regex,
-    }
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_CONTRACTION, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _split(digits: str) -> tuple[Json, ...]:
-    pattern = (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    step = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return step, _byte_level(use_regex=False)
+def _by_words(digits: str) -> tuple[str]:
+    return (rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
+def _by_case(digits: str, ending: str = "") -> tuple[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
 
 
 PRETOKENIZERS = {
-    "gpt-2": Pretokenizer((_byte_level(use_regex=True),)),
-    "smollm": Pretokenizer(
-        ({"type": "Digits", "individual_digits": True}, _byte_level(use_regex=True))
-    ),
-    "llama-bpe": Pretokenizer(_split(r"\p{N}{1,3}"), ignore_merges=True),
-    "qwen2": Pretokenizer(_split(r"\p{N}")),
+    "gpt-2": Pretokenizer((_GPT2,), aliases=("phi-2", "mpt", "olmo")),
+    "smollm": Pretokenizer((_DIGIT, _GPT2), aliases=("starcoder", "refact", "minerva-7b")),
+    "llama-bpe": Pretokenizer(_by_words(_DIGITS), True, True, ("llama3", "llama-v3", "falcon3")),
+    "dbrx": Pretokenizer(_by_words(_DIGITS), aliases=("smaug-bpe",)),
+    "qwen2": Pretokenizer(_by_words(_DIGIT), aliases=("deepseek-r1-qwen", "stablelm2")),
+    "tekken": Pretokenizer(_by_case(_DIGIT), True, True, ("pixtral",)),
+    "gpt-4o": Pretokenizer(_by_case(_DIGITS, f"{_CONTRACTION}?")),
 }
 
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 
-def recognise(definition: Json) -> str:
-    """llama.cpp's name for the rule in a parsed tokenizer.json."""
-    model, splitter = definition.get("model", {}), definition.get("pre_tokenizer") or {}
-    steps = [
-        # Offsets do not affect ids, and old files leave the regex on by default.
-        {"use_regex": True, **step, "trim_offsets": True}
-        if step.get("type") == "ByteLevel"
-        else step
-        for step in splitter.get("pretokenizers", [splitter])
-    ]
-    found = Pretokenizer(tuple(steps), bool(model.get("ignore_merges")))
+
+def recognise(steps: list[Json], ignore_merges: bool) -> str:
+    """llama.cpp's name for the rule that these steps of a tokenizer.json make up."""
+    patterns = [pattern for step in steps for pattern in _patterns(step)]
+    found = Pretokenizer(tuple(patterns), ignore_merges)
     for name, known in PRETOKENIZERS.items():
-        if known == found and "merges" in model:
+        if known == found and steps[-1]["type"] == "ByteLevel":
             return name
     raise InputError(
         "llama.cpp would split text differently from this tokenizer, whose pre_tokenizer is "
-        f"{splitter or None}. Byte-level BPE with these rules is known: {', '.join(PRETOKENIZERS)}."
+        f"{steps}, with ignore_merges {str(ignore_merges).lower()}. "
+        f"Byte-level BPE with these rules is known: {', '.join(PRETOKENIZERS)}."
     )
+
+
+def _patterns(step: Json) -> list[str]:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return [_GPT2] if step.get("use_regex", True) else []
+        case {"type": "Digits", "individual_digits": True}:
+            return [_DIGIT]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
+            return [pattern]
+        # Keeping only the matches is the same, for a pattern that matches everything.
+        case {"pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True} if (
+            pattern.endswith(_SPACES)
+        ):
+            return [pattern]
+    return ["unknown"]
+
+
+def named(name: str | None) -> Pretokenizer | None:
+    rules = PRETOKENIZERS.items()
+    return next((rule for own, rule in rules if name in (own, *rule.aliases)), None)
+
+
+def definition(rule: Pretokenizer) -> Json:
+    """The pre_tokenizer of a tokenizer.json."""
+    built_in = rule.patterns[-1] == _GPT2
+    steps = [
+        {"type": "Digits", "individual_digits": True}
+        if pattern == _DIGIT
+        else {
+            "type": "Split",
+            "pattern": {"Regex": pattern},
+            "behavior": "Isolated",
+            "invert": False,
+        }
+        for pattern in rule.patterns[: -1 if built_in else None]
+    ]
+    return {"type": "Sequence", "pretokenizers": [*steps, BYTE_LEVEL | {"use_regex": built_in}]}

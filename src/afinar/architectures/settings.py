@@ -40,7 +40,8 @@ def _completed(settings: Json, family: Family, heading: str) -> Json:
         derived = {"num_key_value_heads": heads, "head_dim": width // heads}
         if "intermediate_size" in family.spellings:
             derived["intermediate_size"] = 4 * width
-        settings |= {key: value for key, value in derived.items() if settings.get(key) is None}
+        given = {row.config_key for row in family.settings if settings.get(row.config_key)}
+        settings |= {key: value for key, value in derived.items() if key not in given}
     problems = {
         f"{family.spellings.get(row.config_key, row.config_key)} is {settings.get(row.config_key)}"
         for row in family.settings

@@ -47,12 +47,15 @@ class SideFiles(Mapping[str, bytes]):
 
     def __init__(self, contents: Mapping[str, Content] | None = None) -> None:
         self._contents = dict(contents or {})
+        self._made: dict[Content, bytes] = {}
 
     def __getitem__(self, name: str) -> bytes:
         content = self._contents[name]
-        if callable(content):
-            content = self._contents[name] = content()
-        return content
+        if not callable(content):
+            return content
+        if content not in self._made:
+            self._made[content] = content()
+        return self._made[content]
 
     def __contains__(self, name: object) -> bool:
         return name in self._contents
@@ -63,6 +66,10 @@ class SideFiles(Mapping[str, bytes]):
     def __len__(self) -> int:
         return len(self._contents)
 
+    def source(self, name: str) -> Content | None:
+        """One file's content as it was given, without making it."""
+        return self._contents.get(name)
+
     def json(self, name: str) -> Json:
         """A fresh parse of one file; empty if there is no such file."""
         return parse_json(self[name], name) if name in self else {}
@@ -70,7 +77,9 @@ class SideFiles(Mapping[str, bytes]):
     def replacing(self, contents: Mapping[str, Content | None]) -> "SideFiles":
         """A copy with these files added or replaced, or removed where the content is None."""
         merged = {**self._contents, **contents}
-        return SideFiles({name: content for name, content in merged.items() if content is not None})
+        copy = SideFiles({name: content for name, content in merged.items() if content is not None})
+        copy._made = self._made
+        return copy
 
     def updating(self, name: str, changes: Json) -> "SideFiles":
         """A copy with some keys of one JSON file set."""

@@ -2,44 +2,39 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from afinar.architectures import rotary, settings, tensors, tokenizer
-from afinar.architectures.families import family_named, family_of
+from afinar.adapters.config import is_adapter
+from afinar.architectures import rotary, settings, tensors, tokenizer_export, tokenizer_import
+from afinar.architectures.families import Family, family_named, family_of
 from afinar.architectures.metadata import Metadata, scalar
-from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
-from afinar.checkpoint.dtypes import FLOAT32
+from afinar.checkpoint import Array, Checkpoint, Json, SideFiles, Tensor
+from afinar.checkpoint.dtypes import FLOAT32, widen
 from afinar.checkpoint.side_files import CONFIG, dump_json
 from afinar.errors import InputError
-from afinar.formats import gguf_container, provenance
+from afinar.formats import gguf_adapter, gguf_container, provenance
 from afinar.formats.disk import FilePlan
 
-_FILE_TYPE = "general.file_type"
+_FILE_TYPE, _NAME = "general.file_type", "general.name"
 _FILE_TYPES = {
-    "float32": 0,
-    "float16": 1,
-    "bfloat16": 32,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q8_0": 7,
-    "q5_0": 8,
-    "q5_1": 9,
-    "q2_k": 10,
-    "q6_k": 18,
-    "q3_k_s": 11,
-    "q3_k_m": 12,
-    "q3_k_l": 13,
-    "q3_k": 12,
-    "q4_k_s": 14,
-    "q4_k_m": 15,
-    "q4_k": 15,
-    "q5_k_s": 16,
-    "q5_k_m": 17,
-    "q5_k": 17,
-}
+    "float32": 0, "float16": 1, "bfloat16": 32,
+    "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9,
+    "q2_k": 10, "q3_k": 12, "q3_k_m": 12, "q4_k_s": 14, "q4_k": 15, "q4_k_m": 15,
+    "q5_k_s": 16, "q5_k": 17, "q5_k_m": 17, "q6_k": 18,
+}  # fmt: skip
 """llama.cpp's number for each preset, and for a file that is mostly of one type."""
+
+_CREDITS = tuple(
+    f"general.{key}"
+    for key in (
+        *("name", "basename", "finetune", "size_label", "version", "author", "organization"),
+        *("license", "license.name", "license.link", "url"),
+    )
+)
+"""What a file says of its origin, and passes on to files made from it alone."""
 
 
 def recognises(start: bytes) -> bool:
@@ -49,22 +44,24 @@ def recognises(start: bytes) -> bool:
 def read(path: Path) -> Checkpoint:
     metadata, stored = gguf_container.read(path)
     try:
-        weights, files = _imported(metadata, stored)
-        file_type = scalar(metadata, _FILE_TYPE, int)
+        weights, files = _imported(metadata, stored, str(path))
+        described = {key: scalar(metadata, key, str) for key in _CREDITS if key in metadata}
+        described[_FILE_TYPE] = scalar(metadata, _FILE_TYPE, int)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    record = provenance.recalled(metadata.get(provenance.METADATA_KEY))
     return Checkpoint(
         weights,
         files,
-        provenance=record | {"gguf": {_FILE_TYPE: file_type}},
-        sources=frozenset({path}),
+        provenance={"gguf": described} | provenance.recalled(metadata.get(provenance.METADATA_KEY)),
+        sources=frozenset(gguf_container.parts(path, metadata)),
     )
 
 
 def _imported(
-    metadata: Metadata, stored: Mapping[str, Tensor]
+    metadata: Metadata, stored: Mapping[str, Tensor], where: str
 ) -> tuple[dict[str, Tensor], SideFiles]:
+    if (kind := scalar(metadata, "general.type", str, "model")) != "model":
+        raise InputError(f"it is a GGUF {kind}, not a model.")
     family = family_named(scalar(metadata, "general.architecture", str))
     prefix = f"{family.name}."
     own = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
@@ -72,31 +69,74 @@ def _imported(
     found |= tensors.implied_settings(stored, family)
     learned = {name: tensor for name, tensor in stored.items() if name not in rotary.TENSORS}
     weights = tensors.from_gguf(learned, found, family)
-    config = settings.to_config(found | rotary.from_gguf(own, stored, found, family), family)
-    return weights, SideFiles({CONFIG: dump_json(config), **tokenizer.from_metadata(metadata)})
+    token_ids, files = tokenizer_import.from_metadata(metadata, found["vocab_size"], where)
+    found |= rotary.from_gguf(own, stored, found, family) | token_ids
+    found["dtype"] = Counter(t.dtype.name for t in _matrices(stored)).most_common(1)[0][0]
+    return weights, SideFiles({CONFIG: dump_json(settings.to_config(found, family)), **files})
 
 
 def plan(model: Checkpoint) -> FilePlan:
     family = family_of(model.config)
     found = settings.of_config(model.config, family)
+    convert = gguf_adapter.converted if is_adapter(model) else _converted
+    specific, stored, warnings = convert(model, found, family)
+    metadata = {
+        "general.architecture": family.name,
+        _FILE_TYPE: np.uint32(_file_type(model.provenance, stored)),
+        "general.quantization_version": np.uint32(2),
+        provenance.METADATA_KEY: provenance.record_text(model),
+        **specific,
+    }
+    checked = {name: _finite(tensor) for name, tensor in stored.items()}
+    return replace(gguf_container.plan(metadata, checked), warnings=tuple(warnings))
+
+
+def _converted(
+    model: Checkpoint, found: Json, family: Family
+) -> tuple[Metadata, dict[str, Tensor], list[str]]:
     rope, divisors = rotary.to_gguf(found, family)
     own = settings.to_metadata(found, family) | rope
     stored = {
         name: tensor if len(tensor.shape) > 1 else tensor.astype(FLOAT32)
         for name, tensor in (divisors | tensors.to_gguf(model, found, family)).items()
     }
-    vocabulary = stored[tensors.EMBEDDING].height
+    size = stored[tensors.EMBEDDING].height
+    credits = _credits(model.provenance)
+    vocabulary, warnings = tokenizer_export.to_metadata(model.files, size, credits[_NAME])
+    if (context := own["context_length"]) < found["max_position_embeddings"]:
+        warnings.append(
+            f"The file's context is {context} tokens, since llama.cpp ignores this model's "
+            f"sliding window. For all {found['max_position_embeddings']}, with no window, set "
+            "sliding_window to null in config.json."
+        )
+    if vision := tensors.vision_tensors(model):
+        warnings.append(f"The vision tower ({len(vision)} tensors) is left out: the file is text.")
     metadata = {
-        "general.architecture": family.name,
         "general.type": "model",
-        _FILE_TYPE: np.uint32(_file_type(model.provenance, stored)),
-        "general.quantization_version": np.uint32(2),
-        provenance.METADATA_KEY: provenance.record_text(model),
-        f"{family.name}.vocab_size": np.uint32(vocabulary),
+        **credits,
+        f"{family.name}.vocab_size": np.uint32(size),
         **{f"{family.name}.{key}": value for key, value in own.items()},
-        **tokenizer.to_metadata(model.files, vocabulary),
+        **vocabulary,
     }
-    return gguf_container.plan(metadata, stored)
+    return metadata, stored, warnings
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    """The same tensor, which stops at a NaN as one that is being quantized does."""
+
+    def read(rows: slice) -> Array:
+        tile = tensor.read(rows)
+        return tensor.values(rows) if widen(tile)[1] else tile
+
+    return tensor if tensor.encoding else replace(tensor, read=read)
+
+
+def _credits(history: Json) -> dict[str, str]:
+    while history.get("operation") and len(history["inputs"]) == 1:
+        history = history["inputs"][0]
+    name = history.get("model") or history.get("path") or history.get("operation") or "model"
+    declared = history.get("gguf", {})
+    return {_NAME: name} | {key: declared[key] for key in _CREDITS if key in declared}
 
 
 def _file_type(history: Json, stored: Mapping[str, Tensor]) -> int:
@@ -106,6 +146,10 @@ def _file_type(history: Json, stored: Mapping[str, Tensor]) -> int:
         if history.get("operation") == "quantize" and history["options"]["type"] in _FILE_TYPES:
             return _FILE_TYPES[history["options"]["type"]]
         if (declared := history.get("gguf", {}).get(_FILE_TYPE)) is not None:
-            return int(declared)
-    types = Counter(tensor.stored_as for tensor in stored.values() if len(tensor.shape) > 1)
+            return int(declared) % 2**32
+    types = Counter(tensor.stored_as for tensor in _matrices(stored))
     return _FILE_TYPES.get(types.most_common(1)[0][0], 0)
+
+
+def _matrices(stored: Mapping[str, Tensor]) -> list[Tensor]:
+    return [tensor for tensor in stored.values() if len(tensor.shape) > 1]

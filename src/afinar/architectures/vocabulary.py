@@ -1,0 +1,54 @@
+"""A vocabulary as llama.cpp holds it, and the keys under which a GGUF file does."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from afinar.architectures.metadata import Metadata
+
+PREFIX = "tokenizer.ggml."
+TEMPLATE_KEY = "tokenizer.chat_template"
+BYTE_LEVEL_BPE, SENTENCEPIECE = "gpt2", "llama"
+"""The values of `model`."""
+
+SPACE = "▁"
+"""SentencePiece's spelling of a space."""
+
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+"""transformers' names for the special tokens, and GGUF's."""
+FURTHER_STOPS = ("eot_token_id", "eom_token_id")
+
+SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+"""The keys of a generation config that a GGUF file has too."""
+
+PHI3_NAME = r"(?i)(phi)-?(3)"
+"""If `general.name` has this in it, llama.cpp drops the white space after added tokens."""
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+
+
+class TokenType(IntEnum):
+    """SentencePiece numbers these the same way."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Lists by token id, where an id that no token has holds None."""
+
+    tokens: list[str | None]
+    types: list[int]
+    scores: list[float] | None
+    """SentencePiece joins the neighbours whose union scores highest."""
+    rules: Metadata
+    """How text is split, by keys that lack the prefix."""

@@ -1,0 +1,90 @@
+"""A plain LoRA adapter as the GGUF file that llama.cpp's --lora takes."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from afinar.adapters.config import LoraConfig, read_config
+from afinar.architectures import tensors
+from afinar.architectures.families import Family, Layout
+from afinar.architectures.metadata import Metadata
+from afinar.architectures.settings import dimensions
+from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint.dtypes import FLOAT32
+from afinar.checkpoint.views import transposed
+from afinar.errors import InputError, refuse_any
+
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+
+
+def converted(
+    adapter: Checkpoint, settings: Json, family: Family
+) -> tuple[Metadata, dict[str, Tensor], list[str]]:
+    """The adapter's metadata, tensors and warnings, given its base's settings."""
+    config = read_config(adapter)
+    pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    problems = [] if adapter else ["it has no tensors"]
+    for key, tensor in adapter.items():
+        if match := _FACTOR.fullmatch(key):
+            pairs[f"{match[1]}.weight"][match[2] or match[3]] = tensor
+        else:
+            problems.append(f"{key} is not a LoRA factor")
+    slots = tensors.slots_of(pairs, settings, family)
+    stored: dict[str, Tensor] = {}
+    for name, pair in pairs.items():
+        module = name.removesuffix(".weight")
+        try:
+            stored |= _factors(module, pair, slots.get(name), config, settings)
+        except InputError as error:
+            problems.append(f"{module}: {error}")
+    refuse_any(
+        problems,
+        f"llama.cpp cannot apply {adapter.name} as an adapter",
+        "Fold it into its base instead, by writing MODEL+ADAPTER as a model.",
+    )
+    metadata = {
+        "general.type": "adapter",
+        "adapter.type": "lora",
+        "adapter.lora.alpha": np.float32(config.alpha),
+    }
+    return metadata, stored, []
+
+
+def _factors(
+    module: str,
+    pair: dict[str, Tensor],
+    slot: tensors.Slot | None,
+    config: LoraConfig,
+    settings: Json,
+) -> dict[str, Tensor]:
+    if slot is None or len(slot.axes) != 2 or "positions" in slot.axes:
+        raise InputError("llama.cpp adapts no such module")
+    if "vocabulary" in slot.axes and settings["tie_word_embeddings"]:
+        raise InputError("llama.cpp cannot adapt an embedding that is also the head")
+    if pair.keys() != {"A", "B"}:
+        raise InputError("one of its two factors is missing")
+    a, b, rank = pair["A"], pair["B"], config.rank_of(module)
+    sizes = dimensions(settings) | {"vocabulary": settings.get("vocab_size")}
+    is_embedding = slot.gguf_name == tensors.EMBEDDING
+    outputs, inputs = (sizes[axis] for axis in slot.axes[:: -1 if is_embedding else 1])
+    if (b.shape, a.shape) != ((outputs, rank), (rank, inputs)):
+        raise InputError(
+            f"its factors are {list(b.shape)} and {list(a.shape)}, and the base needs "
+            f"{[outputs, rank]} and {[rank, inputs]}"
+        )
+    # llama.cpp scales every module by the one alpha over the module's rank. B takes the rest.
+    b = _scaled(b, config.scale_of(module) / (config.alpha / rank or 1))
+    if slot.layout is Layout.INTERLEAVED:
+        b = tensors.laid_out(b, slot.layout, settings)
+    return {
+        f"{slot.gguf_name}.lora_a": transposed(a) if is_embedding else a,
+        f"{slot.gguf_name}.lora_b": b,
+    }
+
+
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return tensor
+    return replace(tensor.astype(FLOAT32), read=lambda rows: tensor.values(rows) * factor)

@@ -1,0 +1,187 @@
+"""llama.cpp itself as the judge: a round trip through our own code would hide paired errors."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+
+import afinar
+from afinar.architectures import tokenizer_export, tokenizer_import
+from afinar.checkpoint import SideFiles
+from afinar.formats import gguf_container
+from benchmarks import converter, tools
+from tests.architectures import examples
+from tests.support import peers, tiny
+
+pytestmark = pytest.mark.peer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_VOCABULARIES = ["gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "starcoder"]
+
+
+def installed(find, *arguments):
+    try:
+        return find(*arguments)
+    except tools.MissingTool as error:
+        peers.missing(error)
+
+
+def convert(folder, path, outtype="f32"):
+    command = [*installed(converter.converter_command), folder, "--outfile", path]
+    done = subprocess.run([*command, "--outtype", outtype], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return path
+
+
+def tolerance(name):
+    return 1e-2 if name.startswith(("gemma", "gpt2")) else 2e-4  # ggml's GELU is a float16 table
+
+
+@pytest.mark.parametrize("name", examples.MODELS)
+def test_llama_cpp_gives_transformers_ids_and_logits(name, tmp_path):
+    folder = examples.build(name, tmp_path / "model")
+
+    tokens, logits = examples.llama_logits(examples.to_gguf(folder, tmp_path / "model.gguf"))
+
+    assert tokens == examples.ids(folder)
+    np.testing.assert_allclose(logits, examples.logits(folder, tokens), atol=tolerance(name))
+
+
+def test_real_gpt2_gives_transformers_ids_and_logits(tmp_path):
+    folder = peers.hub_model("distilbert/distilgpt2")
+
+    tokens, logits = examples.llama_logits(examples.to_gguf(folder, tmp_path / "model.gguf"))
+
+    assert tokens == examples.ids(folder)
+    np.testing.assert_allclose(logits, examples.logits(folder, tokens), atol=0.1)  # of about 100
+
+
+@pytest.mark.parametrize("preset", ["q8_0", "q4_0"])
+def test_smollm_answers_a_question(preset, tmp_path):
+    path = examples.to_gguf(afinar.quantize(peers.hub_model(SMOLLM), preset), tmp_path / "m.gguf")
+
+    question = ("-p", "What is the capital of France?", "--jinja", "--single-turn")
+    done = peers.run_llama("llama-completion", "-m", path, *question, "--temp", 0, "-n", 200)
+
+    assert "Paris" in done.stdout
+    assert "[end of text]" in done.stdout
+
+
+@pytest.mark.parametrize("kind", ["smollm", "spm"])
+def test_an_added_token_is_one_id_in_llama_cpp_too(kind, tmp_path):
+    tokenizer = examples.tokenizer(kind)
+    tokenizer.add_tokens([tokenizers.AddedToken("<think>", normalized=False)])
+    tokenizer.add_special_tokens({"extra_special_tokens": ["[CALL]"]})
+    folder = tiny.save(tiny.model(vocab_size=examples.VOCABULARY), tmp_path / "model", tokenizer)
+    text = "the dog<think>[CALL]"
+
+    tokens = examples.llama_ids(examples.to_gguf(folder, tmp_path / "model.gguf"), text)
+
+    assert tokens == examples.ids(folder, text)
+    assert tokens[-2:] == tokenizer.convert_tokens_to_ids(["<think>", "[CALL]"])
+
+
+def test_a_lone_sentencepiece_model_gives_sentencepieces_ids(tmp_path):
+    folder = tmp_path / "model"
+    tiny.model(vocab_size=examples.VOCABULARY).save_pretrained(folder)
+    (folder / "tokenizer.model").write_bytes(examples.sentencepiece_model())
+    pieces = examples.sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+
+    tokens = examples.llama_ids(examples.to_gguf(folder, tmp_path / "m.gguf"), examples.LONG_TEXT)
+
+    assert tokens == pieces.encode(examples.LONG_TEXT, add_bos=True)
+
+
+def real_vocabulary(name):
+    """One of llama.cpp's own test files, and the tokenizer files that afinar makes of it."""
+    path = installed(converter.converter_file, f"models/ggml-vocab-{name}.gguf")
+    metadata, _ = gguf_container.read(path)
+    size = len(metadata["tokenizer.ggml.tokens"])
+    return path, metadata, dict(SideFiles(tokenizer_import.from_metadata(metadata, size, name)[1]))
+
+
+@pytest.mark.parametrize("name", REAL_VOCABULARIES)
+def test_a_real_vocabulary_gives_the_recorded_ids_in_both_directions(name, tmp_path):
+    path, metadata, files = real_vocabulary(name)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    recorded = [[int(word) for word in line.split()] for line in lines]
+
+    imported = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
+
+    found = [imported.encode(text, add_special_tokens=False).ids for text in texts[:-1]]
+    assert found == recorded
+
+    size = len(metadata["tokenizer.ggml.tokens"])
+    exported, _ = tokenizer_export.to_metadata(SideFiles(files), size, "model")
+    rest = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
+    copy = tmp_path / "copy.gguf"
+    copy.write_bytes(gguf_container.plan(rest | exported, {}).pieces[0][1] + bytes(32))
+    text = " ".join([*texts, "<s> a <|user|>\n b <|endoftext|> c"])
+    assert examples.llama_ids(copy, text) == imported.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("name", "vocabulary"),
+    [
+        ("llama, llama3", "llama-bpe"),
+        ("mistral", None),
+        ("qwen2, yarn", "qwen2"),
+        ("qwen3", "qwen2"),
+        ("gemma2", None),
+        ("gemma3", None),
+        ("phi3, long factors", None),
+        ("gpt2", "gpt-2"),
+    ],
+)
+def test_the_converters_file_converts_back_and_rewrites(name, vocabulary, tmp_path):
+    folder = tmp_path / "model"
+    if vocabulary:  # the converter knows byte-level tokenizers only by their real vocabularies
+        _, metadata, files = real_vocabulary(vocabulary)
+        examples.build(
+            name, folder, vocab_size=len(metadata["tokenizer.ggml.tokens"]), n_inner=None
+        )
+        for file_name, content in files.items():
+            (folder / file_name).write_bytes(content)
+        examples.edit(folder / "config.json", n_ctx=256)
+    else:
+        examples.build(name, folder, vocab_size=len(examples.tokenizer("spm")))
+        pieces = examples.sentencepiece_model(add_dummy_prefix="gemma" not in name)
+        (folder / "tokenizer.model").write_bytes(pieces)
+    theirs = convert(folder, tmp_path / "theirs.gguf")
+
+    afinar.save(theirs, tmp_path / "back", sync=False)
+
+    tokens = examples.ids(folder)
+    assert examples.ids(tmp_path / "back") == tokens
+    back = examples.logits(tmp_path / "back", tokens)
+    np.testing.assert_allclose(back, examples.logits(folder, tokens), atol=1e-4)
+    _, expected = gguf_container.read(theirs)  # the gguf package is too slow for these
+    for source in (folder, theirs):
+        _, ours = gguf_container.read(examples.to_gguf(source, tmp_path / "ours.gguf"))
+        assert ours.keys() == expected.keys()
+        for key in ours:
+            np.testing.assert_allclose(ours[key].numpy(), expected[key].numpy(), 1e-6, 1e-7)
+
+
+def test_llama_cpps_quantized_and_split_smollm_is_an_input(tmp_path):
+    folder = peers.hub_model(SMOLLM)
+    theirs = convert(folder, tmp_path / "theirs.gguf", "q8_0")
+    peers.run_llama("llama-gguf-split", "--split-max-tensors", 100, theirs, tmp_path / "part")
+    model = afinar.load(tmp_path / "part-00001-of-00003.gguf")
+
+    afinar.save(model.astype(np.dtype("float32")), tmp_path / "back", sync=False)
+    rewritten = examples.to_gguf(model, tmp_path / "rewritten.gguf")
+
+    tokens, logits = examples.llama_logits(theirs)
+    np.testing.assert_array_equal(examples.llama_logits(rewritten)[1], logits)
+    assert examples.ids(tmp_path / "back") == tokens
+    chosen = examples.logits(tmp_path / "back", tokens).argmax(axis=1)
+    assert np.mean(chosen == logits.argmax(axis=1)) > 0.85  # llama.cpp quantizes activations too
+    chat = [{"role": "user", "content": "Hello"}]
+    original, back = map(transformers.AutoTokenizer.from_pretrained, (folder, tmp_path / "back"))
+    assert back.apply_chat_template(chat) == original.apply_chat_template(chat)
+    assert json.loads(model.files["generation_config.json"])["eos_token_id"] == 2

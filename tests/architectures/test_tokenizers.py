@@ -1,0 +1,216 @@
+import json
+import shutil
+
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+from gguf import TokenType
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+import afinar
+from afinar import InputError
+from afinar.architectures import pretokenizers, tokenizer_export
+from afinar.checkpoint import SideFiles
+from tests.architectures import examples
+from tests.support import tiny
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+QWEN_SPLIT = {"type": "Split", "pattern": {"Regex": PRETOKENIZE_REGEX}, "behavior": "Isolated"}
+
+
+def files_of(tokenizer, folder):
+    tokenizer.save_pretrained(folder)
+    return SideFiles({path.name: path.read_bytes() for path in folder.iterdir()})
+
+
+def exported(files, size=examples.VOCABULARY, name="model"):
+    metadata, warnings = tokenizer_export.to_metadata(files, size, name)
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}, warnings
+
+
+@pytest.fixture
+def byte_level(tmp_path):
+    return files_of(tiny.tokenizer(), tmp_path)
+
+
+@pytest.fixture
+def pieces(tmp_path):
+    return files_of(examples.tokenizer("spm"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("steps", "name"),
+    [
+        ([{"type": "ByteLevel", "add_prefix_space": False}], "gpt-2"),
+        ([{"type": "Digits", "individual_digits": True}, BYTES | {"use_regex": True}], "smollm"),
+        ([QWEN_SPLIT, BYTES], "qwen2"),
+        ([QWEN_SPLIT | {"behavior": "Removed", "invert": True}, BYTES], "qwen2"),
+    ],
+)
+def test_a_split_rule_is_recognised_from_its_definition(steps, name):
+    assert pretokenizers.recognise(steps, ignore_merges=False) == name
+
+
+def test_an_unknown_split_rule_is_refused_before_any_weight_is_read(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "model")
+    steps = {"type": "Sequence", "pretokenizers": [{"type": "Whitespace"}, BYTES]}
+    examples.edit(folder / "tokenizer.json", pre_tokenizer=steps)
+    model = afinar.quantize(folder, "q8_0")
+    (folder / "model.safetensors").write_bytes(b"")
+
+    with pytest.raises(InputError, match=r"Whitespace.*known: gpt-2, smollm, llama-bpe"):
+        afinar.save(model, tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"normalizer": {"type": "Lowercase"}}, "normalizer.*Lowercase"),
+        ({"pre_tokenizer": BYTES | {"add_prefix_space": True}}, "split text differently"),
+        ({"pre_tokenizer": None}, "split text differently"),
+        ({"post_processor": {"type": "BertProcessing"}}, "BertProcessing"),
+        ({"model": {"type": "WordPiece", "vocab": {}}}, "WordPiece tokenizer is neither"),
+        ({"added_tokens": [{"id": 400, "content": "a"}]}, r"one id for each token.*\n  a"),
+        ({"added_tokens": [{"content": "a"}]}, "malformed"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_cannot_follow_is_refused(changes, message, byte_level):
+    with pytest.raises(InputError, match=message):
+        exported(byte_level.updating("tokenizer.json", changes))
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "spm"])
+def test_added_tokens_keep_their_ids_and_kinds_in_both_directions(kind, tmp_path):
+    tokenizer = examples.tokenizer(kind)
+    tokenizer.add_tokens([tokenizers.AddedToken(t, normalized=False) for t in ("<think>", "<|x|>")])
+    tokenizer.add_special_tokens({"extra_special_tokens": ["[CALL]"]})
+    folder = tiny.save(tiny.model(vocab_size=examples.VOCABULARY), tmp_path / "model", tokenizer)
+
+    path = examples.to_gguf(folder, tmp_path / "model.gguf")
+    afinar.save(path, tmp_path / "back", sync=False)
+
+    fields, added = examples.fields(path), ["<think>", "<|x|>", "[CALL]"]
+    ids = [*tokenizer.convert_tokens_to_ids(added), 415]
+    assert [fields["tokenizer.ggml.tokens"][i] for i in ids] == [*added, "[PAD415]"]
+    kinds = [TokenType(fields["tokenizer.ggml.token_type"][i]).name for i in ids]
+    assert kinds == ["USER_DEFINED", "CONTROL", "CONTROL", "UNUSED"]
+    text = "the<think> dog<|x|>[CALL]"
+    assert examples.ids(tmp_path / "back", text) == examples.ids(folder, text)
+    back = transformers.AutoTokenizer.from_pretrained(tmp_path / "back")
+    assert (len(back), back.decode(back(tiny.TEXT).input_ids, True)) == (len(tokenizer), tiny.TEXT)
+
+
+def test_the_embedding_must_have_a_row_for_each_token_in_use(byte_level):
+    image = {"added_tokens_decoder": {"320": {"content": "<image>", "special": True}}}
+    with_image = byte_level.updating("tokenizer_config.json", image)
+
+    values, warnings = exported(with_image, 320)
+
+    assert len(values["tokens"]) == 320
+    assert "<image> is left out" in warnings[0]
+    with pytest.raises(InputError, match="321 ids, and the embedding only 320 rows"):
+        exported(with_image.replacing({"chat_template.jinja": b"<image>"}), 320)
+    with pytest.raises(InputError, match="320 ids, and the embedding only 300 rows"):
+        exported(byte_level, 300)
+
+
+def test_the_template_stop_tokens_and_sampling_survive(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "model")
+    assert "chat_template" not in json.loads((folder / "tokenizer_config.json").read_text())
+    examples.edit(folder / "generation_config.json", eos_token_id=[0, 2], top_k=20, top_p=0.9)
+
+    path = examples.to_gguf(folder, tmp_path / "model.gguf")
+
+    fields, files = examples.fields(path), afinar.load(path).files
+    assert fields["tokenizer.chat_template"] == files.chat_template == tiny.CHAT_TEMPLATE
+    assert [fields[f"tokenizer.ggml.{role}_token_id"] for role in ("eos", "eot")] == [2, 0]
+    assert fields["general.sampling.top_k"] == 20
+    assert files.stop_tokens == [2, 0]
+    assert files.json("generation_config.json")["top_p"] == 0.9
+
+
+def test_named_templates_survive(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja"))
+    listed = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    examples.edit(folder / "tokenizer_config.json", chat_template=listed)
+
+    path = examples.to_gguf(folder, tmp_path / "model.gguf")
+
+    assert examples.fields(path)["tokenizer.chat_template.tool_use"] == "tools"
+    assert afinar.load(path).files.json("tokenizer_config.json")["chat_template"] == listed
+
+
+@pytest.mark.parametrize(("bos", "eos"), [(False, False), (True, False), (True, True)])
+def test_tokens_around_a_text_follow_the_post_processor(bos, eos, tmp_path):
+    tokenizer = examples.tokenizer("spm")
+    tokenizer.add_bos_token, tokenizer.add_eos_token = bos, eos
+
+    values, _ = exported(files_of(tokenizer, tmp_path))
+
+    assert (values["add_bos_token"], values["add_eos_token"]) == (bos, eos)
+
+
+def test_vocab_json_and_merges_txt_stand_in_for_tokenizer_json(byte_level, tmp_path):
+    tiny.tokenizer().backend_tokenizer.model.save(str(tmp_path))
+    old = {name: (tmp_path / name).read_bytes() for name in ("vocab.json", "merges.txt")}
+    old |= {"tokenizer.json": None, "config.json": b'{"model_type": "gpt2"}'}
+
+    values, expected = exported(byte_level.replacing(old))[0], exported(byte_level)[0]
+
+    for key in ("pre", "tokens", "merges", "eos_token_id", "add_bos_token"):
+        assert values[key] == expected[key]
+
+
+def test_a_sentencepiece_model_is_read_as_its_library_reads_it():
+    content = examples.sentencepiece_model()
+    model = sentencepiece.SentencePieceProcessor(model_proto=content)
+    ids = range(len(model))
+
+    values, _ = exported(SideFiles({"tokenizer.model": content}), len(model))
+
+    assert values["tokens"] == [model.id_to_piece(i) for i in ids]
+    assert values["scores"].tolist() == [model.get_score(i) for i in ids]
+    assert [kind == TokenType.BYTE for kind in values["token_type"]] == list(
+        map(model.is_byte, ids)
+    )
+    assert values["add_space_prefix"]
+
+
+def test_scores_from_merges_alone_rank_pieces_as_sentencepiece_does(pieces):
+    model = sentencepiece.SentencePieceProcessor(model_proto=examples.sentencepiece_model())
+    joined = [i for i in range(259, len(model)) if len(model.id_to_piece(i)) > 1]
+
+    values, _ = exported(pieces)
+
+    assert sorted(joined, key=values["scores"].__getitem__) == sorted(joined, key=model.get_score)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "unigram"}, "not a BPE"),
+        ({"remove_extra_whitespaces": True}, "collapses"),
+        ({"byte_fallback": False}, "a token for every byte"),
+    ],
+)
+def test_other_sentencepiece_models_are_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        exported(SideFiles({"tokenizer.model": examples.sentencepiece_model(**changes)}))
+
+
+@pytest.mark.parametrize("end", [0, 1001, -3])
+def test_a_damaged_sentencepiece_model_is_named(end):
+    with pytest.raises(InputError, match=r"tokenizer\.model is not a SentencePiece model"):
+        exported(SideFiles({"tokenizer.model": examples.sentencepiece_model()[:end]}))
+
+
+def test_the_name_does_not_switch_on_llama_cpps_phi3_rules_by_accident(pieces):
+    added = {
+        "400": {"content": "<|endoftext|>", "special": True},
+        "401": {"content": "<|user|>", "special": True, "rstrip": True},
+    }
+    stripping = pieces.updating("tokenizer_config.json", {"added_tokens_decoder": added})
+
+    assert exported(pieces, name="dolphi3")[0]["general.name"] == "dolphi 3"
+    assert exported(stripping, name="tuned")[0]["general.name"] == "tuned (phi3)"

@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+import afinar
+from afinar import InputError
+from afinar.api.load import open_source
+from afinar.formats import gguf
+from afinar.formats.saving import save
+from tests.architectures import examples
+from tests.support import tiny
+
+UNEVEN = {"use_rslora": True, "rank_pattern": {"k_proj": 2}, "alpha_pattern": {"up_proj": 3}}
+
+
+def adapted(folder, path, **settings):
+    """A model with a live adapter, and that adapter as a checkpoint with its base's config."""
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    live = peft.get_peft_model(
+        transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"),
+        peft.LoraConfig(**settings),
+    )
+    with torch.no_grad():
+        for name, parameter in live.named_parameters():
+            if "lora_" in name:
+                parameter.normal_(std=0.1)
+    live.save_pretrained(path, save_embedding_layers=False)
+    adapter = open_source(str(path))
+    config = {"config.json": (folder / "config.json").read_bytes()}
+    return live, replace(adapter, files=adapter.files.replacing(config))
+
+
+def test_each_modules_scaled_product_is_pefts_change(base, tmp_path):
+    live, adapter = adapted(base, tmp_path / "adapter", **UNEVEN)
+    tiny.save(live.merge_and_unload(), tmp_path / "folded")
+
+    save(adapter, tmp_path / "adapter.gguf")
+
+    fields, factors = (f(tmp_path / "adapter.gguf") for f in (examples.fields, examples.arrays))
+    assert (fields["general.type"], fields["adapter.type"]) == ("adapter", "lora")
+    before = examples.arrays(examples.to_gguf(base, tmp_path / "before.gguf"))
+    after = examples.arrays(examples.to_gguf(tmp_path / "folded", tmp_path / "after.gguf"))
+    assert len(factors) == 2 * 7 * 2
+    for name in {key.rpartition(".")[0] for key in factors}:
+        a, b = factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]
+        change = fields["adapter.lora.alpha"] / len(a) * b @ a
+        np.testing.assert_allclose(change, after[name] - before[name], atol=1e-6)
+    with pytest.raises(InputError, match="GGUF adapter, not a model"):
+        afinar.load(tmp_path / "adapter.gguf")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_dora": True}, "lora_magnitude_vector is not a LoRA factor"),
+        ({"modules_to_save": ["norm"]}, r"norm\.weight is not a LoRA factor"),
+        ({"target_modules": ["embed_tokens"]}, "also the head"),
+    ],
+)
+def test_an_adapter_that_is_not_plain_is_refused(settings, message, base, tmp_path):
+    _, adapter = adapted(base, tmp_path, **settings)
+
+    with pytest.raises(InputError, match=f"(?s){message}.*Fold it into its base"):
+        gguf.plan(adapter)
+
+
+def test_an_adapter_of_another_base_is_refused(base, tmp_path):
+    _, adapter = adapted(base, tmp_path, target_modules=["up_proj"])
+    files = adapter.files.updating("config.json", {"intermediate_size": 128})
+
+    with pytest.raises(InputError, match=r"\[96, 4\] and \[4, 64\], and the base needs \[128, 4\]"):
+        gguf.plan(replace(adapter, files=files))
+
+
+@pytest.mark.peer
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, {}) for name in examples.FAMILIES),
+        ("llama", UNEVEN),
+        ("mistral", {"target_modules": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_llama_cpp_applies_it_as_peft_does(name, settings, tmp_path):
+    folder = examples.build(name, tmp_path / "model")
+    live, adapter = adapted(folder, tmp_path / "adapter", **settings)
+    save(adapter, tmp_path / "adapter.gguf")
+
+    model = examples.to_gguf(folder, tmp_path / "model.gguf")
+    tokens, logits = examples.llama_logits(model, "--lora", tmp_path / "adapter.gguf")
+
+    np.testing.assert_allclose(logits, examples.logits(live, tokens), atol=1e-2)
+    assert np.abs(logits - examples.logits(folder, tokens)).max() > 0.3
