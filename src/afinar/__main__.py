@@ -2,6 +2,6 @@
 
 import sys
 
-from afinar.cli import main
+from afinar.cli import program
 
-sys.exit(main())
+sys.exit(program())

@@ -1,5 +1,6 @@
 """Choosing the command, and turning its outcome into output and an exit status."""
 
+import gc
 import importlib
 import os
 import signal
@@ -26,8 +27,20 @@ COMMANDS = {
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+def program() -> int:
+    """`main` for a process of its own, which can afford to collect garbage seldom.
+
+    Imports make many objects and no garbage. Searching them, as they come and again at exit,
+    would take a third of a second.
+    """
+    gc.set_threshold(200_000)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    return status
+
+
+def main(arguments: Sequence[str]) -> int:
+    words = list(arguments)
     if not words or words[0] in ("-h", "--help"):
         print(_usage(), file=sys.stdout if words else sys.stderr)
         return 0 if words else _BAD_INPUT
