@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from afinar.adapters.config import is_adapter
@@ -78,7 +78,7 @@ def convert(options: ConvertOptions) -> ConvertReport:
     writing["model"] = model
     saved = save(**writing)
     return ConvertReport(
-        **asdict(saved),
+        **{field.name: getattr(saved, field.name) for field in fields(SaveReport)},
         source_format=stored_format(options.model),
         target_format=target,
         conversion_time_ms=1000 * (time.perf_counter() - started),

@@ -13,19 +13,20 @@ from afinar.formats import folder
 
 def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, force: bool) -> None:
     """Refuse a destination whose replacement would lose something."""
-    if not path.exists():
+    target = path.resolve()  # as `staged` does: absent/../model is the model
+    if not target.exists():
         if blocker := next((parent for parent in path.parents if parent.is_file()), None):
             raise InputError(f"Cannot write {path}: {blocker} is a file.")
         return
     for source in inputs:
         places = (source, *source.absolute().parents, *source.resolve().parents)
-        if any(place.exists() and place.samefile(path) for place in places):
+        if any(place.exists() and place.samefile(target) for place in places):
             raise InputError(f"The output {path} is, or holds, the input {source}. Choose another.")
-    if path.is_dir() != is_folder:
-        found, needed = ("folder", "file") if path.is_dir() else ("file", "folder")
+    if target.is_dir() != is_folder:
+        found, needed = ("folder", "file") if target.is_dir() else ("file", "folder")
         raise InputError(f"{path} is a {found}, and the output is a {needed}. Choose another name.")
     if is_folder:
-        entries = sorted(path.iterdir())
+        entries = sorted(target.iterdir())
         if not entries:
             return
         others = [e.name for e in entries if e.is_dir() or not folder.belongs_to_model(e.name)]

@@ -147,10 +147,10 @@ def length(content: Piece) -> int:
 
 
 def check_storable(tensors: Mapping[str, Tensor], dtypes: Collection[DType], target: str) -> None:
-    """Refuse tensors that are quantized, or of a dtype that the target has no code for."""
-    unfit = [name for name, t in tensors.items() if t.encoding or t.dtype not in dtypes]
+    """Refuse tensors of a dtype that the target has no code for."""
+    unfit = [name for name, tensor in tensors.items() if tensor.dtype not in dtypes]
     if unfit:
-        types = ", ".join(sorted({tensors[name].stored_as for name in unfit}))
+        types = ", ".join(sorted({tensors[name].dtype.name for name in unfit}))
         raise InputError(
             f"{target} cannot hold {types}, the type of {len(unfit)} tensors such as {unfit[0]}. "
             "Give --dtype float32 to write their values, or choose another format."

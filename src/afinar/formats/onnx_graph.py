@@ -23,7 +23,7 @@ TENSOR_DIMENSIONS, TENSOR_TYPE, _TENSOR_NAME = 1, 2, 8
 
 _FLOAT_TYPES = (1, 10, 11, 16)
 _GENERATED_NAME = re.compile(r"onnx::.*|/.*|\d+|_?(v|val|t|permute|transpose)(_\d+)+")
-_QUANTIZED_OPERATOR = re.compile(r"Integer|Quantize|QLinear|NBits|Bnb4|^Q(Gemm|Attention|MoE)$")
+_QUANTIZED_OPERATOR = re.compile(r"Integer|[Qq]uantize|QLinear|NBits|Bnb4|^Q(Gemm|Attention|MoE)$")
 _SETTINGS_OPERATORS = ("Resize", "Upsample")  # whose float operands are scales, not weights
 
 

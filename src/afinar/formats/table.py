@@ -112,10 +112,10 @@ def read_stored(path: Path, key: str | None = None) -> Checkpoint:
     if key is not None and format != PYTORCH:
         raise InputError(f"--key chooses a part of a PyTorch file, and {path} is not one.")
     if format == FOLDER:
-        model = ties.with_implied_head(ties.as_configured(folder.read(path, read_stored)))
+        model = ties.as_configured(folder.read(path, read_stored))
     else:
         model = FORMATS[format].read(path) if key is None else pytorch.read(path, key)
-    return replace(ties.owned_by_embedding(model), format=format)
+    return replace(ties.with_implied_head(ties.owned_by_embedding(model)), format=format)
 
 
 def input_format(path: Path) -> str:
