@@ -1,0 +1,73 @@
+import json
+
+import pytest
+import torch
+
+import afinar
+from tests.api.test_load import adapt
+from tests.support import tiny
+from tests.support.arrays import assert_holds
+
+
+def test_a_cast_rounds_as_torch_does_and_is_declared_and_recorded(base, tmp_path, cli):
+    report = cli("convert", base, "-o", tmp_path / "out", "--dtype", "bf16", "--json").json
+    expected = {name: weight.bfloat16() for name, weight in tiny.weights(base).items()}
+    assert_holds(tiny.weights(tmp_path / "out"), expected)
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["dtype"] == "bfloat16"
+    record = json.loads((tmp_path / "out" / "afinar.json").read_text())
+    assert (record["operation"], record["options"]) == ("convert", {"dtype": "bfloat16"})
+    assert (report["source_format"], report["target_format"]) == ("folder", "folder")
+    assert report["conversion_time_ms"] >= 1000 * report["seconds"]
+    assert report["warnings"] == report["unsupported_operations"] == []
+
+
+def test_a_bare_file_cannot_take_side_files_and_says_so(base, tmp_path, cli):
+    printed = cli("convert", base, "-o", tmp_path / "a.pt", "--dry-run").out
+    assert "from folder to pytorch" in printed
+    assert "not carried over: config.json, generation_config.json, tokenizer.json" in printed
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_chain_through_every_writable_format_changes_no_value(base, tmp_path):
+    source = base
+    for name in ("a.gguf", "b.pt", "c.safetensors", "d.npz", "e"):
+        afinar.convert(source, source := tmp_path / name)
+    weights = tiny.weights(source)
+    assert torch.equal(weights.pop("lm_head.weight"), weights["model.embed_tokens.weight"])
+    assert_holds(weights, tiny.weights(base))
+
+
+def test_quantized_tensors_are_decoded_on_leaving_gguf(base, tmp_path):
+    afinar.save(afinar.quantize(base, "q8_0"), tmp_path / "a.gguf")
+    assert "are decoded" in afinar.convert(tmp_path / "a.gguf", tmp_path / "a.pt").warnings[0]
+    loaded = torch.load(tmp_path / "a.pt")
+    for name, weight in tiny.weights(base).items():
+        torch.testing.assert_close(loaded[name], weight, atol=weight.abs().max() / 200, rtol=0)
+
+
+def test_as_adapter_writes_the_adapter_and_not_its_fold(tmp_path):
+    adapt(tiny.model(), tmp_path / "old", 1, safe_serialization=False)
+    afinar.convert(tmp_path / "old", tmp_path / "new", as_adapter=True)
+    expected = torch.load(tmp_path / "old" / "adapter_model.bin")
+    assert_holds(tiny.weights(tmp_path / "new"), expected)
+    names = sorted(file.name for file in (tmp_path / "new").iterdir())
+    assert names == ["adapter_config.json", "adapter_model.safetensors", "afinar.json"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-o", "a.pt", "--as-adapter"], "--as-adapter: needs a .gguf file or a folder"),
+        (["-o", "a", "--as-adapter"], "--as-adapter: needs an adapter"),
+        (["-o", "a", "--base", "b"], "--base: applies only to --as-adapter"),
+        (["-o", "a.pt", "--max-shard-size", "1GB"], "applies only to a folder"),
+        (["-o", "a", "--dtype", "flaot16"], "Did you mean 'float16'"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(
+    base, cli, monkeypatch, tmp_path, words, message
+):
+    monkeypatch.chdir(tmp_path)
+    outcome = cli("convert", base, *words)
+    assert outcome.status == 2
+    assert message in outcome.err

@@ -1,0 +1,100 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import afinar
+from afinar.checkpoint import Tensor
+from tests.support import tiny
+from tests.support.arrays import assert_holds
+
+OLD, NEW = {"old": np.ones(3)}, {"new": np.zeros(2)}
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("name", ["out", "out.safetensors"])
+def test_an_existing_output_needs_force(tmp_path, name):
+    afinar.save(OLD, tmp_path / name)
+    before = snapshot(tmp_path)
+    with pytest.raises(afinar.InputError, match="Use --force"):
+        afinar.save(NEW, tmp_path / name)
+    afinar.save(NEW, tmp_path / name, force=True, dry_run=True)
+    assert snapshot(tmp_path) == before
+
+    afinar.save(NEW, tmp_path / name, force=True)
+    assert snapshot(tmp_path).keys() == before.keys()
+    assert_holds(load_file(next(tmp_path.rglob("*.safetensors"))), NEW)
+
+
+@pytest.mark.parametrize("name", ["out", "out.pt"])
+@pytest.mark.parametrize(
+    ("failure", "raised"),
+    [(OSError(28, "No space left"), afinar.AfinarError), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_the_old_output_survives_a_failure_and_nothing_is_left(tmp_path, name, failure, raised):
+    def fail(rows):
+        raise failure
+
+    afinar.save(OLD, tmp_path / name)
+    before = snapshot(tmp_path)
+    broken = NEW | {"broken": replace(Tensor.of(np.ones(1), "broken"), read=fail)}
+    with pytest.raises(raised):
+        afinar.save(broken, tmp_path / name, force=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_old_shards_are_never_mixed_with_new_files(base, tmp_path):
+    afinar.save(base, tmp_path / "out", max_shard_size="100KB")
+    afinar.save(NEW, tmp_path / "out", force=True)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [
+        *("afinar.json", "model.safetensors", "out")
+    ]
+
+
+@pytest.mark.parametrize("extra", ["notes.txt", "runs/log"])
+def test_force_refuses_a_folder_that_holds_anything_else(tmp_path, extra):
+    afinar.save(OLD, tmp_path / "out")
+    (tmp_path / "out" / extra).parent.mkdir(exist_ok=True)
+    (tmp_path / "out" / extra).touch()
+    with pytest.raises(afinar.InputError, match=f"not part of a model .{extra.split('/')[0]}"):
+        afinar.save(NEW, tmp_path / "out", force=True)
+
+
+def test_force_refuses_a_folder_without_weights_and_an_empty_one_needs_none(tmp_path):
+    afinar.save(NEW, tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "README.md")
+    with pytest.raises(afinar.InputError, match="not part of a model"):
+        afinar.save(NEW, tmp_path, force=True)
+
+
+def test_an_output_that_is_an_input_or_a_link_to_one_is_refused(base, tmp_path):
+    model = shutil.copytree(base, tmp_path / "model")
+    (tmp_path / "link").symlink_to(model)
+    (tmp_path / "soft.safetensors").symlink_to(model / "model.safetensors")
+    (tmp_path / "hard.safetensors").hardlink_to(model / "model.safetensors")
+    names = ("model", "link", "model/../model", "model/model.safetensors", "", "absent/../model")
+    for name in (*names, "soft.safetensors", "hard.safetensors"):
+        with pytest.raises(afinar.InputError, match="is, or holds, the input"):
+            afinar.convert(model, tmp_path / name, dtype="float16", force=True)
+    assert_holds(tiny.weights(model), tiny.weights(base))
+
+
+def test_a_link_to_an_old_output_keeps_pointing_at_the_new_one(tmp_path):
+    afinar.save(OLD, tmp_path / "v1")
+    (tmp_path / "latest").symlink_to("v1")
+    afinar.save(NEW, tmp_path / "latest", force=True)
+    assert (tmp_path / "latest").is_symlink()
+    assert_holds(tiny.weights(tmp_path / "v1"), NEW)
+
+
+def test_a_file_in_the_way_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(afinar.InputError, match="is a file, and the output is a folder"):
+        afinar.save(NEW, tmp_path / "file", force=True)
+    with pytest.raises(afinar.InputError, match="file is a file"):
+        afinar.save(NEW, tmp_path / "file" / "deeper" / "out")
