@@ -69,14 +69,16 @@ def test_the_gguf_package_reads_our_file(sample, tmp_path):
     np.testing.assert_equal([tensor.data for tensor in copy.tensors], expected)
 
 
-def test_a_vocabulary_of_several_megabytes_is_decoded_only_when_read(tmp_path):
-    tokens = [f"{number}{'é' * (number % 300)}" for number in range(12_000)]
+def test_strings_are_found_across_megabytes_whatever_they_hold(tmp_path):
+    decoys = ["", "\0", "a\0b", "\1" + "\0" * 7 + "x", "y" * 256, "z" * 300_000]
+    tokens = [f"{number}{'é' * (number % 100)}" for number in range(20_000)]
+    tokens[::500] = (decoys * 7)[:40]
 
     metadata, _ = gguf_container.read(written(tmp_path / "large.gguf", {}, tokens=tokens))
 
-    assert len(metadata["words"]) == 12_000
-    assert "_items" not in vars(metadata["words"])
-    assert (list(metadata["words"]), metadata["flag"]) == (tokens, True)
+    words = metadata["words"]
+    assert (list(words), metadata["flag"]) == (tokens, True)
+    assert (len(words), words[-1], words[499:502]) == (20_000, tokens[-1], tokens[499:502])
 
 
 def test_every_ggml_type_is_listed_with_its_size(tmp_path):

@@ -1,12 +1,12 @@
 """GGUF's key-value metadata, as Python values."""
 
-import struct
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 
+from afinar.checkpoint import Array
 from afinar.errors import InputError
 
 Metadata = dict[str, Any]
@@ -14,39 +14,39 @@ Metadata = dict[str, Any]
 
 
 class LazyStrings(Sequence[str]):
-    """An array of strings that is decoded when first read. A vocabulary seldom is."""
+    """Strings that stay in their file until they are read. Most of a vocabulary never is."""
 
-    def __init__(self, length: int, packed: bytes) -> None:
-        self._length = length
-        self.packed = packed
-        """As in the file: each string's UTF-8, after its length in 8 bytes."""
+    def __init__(self, bounds: Array, read: Callable[[int, int], bytes]) -> None:
+        """`read` takes an offset and a size. Each string follows its length, in 8 bytes."""
+        self._bounds, self._read = bounds, read
 
-    @cached_property
-    def _items(self) -> list[str]:
-        items, end, packed, length_at = [], 0, self.packed, struct.Struct("<Q").unpack_from
-        for _ in range(self._length):
-            start, end = end + 8, end + 8 + length_at(packed, end)[0]
-            items.append(packed[start:end].decode(errors="replace"))
-        return items
+    def packed(self) -> bytes:
+        return self._read(0, int(self._bounds[-1]))
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._bounds) - 1
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
+        packed = self.packed()
+        for start, end in itertools.pairwise(self._bounds.tolist()):
+            yield packed[start + 8 : end].decode(errors="replace")
 
     @overload
     def __getitem__(self, index: int) -> str: ...
     @overload
     def __getitem__(self, index: slice) -> list[str]: ...
     def __getitem__(self, index: int | slice) -> str | list[str]:
-        return self._items[index]
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        start, end = self._bounds[chosen : chosen + 2].tolist()
+        return self._read(start + 8, end - start - 8).decode(errors="replace")
 
     def tolist(self) -> list[str]:
         return list(self)
 
     def __repr__(self) -> str:
-        return f"<{self._length:,} strings>"
+        return f"<{len(self):,} strings>"
 
 
 def plain(value: Any) -> Any:

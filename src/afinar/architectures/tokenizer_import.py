@@ -124,12 +124,12 @@ def _special_ids(values: Metadata) -> dict[str, int]:
 
 def _definition(stored: StoredTokenizer) -> Json:
     values = stored.values
-    tokens = list(values["tokens"])
+    tokens = stored_tokens = list(values["tokens"])
     types = values.get("token_type", np.full(len(tokens), TokenType.NORMAL)).tolist()
     kind, pre = scalar(values, "model", str), scalar(values, "pre", str)
     rule = pretokenizers.named(pre)
     if kind == SENTENCEPIECE:
-        tokens = [token.replace(" ", SPACE) for token in tokens]
+        tokens = [token.replace(" ", SPACE) for token in stored_tokens]
         stages, adds_bos = _sentencepiece(values, tokens, types), True
     elif kind == BYTE_LEVEL_BPE and rule and "merges" in values:
         stages, adds_bos = _byte_level(values, rule), rule.adds_bos
@@ -148,7 +148,7 @@ def _definition(stored: StoredTokenizer) -> Json:
     return {
         "version": "1.0",
         "added_tokens": [
-            _added_token(index, tokens[index], types[index], values["tokens"][index], strips)
+            _added_token(index, tokens[index], types[index], stored_tokens[index], strips)
             for index in range(count)
             if types[index] in _ADDED
         ],

@@ -24,17 +24,17 @@ _NUMBERS: dict[int, DType] = {
 }
 _NUMBER_CODES = {dtype: code for code, dtype in _NUMBERS.items()}
 _LENGTH = struct.Struct("<Q")
-_CHUNK = 1 << 20
+_CHUNK, _SMALLEST_WINDOW = 1 << 16, 1 << 8
 _LARGEST_HEADER = 1 << 28  # ten times the largest in use: a damaged length must not fill memory
 
 
 class HeaderReader:
-    """Reads a header front to back, loading more of the file as it goes."""
+    """Reads a header front to back, a chunk at a time."""
 
     def __init__(self, file: InputFile) -> None:
         self.file = file
         self.position = 0
-        self._data = bytearray()
+        self._chunk, self._chunk_start = b"", 0
 
     def corrupt(self, problem: str) -> NoReturn:
         raise InputError(f"{self.file.path} is corrupt: {problem}. Download or copy it again.")
@@ -47,15 +47,14 @@ class HeaderReader:
                 "Download or copy it again."
             )
 
-    def _load(self, count: int) -> None:
-        self.expect(count)
-        if (lacking := self.position + count - len(self._data)) > 0:
-            self._data += self.file.read(len(self._data), lacking + _CHUNK)
-
     def take(self, count: int) -> bytes:
-        self._load(count)
+        self.expect(count)
+        if self.position + count > self._chunk_start + len(self._chunk):
+            self._chunk = self.file.read(self.position, max(count, _CHUNK))
+            self._chunk_start = self.position
+        start = self.position - self._chunk_start
         self.position += count
-        return bytes(self._data[self.position - count : self.position])
+        return self._chunk[start : start + count]
 
     def integer(self, nbytes: int) -> int:
         return int.from_bytes(self.take(nbytes), "little")
@@ -78,19 +77,33 @@ class HeaderReader:
         return np.frombuffer(self.take(count * _NUMBERS[code].itemsize), _NUMBERS[code])
 
     def _strings(self, count: int) -> LazyStrings:
-        """Only follows the lengths, to find where the array ends."""
-        self.expect(_LENGTH.size * count)
-        start, remaining = self.position, iter(range(count))
-        end, data, length_at = start, self._data, _LENGTH.unpack_from
-        while True:
-            try:
-                for _ in remaining:
-                    end += length_at(data, end)[0] + 8
-                break
-            except (struct.error, OverflowError):  # this length lies beyond what is loaded
-                self._load(end + 8 - start)
-                end += length_at(data, end)[0] + 8
-        return LazyStrings(count, self.take(end - start))
+        """Finds where each string ends, and leaves them in the file."""
+        file, start, window = self.file, self.position, _SMALLEST_WINDOW
+        bounds = [np.zeros(1, np.int32)]
+        while count:
+            self.expect(_LENGTH.size * count)
+            ends = _leading_strings(file.read(self.position, window))[:count]
+            self.expect(length := int(ends[-1]))
+            bounds.append((self.position - start + ends).astype(np.int32))
+            self.position, count = self.position + length, count - len(ends)
+            window = min(_SMALLEST_WINDOW + 4 * length, _CHUNK)
+        return LazyStrings(np.concatenate(bounds), lambda at, size: file.read(start + at, size))
+
+
+def _leading_strings(window: bytes) -> Array:
+    """Where the first few strings end, in bytes that start with one. There is at least one.
+
+    Following half a million lengths one by one is slow. So guess that a length starts wherever a
+    zero follows another byte, and keep the guesses for as long as each leads to the next.
+    """
+    data = np.frombuffer(window, np.uint8)
+    guessed = (data[:-7] != 0) & (data[1:-6] == 0)
+    guessed[0] = True
+    starts = np.flatnonzero(guessed)
+    length_at: Array = np.ndarray(len(guessed), "<u8", window, strides=1)
+    ends = starts + _LENGTH.size + np.minimum(length_at[starts], _LARGEST_HEADER).astype(np.int64)
+    leads_on = np.append(ends[:-1] == starts[1:], False)
+    return np.asarray(ends[: leads_on.argmin() + 1])
 
 
 def string_bytes(text: str) -> bytes:
@@ -102,7 +115,7 @@ def value_bytes(value: Any) -> bytes:
     if isinstance(value, str):
         return struct.pack("<I", _STRING) + string_bytes(value)
     if isinstance(value, LazyStrings | list):
-        packed = b"".join(map(string_bytes, value)) if isinstance(value, list) else value.packed
+        packed = b"".join(map(string_bytes, value)) if isinstance(value, list) else value.packed()
         return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + packed
     code, data = _NUMBER_CODES[value.dtype], bytes(value.tobytes())
     if value.shape:
