@@ -1,5 +1,6 @@
 import json
 
+import gguf
 import pytest
 import torch
 
@@ -52,6 +53,18 @@ def test_as_adapter_writes_the_adapter_and_not_its_fold(tmp_path):
     assert_holds(tiny.weights(tmp_path / "new"), expected)
     names = sorted(file.name for file in (tmp_path / "new").iterdir())
     assert names == ["adapter_config.json", "adapter_model.safetensors", "afinar.json"]
+
+
+def test_as_adapter_lays_a_gguf_adapter_out_by_its_base(base, tmp_path):
+    adapt(tiny.model(), tmp_path / "adapter", 1)
+    with pytest.raises(afinar.InputError, match="base: is required"):
+        afinar.convert(tmp_path / "adapter", tmp_path / "a.gguf", as_adapter=True)
+    afinar.convert(tmp_path / "adapter", tmp_path / "a.gguf", as_adapter=True, base=base)
+    stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    factor = "base_model.model.model.layers.1.self_attn.q_proj.lora_A.weight"
+    expected = tiny.weights(tmp_path / "adapter")[factor]
+    assert torch.equal(torch.tensor(stored["blk.1.attn_q.weight.lora_a"]), expected)
+    assert afinar.inspect(tmp_path / "a.gguf").architecture == "llama adapter"
 
 
 @pytest.mark.parametrize(

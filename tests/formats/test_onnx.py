@@ -89,6 +89,18 @@ def test_a_weight_that_the_graph_does_not_name_stays_as_stored_and_says_so(tmp_p
     assert "does not tell the original name and layout of 3 tensors" in model.warnings[0]
 
 
+def test_a_bias_names_its_weight_unless_layers_share_it(tmp_path):
+    matrix, nodes = np.arange(4, dtype="f4").reshape(2, 2), []
+    layers = (("MatMul_0", "attn.in_proj_bias"), ("/a/MatMul", "b.bias"), ("/b/MatMul", "b.bias"))
+    for n, (name, bias) in enumerate(layers):
+        nodes.append(helper.make_node("MatMul", ["x", f"val_{n}"], [f"y{n}"], name=name))
+        nodes.append(helper.make_node("Add", [f"y{n}", bias], [f"z{n}"]))
+    tensors = [numpy_helper.from_array(matrix + n, f"val_{n}") for n in range(3)]
+    names = ("attn.in_proj_weight", "a.weight", "b.weight")
+    expected = {name: matrix.T + n for n, name in enumerate(names)}
+    assert_holds(afinar.load(write(tmp_path / "a.onnx", nodes, tensors)), expected)
+
+
 def test_reads_values_in_typed_fields_as_well_as_raw(tmp_path):
     kinds = "FLOAT DOUBLE FLOAT16 BFLOAT16 INT8 INT32 INT64 UINT8 UINT32 UINT64 BOOL".split()  # noqa: SIM905
     tensors = [

@@ -166,6 +166,15 @@ def test_two_keys_on_one_storage_stay_tied_through_a_cast(saved, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "b.npz")["decoder"], shared)
 
 
+def test_a_tie_survives_a_merge(tmp_path):
+    for value in (1.0, 3.0):
+        torch.save(dict.fromkeys(("a", "b"), torch.full((2,), value)), tmp_path / f"{value}.pt")
+    afinar.save(afinar.merge(sorted(tmp_path.iterdir()), method="linear"), tmp_path / "mean.pt")
+    loaded = torch.load(tmp_path / "mean.pt")
+    assert loaded["b"].tolist() == [2, 2]
+    assert loaded["a"].data_ptr() == loaded["b"].data_ptr()
+
+
 def test_a_tied_folder_becomes_a_state_dict_that_loads_strictly(base, tmp_path):
     afinar.save(base, tmp_path / "a.pt")
     other = tiny.model(seed=1)

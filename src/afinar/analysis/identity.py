@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from afinar.analysis import side_by_side
+from afinar.architectures.metadata import LazyStrings, Metadata, plain, scalar
 from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.checkpoint.side_files import ADAPTER_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from afinar.formats import gguf_container, provenance
@@ -74,24 +75,26 @@ def _tokenizer(files: SideFiles) -> TokenizerInfo | None:
 
 def read_gguf(path: Path) -> tuple[Checkpoint, Identity]:
     """A GGUF file under its own names, which needs no knowledge of its architecture."""
-    stored, tensors = gguf_container.read(path)
-    metadata: dict[str, Any] = {
-        key: value if isinstance(value, str | list) else value.tolist()
-        for key, value in stored.items()
-    }
-    family = metadata.get("general.architecture")
-    own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
-    own["lora_alpha"] = metadata.get("adapter.lora.alpha")
-    tokenizer = None
-    if tokens := metadata.get("tokenizer.ggml.tokens"):
-        roles = zip(_SPECIAL_TOKENS, ("bos", "eos", "padding"), strict=True)
-        ids = {role: metadata.get(f"tokenizer.ggml.{key}_token_id", -1) for role, key in roles}
-        special = {role: tokens[id_] for role, id_ in ids.items() if id_ in range(len(tokens))}
-        kind = str(metadata.get("tokenizer.ggml.model"))
-        tokenizer = TokenizerInfo(_GGUF_TOKENIZERS.get(kind, kind), len(tokens), special)
-    if metadata.get("general.type") == "adapter":
-        family = f"{family} adapter"
+    metadata, tensors = gguf_container.read(path)
+    family = scalar(metadata, "general.architecture", str)
+    prefix = f"{family}."
+    own = {k.removeprefix(prefix): plain(v) for k, v in metadata.items() if k.startswith(prefix)}
+    own["lora_alpha"] = scalar(metadata, "adapter.lora.alpha", float)
+    kind = scalar(metadata, "general.type", str, "model")
+    architecture = family if kind == "model" else f"{family or ''} {kind}".strip()
+    template = scalar(metadata, "tokenizer.chat_template", str)
     return (
         Checkpoint(tensors, provenance=provenance.recalled(metadata.get(provenance.METADATA_KEY))),
-        Identity(family, _settings(own), tokenizer, metadata.get("tokenizer.chat_template")),
+        Identity(architecture, _settings(own), _gguf_tokenizer(metadata), template),
     )
+
+
+def _gguf_tokenizer(metadata: Metadata) -> TokenizerInfo | None:
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    if not isinstance(tokens, LazyStrings):
+        return None
+    roles = zip(_SPECIAL_TOKENS, ("bos", "eos", "padding"), strict=True)
+    ids = {role: scalar(metadata, f"tokenizer.ggml.{key}_token_id", int, -1) for role, key in roles}
+    special = {role: tokens[id_] for role, id_ in ids.items() if 0 <= id_ < len(tokens)}
+    kind = scalar(metadata, "tokenizer.ggml.model", str, "unknown")
+    return TokenizerInfo(_GGUF_TOKENIZERS.get(kind, kind), len(tokens), special)

@@ -165,7 +165,8 @@ def _name_from_bias(node: Node, uses: _Uses) -> str | None:
     """A bias keeps its name, since the exporter has no reason to change its values."""
     added = [name for user in uses[node.output] if user.operator == "Add" for name in user.inputs]
     biases = [name for name in (*node.inputs[2:], *added) if re.fullmatch(r"[\w.]*bias", name)]
-    return biases[0].removesuffix("bias") + "weight" if len(biases) == 1 else None
+    is_own = len(biases) == 1 and len(uses[biases[0]]) == 1  # equal biases are stored once
+    return biases[0].removesuffix("bias") + "weight" if is_own else None
 
 
 def _name_from_scope(node: Node) -> str | None:
