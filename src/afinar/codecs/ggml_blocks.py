@@ -9,11 +9,11 @@ import functools
 import numpy as np
 
 from afinar.checkpoint import Array
+from afinar.checkpoint.dtypes import FLOAT16, narrow, widen
 from afinar.checkpoint.jit import kernel
 from afinar.codecs import ggml_search, runs
-from afinar.codecs.ggml_layouts import Layout, Multipliers, pack_plane, unpack_plane
+from afinar.codecs.ggml_layouts import Layout, Multipliers, get_bytes, pack_plane, put_bytes, unpack_plane
 
-_CHUNK = 16  # the shortest run: a loop of fixed length vectorises without a remainder
 
 
 def encode(layout: Layout, values: Array, importance: Array | None) -> Array:
@@ -26,12 +26,10 @@ def encode(layout: Layout, values: Array, importance: Array | None) -> Array:
             scales, offsets = _span_extremes(layout, values.ravel(), blocks)
         else:
             scales, offsets = _search_plain(layout, values, importance, blocks)
-    if not all(np.isfinite(blocks[name]).all() for name in "dm"[: 1 + layout.has_offset]):
-        raise OverflowError
     codes = np.empty(values.size, np.uint8)
     _round(values.ravel(), scales, offsets, layout.zero, layout.levels - 1, codes)
     for plane in layout.planes:
-        blocks[plane.field] = pack_plane(codes, plane).reshape(len(blocks), -1)
+        put_bytes(blocks, plane.field, pack_plane(codes, plane))
     return blocks.view(np.uint8)
 
 
@@ -39,11 +37,11 @@ def decode(layout: Layout, packed: Array) -> Array:
     blocks = packed.view(layout.record)
     codes = np.zeros(len(blocks) * layout.length, np.uint8)
     for plane in layout.planes:
-        unpack_plane(blocks[plane.field], plane, codes)
-    scales = blocks["d"].astype(np.float32)
-    offsets = blocks["m"].astype(np.float32) if layout.has_offset else np.zeros(1, np.float32)
+        unpack_plane(get_bytes(blocks, plane.field), plane, codes)
+    scales = _fetch(blocks, "d")
+    offsets = _fetch(blocks, "m") if layout.has_offset else np.zeros(1, np.float32)
     if layout.multipliers:
-        of_scale, of_offset = layout.multipliers.unpack(blocks["runs"])
+        of_scale, of_offset = layout.multipliers.unpack(get_bytes(blocks, "runs"))
         with np.errstate(invalid="ignore"):  # a corrupt block's NaNs are reported by its reader
             scales, offsets = scales[:, None] * of_scale, -offsets[:, None] * of_offset
     return runs.expand(codes, layout.run, scales.ravel(), layout.zero, offsets.ravel())
@@ -53,13 +51,15 @@ def _span_extremes(layout: Layout, values: Array, blocks: Array) -> tuple[Array,
     lowest, highest = runs.extremes(values, layout.run)
     if layout.has_offset:
         scales = (highest - lowest) / np.float32(layout.levels - 1)
-        blocks["d"], blocks["m"] = scales, lowest
+        _store(blocks, "d", scales)
+        _store(blocks, "m", lowest)
         return scales, lowest
     extreme = np.where(highest > -lowest, highest, lowest)
     undecided = np.flatnonzero(highest == -lowest)  # the reference takes whichever comes first
     tied = values.reshape(-1, layout.run)[undecided]
     extreme[undecided] = tied[np.arange(len(tied)), np.abs(tied).argmax(axis=1)]
-    blocks["d"] = scales = extreme / np.float32(-layout.zero)  # the code with no mirror image
+    scales = extreme / np.float32(-layout.zero)  # the extreme takes the code with no mirror image
+    _store(blocks, "d", scales)
     return scales, np.zeros_like(scales)
 
 
@@ -67,65 +67,58 @@ def _search_plain(
     layout: Layout, values: Array, importance: Array, blocks: Array
 ) -> tuple[Array, Array]:
     lanes = ggml_search.lay_out(values, layout.run, importance)
-    found = ggml_search.fit(lanes, _codes(layout), _trials(layout))
-    scales, offsets = (part.astype(np.float16).astype(np.float32) for part in found)
-    blocks["d"] = scales
-    if layout.has_offset:
-        blocks["m"] = offsets
-    return scales, offsets
+    scales, offsets = ggml_search.fit(lanes, _codes(layout), _trials(layout, thorough=True))
+    return _store(blocks, "d", scales), _store(blocks, "m", offsets) if layout.has_offset else offsets
 
 
 def _search_nested(
     layout: Layout, multipliers: Multipliers, values: Array, importance: Array | None, blocks: Array
 ) -> tuple[Array, Array]:
-    """Fit each run freely, then round its multipliers in whichever directions hurt least."""
+    """Fit each run freely, choose each block's units, and round the fits to counts of them."""
     lanes, codes = ggml_search.lay_out(values, layout.run, importance), _codes(layout)
-    scales, offsets = ggml_search.fit(lanes, codes, _trials(layout))
+    wanted = np.stack(ggml_search.fit(lanes, codes, _trials(layout, thorough=importance is not None)))
     per_block = layout.length // layout.run
     stakes = None
     if importance is not None:
         stakes = importance.reshape(-1, per_block, layout.run).mean(axis=2) + np.float32(1e-30)
         stakes = np.tile(stakes / stakes.max(axis=1, keepdims=True), (len(values), 1))
-    blocks["d"], of_scale, scales = _neighbours(scales.reshape(-1, per_block), multipliers, stakes)
+    units = np.zeros((2, len(blocks)), np.float32)
+    units[0] = _store(blocks, "d", _unit(wanted[0].reshape(-1, per_block), multipliers, stakes))
     if layout.has_offset:
-        depths = -offsets.reshape(-1, per_block)
-        blocks["m"], of_offset, depths = _neighbours(depths, multipliers, stakes)
-        of_scale, scales = of_scale[[0, 0, 1, 1]], scales[[0, 0, 1, 1]]
-        of_offset, offsets = of_offset[[0, 1, 0, 1]], -depths[[0, 1, 0, 1]]
-    else:
-        of_offset, offsets = of_scale, np.zeros_like(scales)
-    best = ggml_search.choose(lanes, codes, scales, offsets) * lanes.runs + np.arange(lanes.runs)
-    blocks["runs"] = multipliers.pack(
-        of_scale.take(best).reshape(-1, per_block), of_offset.take(best).reshape(-1, per_block)
-    )
-    return scales.take(best), offsets.take(best)
+        depths = -wanted[1].reshape(-1, per_block)
+        units[1] = -_store(blocks, "m", _unit(depths, multipliers, stakes))
+    run_units = np.repeat(units, per_block, axis=1)
+    counts = ggml_search.round_multipliers(lanes, codes, wanted, run_units, multipliers.counts)
+    as_bytes = counts.astype(np.int8).view(np.uint8).reshape(2, -1, per_block)
+    put_bytes(blocks, "runs", multipliers.pack(*as_bytes))
+    scales, offsets = counts * run_units
+    return scales, offsets
 
 
-def _neighbours(
-    wanted: Array, multipliers: Multipliers, stakes: Array | None
-) -> tuple[Array, Array, Array]:
-    """Each block's float16 unit; and [2, run], the multipliers around `wanted` and their values.
-
-    `wanted` is [block, run], as is `stakes`, which draws the unit to fit the runs that matter.
-    """
+def _unit(wanted: Array, multipliers: Multipliers, stakes: Array | None) -> Array:
+    """Each block's unit for `wanted` [block, run]. `stakes` draw it to fit the runs that matter."""
+    least, greatest = multipliers.counts[0], multipliers.counts[-1]
     lowest, highest = runs.extremes(wanted.ravel(), wanted.shape[1])
-    if multipliers.least:
-        unit = np.where(highest > -lowest, highest, lowest) / np.float32(multipliers.least)
-    else:
-        unit = highest / np.float32(multipliers.greatest)
+    unit = np.where(highest > -lowest, highest, lowest) / least if least else highest / greatest
+    if stakes is None:
+        return unit
+    counts = np.rint(wanted / unit[:, None]).clip(least, greatest)
+    norm = (stakes * counts * counts).sum(axis=1)
+    return np.where(norm > 0, (stakes * counts * wanted).sum(axis=1) / norm, unit)
 
-    def bounded(counts: Array) -> Array:  # fmax also turns the NaN of 0 / 0 into a number
-        return np.asarray(np.fmin(np.fmax(counts, multipliers.least), multipliers.greatest))
 
-    if stakes is not None:
-        counts = bounded(np.rint(wanted / unit[:, None]))
-        norm = np.vecdot(stakes * counts, counts)
-        unit = np.where(norm > 0, np.vecdot(stakes * counts, wanted) / norm, unit)
-    unit = unit.astype(np.float16)
-    units = np.repeat(unit.astype(np.float32), wanted.shape[1])
-    below = np.floor(wanted.ravel() / units)
-    around = bounded(np.stack([below, below + 1]))
-    return unit, around.astype(np.int8).view(np.uint8), around * units
+def _store(blocks: Array, field: str, numbers: Array) -> Array:
+    """Store a float16 in each block, and return what it now is."""
+    halves = narrow(numbers, FLOAT16)[0]
+    rounded, not_finite = widen(halves)
+    if not_finite:
+        raise OverflowError
+    blocks[field] = halves
+    return rounded
+
+
+def _fetch(blocks: Array, field: str) -> Array:
+    return widen(np.ascontiguousarray(blocks[field]))[0]
 
 
 def _codes(layout: Layout) -> ggml_search.Codes:
@@ -135,13 +128,20 @@ def _codes(layout: Layout) -> ggml_search.Codes:
 
 
 @functools.cache
-def _trials(layout: Layout) -> Array:
-    """Where to put a run's extremes: a little inside the outermost codes, or a little beyond."""
+def _trials(layout: Layout, thorough: bool) -> Array:
+    """Where to put a run's extremes: a little beyond the outermost codes, or some way inside.
+
+    The more levels there are, the less it costs to leave some unused for a luckier rounding.
+    Uneven importance makes luck count for more, and so is worth a thorough search.
+    """
     if layout.has_offset:
-        top = layout.levels - 1
-        ends = [(low, top + high) for low in (-0.4, 0, 0.4) for high in (-0.4, 0, 0.4)]
+        beyond, count = (0.6, 6) if thorough else (0.3, 3)
+        insets = np.linspace(-beyond, max(0.4, layout.levels / 22), count)
+        ends = [(low, layout.levels - 1 - high) for low in insets for high in insets]
     else:
-        ends = [(shift - layout.zero, 0) for shift in np.linspace(-0.9, 0.9, 9)]
+        beyond, count = (1.0, 24) if thorough else (0.4, 8)
+        insets = np.linspace(-beyond, max(0.9, layout.levels / 14), count)
+        ends = [(inset - layout.zero, 0) for inset in insets]
     return np.array(ends, np.float32)
 
 
@@ -151,9 +151,7 @@ def _round(values: Array, scales: Array, offsets: Array, zero: int, top: int, co
     for index in range(scales.size):
         scale, offset = scales[index], offsets[index]
         inverse = np.float32(1) / scale if abs(scale) > np.float32(1e-38) else np.float32(0)
-        for start in range(index * length, (index + 1) * length, _CHUNK):
-            x, out = values[start:], codes[start:]
-            for i in range(_CHUNK):
-                position = (x[i] - offset) * inverse + bias
-                position = position if position > np.float32(0) else np.float32(0)
-                out[i] = np.int32(position if position < np.float32(top) else np.float32(top))
+        run, out = values[index * length : (index + 1) * length], codes[index * length :]
+        for i in range(run.size):
+            position = (run[i] - offset) * inverse + bias
+            out[i] = np.int32(runs.clamped(position, np.float32(0), np.float32(top)))

@@ -7,6 +7,7 @@ each of its runs has small integers that multiply the block's `d` and `-m`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -28,8 +29,7 @@ class Plane:
 class Multipliers:
     """How a K type stores the integers of its runs, as arrays [block, run]."""
 
-    least: int
-    greatest: int
+    counts: range
     pack: Callable[[Array, Array], Array]
     unpack: Callable[[Array], tuple[Array, Array]]
     """From the block's bytes to the multipliers of `d` and of `-m`."""
@@ -44,10 +44,10 @@ class Layout:
     run: int = 32
     multipliers: Multipliers | None = None
 
-    @property
+    @cached_property
     def record(self) -> np.dtype[np.void]:
         fields = [field.partition(":") for field in self.fields.split()]
-        return np.dtype([(name, f"({n},)u1" if n else "<f2") for name, _, n in fields])
+        return np.dtype([(name, f"V{n}" if n else "<f2") for name, _, n in fields])
 
     @property
     def levels(self) -> int:
@@ -60,6 +60,15 @@ class Layout:
     @property
     def zero(self) -> int:
         return 0 if self.has_offset else self.levels // 2
+
+
+def get_bytes(blocks: Array, field: str) -> Array:
+    """One field of every block, as uint8 [block, byte]."""
+    return np.ascontiguousarray(blocks[field]).view(np.uint8).reshape(len(blocks), -1)
+
+
+def put_bytes(blocks: Array, field: str, content: Array) -> None:
+    blocks[field] = content.ravel().view(blocks[field].dtype)
 
 
 def pack_plane(codes: Array, plane: Plane) -> Array:
@@ -111,40 +120,52 @@ def _unpack(codes: Array, packed: Array, bits: int, shift: int) -> None:
                 codes[group, place, word] |= field << np.uint64(shift)
 
 
+def _fours(content: Array) -> Array:
+    """Rows of bytes as columns of 32-bit words, so that each step below handles four runs."""
+    return content.view(np.uint32).T
+
+
+def _rows(*fours: Array) -> Array:
+    return np.stack(fours, axis=1).view(np.uint8)
+
+
 def _pack_six_bit_pairs(scales: Array, offsets: Array) -> Array:
     """Runs 0-3 have bytes of their own, whose top two bits are lent to runs 4-7."""
-    first_scales = scales[:, :4] | (scales[:, 4:] >> 4 << 6)
-    first_offsets = offsets[:, :4] | (offsets[:, 4:] >> 4 << 6)
-    return np.hstack([first_scales, first_offsets, (scales[:, 4:] & 15) | (offsets[:, 4:] << 4)])
-
-
-def _unpack_six_bit_pairs(packed: Array) -> tuple[Array, Array]:
-    scales, offsets, rest = packed[:, :4], packed[:, 4:8], packed[:, 8:]
-    return (
-        np.hstack([scales & 63, (rest & 15) | (scales >> 6 << 4)]),
-        np.hstack([offsets & 63, (rest >> 4) | (offsets >> 6 << 4)]),
+    (scale, late_scale), (offset, late_offset) = _fours(scales), _fours(offsets)
+    return _rows(
+        scale | (late_scale >> 4 & _TWO_BITS) << 6,
+        offset | (late_offset >> 4 & _TWO_BITS) << 6,
+        late_scale & _FOUR_BITS | (late_offset & _FOUR_BITS) << 4,
     )
 
 
-def _pack_six_bits(scales: Array, _: Array) -> Array:
+def _unpack_six_bit_pairs(packed: Array) -> tuple[Array, Array]:
+    scale, offset, late = _fours(packed)
+    return (
+        _rows(scale & _SIX_BITS, late & _FOUR_BITS | (scale >> 6 & _TWO_BITS) << 4),
+        _rows(offset & _SIX_BITS, late >> 4 & _FOUR_BITS | (offset >> 6 & _TWO_BITS) << 4),
+    )
+
+
+def _pack_signed_sixes(scales: Array, _: Array) -> Array:
     """Eight bytes of low nibbles, then four of the top two bits. 32 stands for zero."""
-    codes = scales + np.uint8(32)
-    top = codes.reshape(-1, 4, 4) >> 4
-    high = top[:, 0] | (top[:, 1] << 2) | (top[:, 2] << 4) | (top[:, 3] << 6)
-    return np.hstack([(codes[:, :8] & 15) | (codes[:, 8:] << 4), high])
+    fours = _fours(scales + np.uint8(32))
+    low = [fours[i] & _FOUR_BITS | (fours[i + 2] & _FOUR_BITS) << 4 for i in range(2)]
+    return _rows(*low, np.bitwise_or.reduce([(fours[i] >> 4 & _TWO_BITS) << 2 * i for i in range(4)]))
 
 
-def _unpack_six_bits(packed: Array) -> tuple[Array, Array]:
-    low = np.hstack([packed[:, :8] & 15, packed[:, :8] >> 4])
-    top = np.hstack([(packed[:, 8:] >> shift) & 3 for shift in (0, 2, 4, 6)])
-    return (low | (top << 4)).view(np.int8) - np.int8(32), _NONE
+def _unpack_signed_sixes(packed: Array) -> tuple[Array, Array]:
+    *low, top = _fours(packed)
+    fours = [low[i % 2] >> 4 * (i // 2) & _FOUR_BITS | (top >> 2 * i & _TWO_BITS) << 4 for i in range(4)]
+    return _rows(*fours).view(np.int8) - np.int8(32), _NONE
 
 
+_TWO_BITS, _FOUR_BITS, _SIX_BITS = 0x03030303, 0x0F0F0F0F, 0x3F3F3F3F
 _NONE = np.zeros((1, 1), np.uint8)
-_NIBBLE_PAIRS = Multipliers(0, 15, lambda d, m: d | (m << 4), lambda both: (both & 15, both >> 4))
-_SIX_BIT_PAIRS = Multipliers(0, 63, _pack_six_bit_pairs, _unpack_six_bit_pairs)
-_SIX_BITS = Multipliers(-32, 31, _pack_six_bits, _unpack_six_bits)
-_BYTES = Multipliers(-128, 127, lambda d, _: d, lambda packed: (packed.view(np.int8), _NONE))
+_NIBBLE_PAIRS = Multipliers(range(16), lambda d, m: d | (m << 4), lambda both: (both & 15, both >> 4))
+_SIX_BIT_PAIRS = Multipliers(range(64), _pack_six_bit_pairs, _unpack_six_bit_pairs)
+_SIGNED_SIXES = Multipliers(range(-32, 32), _pack_signed_sixes, _unpack_signed_sixes)
+_BYTES = Multipliers(range(-128, 128), lambda d, _: d, lambda packed: (packed.view(np.int8), _NONE))
 
 _NIBBLES, _FIFTH_BITS = Plane("low", 4, 16), Plane("high", 1, 1, shift=4)
 _K_NIBBLES, _K_PAIRS = Plane("low", 4, 32), Plane("low", 2, 32)
@@ -154,7 +175,7 @@ Q4_1 = Layout("d m low:16", (_NIBBLES,))
 Q5_0 = Layout("d high:4 low:16", (_NIBBLES, _FIFTH_BITS))
 Q5_1 = Layout("d m high:4 low:16", (_NIBBLES, _FIFTH_BITS))
 Q2_K = Layout("runs:16 low:64 d m", (_K_PAIRS,), 256, 16, _NIBBLE_PAIRS)
-Q3_K = Layout("high:32 low:64 runs:12 d", (_K_PAIRS, Plane("high", 1, 32, 2)), 256, 16, _SIX_BITS)
+Q3_K = Layout("high:32 low:64 runs:12 d", (_K_PAIRS, Plane("high", 1, 32, 2)), 256, 16, _SIGNED_SIXES)
 Q4_K = Layout("d m runs:12 low:128", (_K_NIBBLES,), 256, 32, _SIX_BIT_PAIRS)
 Q5_K = Layout(
     "d m runs:12 high:32 low:128", (_K_NIBBLES, Plane("high", 1, 32, 4)), 256, 32, _SIX_BIT_PAIRS

@@ -33,14 +33,14 @@ def _encode(values: Array, blocks: Array) -> bool:
     for index in range(len(values)):
         x, block = values[index], blocks[index]
         largest = np.uint32(0)  # magnitudes order as their bits do, and this form vectorises
-        for i in range(LENGTH):
+        for i in range(x.size):
             largest = max(largest, np.uint32(bits_of(x[i]) & 0x7FFFFFFF))
         scale = float_of(largest) / np.float32(127)
         half = float_to_half(scale)
         block[0], block[1] = half & 0xFF, half >> 8
         overflowed |= bool(half >= 0x7C00)
         inverse = np.float32(1) / scale if scale > np.float32(1e-38) else np.float32(0)
-        for i in range(LENGTH):
+        for i in range(x.size):
             block[2 + i] = round_half_away(x[i] * inverse)
     return overflowed
 
@@ -50,5 +50,5 @@ def _decode(blocks: Array, values: Array) -> None:
     for index in range(len(values)):
         x, block = values[index], blocks[index]
         scale = half_to_float(block[0] | (block[1] << 8))
-        for i in range(LENGTH):
+        for i in range(x.size):
             x[i] = scale * np.float32(np.int8(block[2 + i]))

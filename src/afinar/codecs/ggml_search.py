@@ -14,13 +14,14 @@ import numpy as np
 from afinar.checkpoint import Array
 from afinar.checkpoint.dtypes import bits_of, float_of
 from afinar.checkpoint.jit import inline, kernel
+from afinar.codecs.runs import clamped
 
 _LANES = 64  # a batch's values and weights then fill half of a 32 kB cache
 _UNROLLED = 8
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _TINY = np.float32(1e-30)
 _LEAST_SHARE = np.float32(1e-4)
-_POLISHES = 2
+_POLISHES = 1
 
 
 class Lanes(NamedTuple):
@@ -62,13 +63,17 @@ def fit(lanes: Lanes, codes: Codes, trials: Array) -> tuple[Array, Array]:
     return best[:, 0].ravel()[: lanes.runs], best[:, 1].ravel()[: lanes.runs]
 
 
-def choose(lanes: Lanes, codes: Codes, scales: Array, offsets: Array) -> Array:
-    """For each run, the best of the candidates. `scales` and `offsets` are [candidate, run]."""
-    padded = np.zeros((2, len(scales), len(lanes.values) * _LANES), np.float32)
-    padded[0, :, : lanes.runs], padded[1, :, : lanes.runs] = scales, offsets
-    chosen = np.zeros((len(lanes.values), _LANES), np.int32)
-    _choose(lanes.values, lanes.weights, codes, padded.reshape(2, len(scales), -1, _LANES), chosen)
-    return chosen.ravel()[: lanes.runs]
+def round_multipliers(lanes: Lanes, codes: Codes, wanted: Array, units: Array, counts: range) -> Array:
+    """Round each run's scale and offset to a count of its units, in the directions that hurt least.
+
+    `wanted`, `units` and the result are [2, run]: a row for scales, then one for offsets.
+    """
+    padded = np.zeros((3, 2, len(lanes.values), _LANES), np.float32)
+    by_run = padded.reshape(3, 2, -1)[:, :, : lanes.runs]
+    by_run[0], by_run[1] = wanted, units
+    bounds = np.float32(counts[0]), np.float32(counts[-1])
+    _round_multipliers(lanes.values, lanes.weights, codes, bounds, *padded)
+    return by_run[2]
 
 
 def _across_lanes(runs: Array) -> Array:
@@ -100,8 +105,7 @@ def _inverse(scale: np.float32) -> np.float32:
 
 @inline
 def _nearest_code(position: np.float32, codes: Codes) -> np.float32:
-    position = position if position > codes.least else codes.least
-    return np.float32(np.rint(position if position < codes.greatest else codes.greatest))
+    return np.float32(np.rint(clamped(position, codes.least, codes.greatest)))
 
 
 @kernel
@@ -213,27 +217,41 @@ def _solve(
 
 
 @kernel
-def _choose(values: Array, weights: Array, codes: Codes, candidates: Array, chosen: Array) -> None:
-    work = np.empty((3, _LANES), np.float32)
-    slope, errors, best_error = work[0], work[1], work[2]
+def _round_multipliers(
+    values: Array,
+    weights: Array,
+    codes: Codes,
+    bounds: tuple[np.float32, np.float32],
+    wanted: Array,
+    units: Array,
+    chosen: Array,
+) -> None:
+    work = np.empty((7, _LANES), np.float32)
+    counts, terms, slope, errors, best_error = work[0:2], work[2:4], work[4], work[5], work[6]
     for batch in range(len(values)):
-        x, w, best = values[batch], weights[batch], chosen[batch]
+        x, w = values[batch], weights[batch]
         for lane in range(_LANES):
             best_error[lane] = np.inf
-        for candidate in range(candidates.shape[1]):
-            scale, offset = candidates[0, candidate, batch], candidates[1, candidate, batch]
+        for ups in range(4 if codes.has_offset else 2):  # a bit for each term: down or up
+            for term in range(2):
+                want, unit, up = wanted[term, batch], units[term, batch], np.float32(ups >> term & 1)
+                for lane in range(_LANES):
+                    count = clamped(np.floor(want[lane] * _inverse(unit[lane])) + up, *bounds)
+                    counts[term, lane], terms[term, lane] = count, count * unit[lane]
             for lane in range(_LANES):
-                slope[lane], errors[lane] = _inverse(scale[lane]), 0
+                slope[lane], errors[lane] = _inverse(terms[0, lane]), 0
             for start in range(0, len(x), _UNROLLED):
                 xs, ws = x[start:], w[start:]
                 for lane in range(_LANES):
-                    error = errors[lane]
+                    scale, offset, error = terms[0, lane], terms[1, lane], errors[lane]
                     for i in range(_UNROLLED):
-                        moved = xs[i, lane] - offset[lane]
-                        miss = moved - scale[lane] * _nearest_code(moved * slope[lane], codes)
+                        moved = xs[i, lane] - offset
+                        miss = moved - scale * _nearest_code(moved * slope[lane], codes)
                         error += ws[i, lane] * miss * miss
                     errors[lane] = error
+            for term in range(2):
+                best = chosen[term, batch]
+                for lane in range(_LANES):
+                    best[lane] = _pick(errors[lane] < best_error[lane], counts[term, lane], best[lane])
             for lane in range(_LANES):
-                better = errors[lane] < best_error[lane]
-                best[lane] = max(best[lane], np.int32(candidate * better))
-                best_error[lane] = errors[lane] if better else best_error[lane]
+                best_error[lane] = clamped(errors[lane], _ZERO, best_error[lane])

@@ -13,7 +13,7 @@ import numpy as np
 
 from afinar.checkpoint import Array, DType
 from afinar.checkpoint.dtypes import FLOAT32
-from afinar.checkpoint.jit import inline, kernel, summing_kernel
+from afinar.checkpoint.jit import kernel, summing_kernel
 from afinar.codecs import runs
 
 Granularity = Literal["tensor", "channel", "group"]
@@ -133,12 +133,6 @@ def _best_share(
     return best
 
 
-@inline
-def _clamped(value: np.float32, least: np.float32, greatest: np.float32) -> np.float32:
-    value = value if value > least else least
-    return value if value < greatest else greatest
-
-
 @kernel
 def _quantize(
     values: Array, length: int, scales: Array, zeros: Array, symmetric: bool, top: int, codes: Array
@@ -150,7 +144,7 @@ def _quantize(
         before, scale = np.float32(zeros[index] - after), scales[index]
         least, greatest = np.float32(-after), np.float32(top - after)
         for i in range(run.size):
-            position = _clamped(run[i] / scale + before, least, greatest)
+            position = runs.clamped(run[i] / scale + before, least, greatest)
             out[i] = runs.round_half_away(position) + after
 
 
@@ -164,6 +158,6 @@ def _squared_errors(
         total = 0.0
         for i in range(run.size):
             position = run[i] / scale
-            miss = position - np.rint(_clamped(position, least, greatest))
+            miss = position - np.rint(runs.clamped(position, least, greatest))
             total += np.float64(miss * miss)
         errors[index] = total * scale * scale

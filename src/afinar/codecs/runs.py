@@ -32,6 +32,13 @@ def expand(
 
 
 @inline
+def clamped(value: np.float32, least: np.float32, greatest: np.float32) -> np.float32:
+    """NaN gives `least`. This form is two instructions, where `min` and `max` are more."""
+    value = value if value > least else least
+    return value if value < greatest else greatest
+
+
+@inline
 def round_half_away(value: np.float32) -> np.int32:
     return np.int32(value + np.copysign(_JUST_UNDER_HALF, value))
 

@@ -1,0 +1,68 @@
+"""From a bf16 folder to a quantized GGUF file, beside llama.cpp's converter and llama-quantize."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.converter import converter_command
+from benchmarks.harness import Command, Contender, Setup
+from benchmarks.tools import AFINAR, llama_program
+
+LAYERS_FOR_350M, LAYERS_FOR_3500M = 22, 253
+
+
+def random_llama(setup: Setup, layers: int) -> Path:
+    path = setup.work / f"random-llama-{layers}"
+    if not path.exists():
+        donor = setup.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        command = [sys.executable, "-m", "benchmarks.random_llama", donor, path, str(layers)]
+        subprocess.run(command, check=True)
+    return path
+
+
+def afinar(model: Path, kind: str, setup: Setup) -> Command:
+    # The peers do not wait for the disk either.
+    return [*AFINAR, "quantize", model, "-o", setup.output / "a.gguf", "--type", kind, "--no-sync"]
+
+
+def convert(model: Path, kind: str, output: Path) -> Command:
+    return [*converter_command(), model, "--outtype", kind, "--outfile", output]
+
+
+def llama_quantize(source: Path, kind: str, setup: Setup) -> Command:
+    threads = str(os.cpu_count())
+    return [llama_program("llama-quantize"), source, setup.output / "l.gguf", kind, threads]
+
+
+def q4_k_m(setup: Setup) -> list[Contender]:
+    model = random_llama(setup, LAYERS_FOR_350M)
+    converted, between = model.with_suffix(".gguf"), setup.output / "bf16.gguf"
+    if not converted.exists():
+        subprocess.run(convert(model, "bf16", converted), check=True, capture_output=True)
+    both = [convert(model, "bf16", between), llama_quantize(between, "q4_k_m", setup)]
+    return [
+        Contender("afinar", [afinar(model, "q4_k_m", setup)], warm_up=True),
+        Contender("llama-quantize alone", [llama_quantize(converted, "q4_k_m", setup)]),
+        Contender("convert_hf_to_gguf.py, then llama-quantize", both),
+    ]
+
+
+def q8_0(setup: Setup) -> list[Contender]:
+    model = random_llama(setup, LAYERS_FOR_350M)
+    return [
+        Contender("afinar", [afinar(model, "q8_0", setup)], warm_up=True),
+        Contender("convert_hf_to_gguf.py", [convert(model, "q8_0", setup.output / "c.gguf")]),
+    ]
+
+
+def memory(setup: Setup) -> list[Contender]:
+    """The same command on ten times the weights. It needs 10 GB of disk."""
+    small, large = (random_llama(setup, layers) for layers in (LAYERS_FOR_350M, LAYERS_FOR_3500M))
+    return [
+        Contender("afinar, 350M weights", [afinar(small, "q4_k_m", setup)], warm_up=True),
+        Contender("afinar, 3.5B weights", [afinar(large, "q4_k_m", setup)], once=True),
+    ]
+
+
+CASES = {"quantize-q4_k_m": q4_k_m, "quantize-q8_0": q8_0, "quantize-memory": memory}
