@@ -29,8 +29,8 @@ class BlockType:
     decode: Callable[[Array], Array]
 
 
-def _laid_out(name: str, code: int, layout: ggml_layouts.Layout) -> BlockType:
-    coders = partial(ggml_blocks.encode, layout), partial(ggml_blocks.decode, layout)
+def _laid_out(name: str, code: int, layout: ggml_layouts.Layout, search: bool = False) -> BlockType:
+    coders = partial(ggml_blocks.encode, layout, search), partial(ggml_blocks.decode, layout)
     return BlockType(name, code, layout.length, layout.record.itemsize, *coders)
 
 
@@ -49,6 +49,15 @@ BLOCK_TYPES = {
         _laid_out("q6_k", 14, ggml_layouts.Q6_K),
     )
 }
+
+FALLBACKS = {
+    "q2_k": (_Q4_0 := _laid_out("q4_0", 2, ggml_layouts.Q4_0, search=True)),
+    "q3_k": _Q4_0,
+    "q4_k": _laid_out("q5_0", 6, ggml_layouts.Q5_0, search=True),
+    "q5_k": _laid_out("q5_1", 7, ggml_layouts.Q5_1, search=True),
+    "q6_k": BLOCK_TYPES["q8_0"],
+}
+"""llama-quantize's types for rows that do not divide by 256. They inherit the K types' search."""
 
 
 def encode(

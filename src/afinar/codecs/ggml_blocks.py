@@ -1,7 +1,7 @@
 """Values to the blocks of a ggml layout, and back.
 
-With no importance, a plain type gets the same bytes as from ggml's reference code. Otherwise the
-scales come from a search of our own.
+A plain type gets the same bytes as from ggml's reference code. The scales come from a search of our
+own for a K type, with an importance, for a pruned row that has offsets, or on request.
 """
 
 import functools
@@ -12,25 +12,56 @@ from afinar.checkpoint import Array
 from afinar.checkpoint.dtypes import FLOAT16, narrow, widen
 from afinar.checkpoint.jit import kernel
 from afinar.codecs import ggml_search, runs
-from afinar.codecs.ggml_layouts import Layout, Multipliers, get_bytes, pack_plane, put_bytes, unpack_plane
+from afinar.codecs.ggml_layouts import (
+    Layout,
+    Multipliers,
+    get_bytes,
+    pack_plane,
+    put_bytes,
+    unpack_plane,
+)
+from afinar.codecs.ggml_search import Codes
+
+_PRUNED_SHARE = 0.25
+"""A row with this share of zeros keeps them exactly. Ordinary rows do better with free offsets."""
+
+_UNUSED_COUNTS = (0, 0.5, 1, 1.5, 2, 3)
+"""How far short of the largest multiplier to stop, for a unit that float16 may hold better."""
 
 
-
-def encode(layout: Layout, values: Array, importance: Array | None) -> Array:
+def encode(layout: Layout, search: bool, values: Array, importance: Array | None) -> Array:
     """The blocks of a float32 matrix. Raises OverflowError if a scale exceeds float16."""
+    if layout.has_offset and (pruned := _is_pruned(values)).any():
+        blocks = np.empty((len(values), values.shape[1] // layout.length), layout.record)
+        for rows, pinned in ((pruned, True), (~pruned, False)):
+            if rows.any():
+                found = _encode(layout, search or pinned, pinned, values[rows], importance)
+                blocks[rows] = found.reshape(-1, blocks.shape[1])
+        return blocks.view(np.uint8)
+    return _encode(layout, search, False, values, importance).view(np.uint8)
+
+
+def _is_pruned(values: Array) -> Array:
+    zeros = np.empty(len(values), np.int64)
+    _count_zeros(values, zeros)
+    return np.asarray((zeros >= _PRUNED_SHARE * values.shape[1]) & (zeros < values.shape[1]))
+
+
+def _encode(
+    layout: Layout, search: bool, pinned: bool, values: Array, importance: Array | None
+) -> Array:
+    """`pinned` ties each offset to its scale, so that the middle code is exactly zero."""
     blocks = np.empty(values.size // layout.length, layout.record)
     with np.errstate(all="ignore"):
-        if layout.multipliers:
-            scales, offsets = _search_nested(layout, layout.multipliers, values, importance, blocks)
-        elif importance is None:
-            scales, offsets = _span_extremes(layout, values.ravel(), blocks)
+        if search or layout.multipliers or importance is not None:
+            scales, offsets = _search(layout, pinned, values, importance, blocks)
         else:
-            scales, offsets = _search_plain(layout, values, importance, blocks)
+            scales, offsets = _span_extremes(layout, values.ravel(), blocks)
     codes = np.empty(values.size, np.uint8)
     _round(values.ravel(), scales, offsets, layout.zero, layout.levels - 1, codes)
     for plane in layout.planes:
         put_bytes(blocks, plane.field, pack_plane(codes, plane))
-    return blocks.view(np.uint8)
+    return blocks
 
 
 def decode(layout: Layout, packed: Array) -> Array:
@@ -63,48 +94,60 @@ def _span_extremes(layout: Layout, values: Array, blocks: Array) -> tuple[Array,
     return scales, np.zeros_like(scales)
 
 
-def _search_plain(
-    layout: Layout, values: Array, importance: Array, blocks: Array
+def _search(
+    layout: Layout, pinned: bool, values: Array, importance: Array | None, blocks: Array
 ) -> tuple[Array, Array]:
-    lanes = ggml_search.lay_out(values, layout.run, importance)
-    scales, offsets = ggml_search.fit(lanes, _codes(layout), _trials(layout, thorough=True))
-    return _store(blocks, "d", scales), _store(blocks, "m", offsets) if layout.has_offset else offsets
+    """Fit each run freely. A K type then rounds the fits to counts of each block's units."""
+    lanes, codes = ggml_search.lay_out(values, layout.run, importance), _codes(layout, pinned)
+    wanted = np.stack(ggml_search.fit(lanes, codes, _trials(codes, importance is not None)))
+    if pinned:
+        wanted[0] = np.abs(wanted[0])
+    middle = np.float32(layout.levels // 2)
+    if not (multipliers := layout.multipliers):
+        scales = _store(blocks, "d", wanted[0])
+        offsets = -middle * scales if pinned else wanted[1]
+        return scales, _store(blocks, "m", offsets) if layout.has_offset else offsets
 
-
-def _search_nested(
-    layout: Layout, multipliers: Multipliers, values: Array, importance: Array | None, blocks: Array
-) -> tuple[Array, Array]:
-    """Fit each run freely, choose each block's units, and round the fits to counts of them."""
-    lanes, codes = ggml_search.lay_out(values, layout.run, importance), _codes(layout)
-    wanted = np.stack(ggml_search.fit(lanes, codes, _trials(layout, thorough=importance is not None)))
-    per_block = layout.length // layout.run
-    stakes = None
-    if importance is not None:
-        stakes = importance.reshape(-1, per_block, layout.run).mean(axis=2) + np.float32(1e-30)
-        stakes = np.tile(stakes / stakes.max(axis=1, keepdims=True), (len(values), 1))
+    by_block = wanted.reshape(2, len(blocks), -1)
+    stakes = None if importance is None else _stakes(importance, layout, len(values))
     units = np.zeros((2, len(blocks)), np.float32)
-    units[0] = _store(blocks, "d", _unit(wanted[0].reshape(-1, per_block), multipliers, stakes))
+    units[0] = _store(blocks, "d", _unit(by_block[0], multipliers, stakes))
     if layout.has_offset:
-        depths = -wanted[1].reshape(-1, per_block)
-        units[1] = -_store(blocks, "m", _unit(depths, multipliers, stakes))
-    run_units = np.repeat(units, per_block, axis=1)
+        depth = middle * units[0] if pinned else _unit(-by_block[1], multipliers, stakes)
+        units[1] = -_store(blocks, "m", depth)
+    run_units = np.repeat(units, by_block.shape[2], axis=1)
     counts = ggml_search.round_multipliers(lanes, codes, wanted, run_units, multipliers.counts)
-    as_bytes = counts.astype(np.int8).view(np.uint8).reshape(2, -1, per_block)
+    if pinned:
+        counts[1] = counts[0]
+    as_bytes = counts.astype(np.int8).view(np.uint8).reshape(by_block.shape)
     put_bytes(blocks, "runs", multipliers.pack(*as_bytes))
     scales, offsets = counts * run_units
     return scales, offsets
 
 
+def _stakes(importance: Array, layout: Layout, height: int) -> Array:
+    """[block, run]: each run's importance, as a share of the greatest in its block."""
+    by_run = importance.reshape(-1, layout.length // layout.run, layout.run).mean(axis=2) + 1e-30
+    return np.tile(by_run / by_run.max(axis=1, keepdims=True), (height, 1))
+
+
 def _unit(wanted: Array, multipliers: Multipliers, stakes: Array | None) -> Array:
-    """Each block's unit for `wanted` [block, run]. `stakes` draw it to fit the runs that matter."""
+    """Each block's unit for `wanted` [block, run]: the finest, or what fits `stakes` best."""
     least, greatest = multipliers.counts[0], multipliers.counts[-1]
     lowest, highest = runs.extremes(wanted.ravel(), wanted.shape[1])
-    unit = np.where(highest > -lowest, highest, lowest) / least if least else highest / greatest
+    finest = np.where(highest > -lowest, highest, lowest) / least if least else highest / greatest
     if stakes is None:
-        return unit
-    counts = np.rint(wanted / unit[:, None]).clip(least, greatest)
-    norm = (stakes * counts * counts).sum(axis=1)
-    return np.where(norm > 0, (stakes * counts * wanted).sum(axis=1) / norm, unit)
+        return finest
+    best, least_loss, reach = finest.copy(), np.full(finest.size, np.inf), -least or greatest
+    for unused in _UNUSED_COUNTS:
+        counts = np.rint(wanted / finest[:, None] * (1 - unused / reach)).clip(least, greatest)
+        weighted = stakes * counts
+        fitted = np.einsum("br,br->b", weighted, wanted) / np.einsum("br,br->b", weighted, counts)
+        unit = widen(narrow(fitted, FLOAT16)[0])[0]
+        loss = np.einsum("br,br->b", stakes, (wanted - counts * unit[:, None]) ** 2)
+        better = loss < least_loss
+        best[better], least_loss[better] = unit[better], loss[better]
+    return best
 
 
 def _store(blocks: Array, field: str, numbers: Array) -> Array:
@@ -121,28 +164,41 @@ def _fetch(blocks: Array, field: str) -> Array:
     return widen(np.ascontiguousarray(blocks[field]))[0]
 
 
-def _codes(layout: Layout) -> ggml_search.Codes:
+def _codes(layout: Layout, pinned: bool) -> Codes:
+    if pinned:  # a K type's scales have no sign, so the code with no mirror image is left out
+        reach = np.float32(layout.levels // 2 - 1)
+        return Codes(-reach, reach, False, np.float32(0))
     least, greatest = np.float32(-layout.zero), np.float32(layout.levels - 1 - layout.zero)
     greatest_offset = np.float32(0 if layout.multipliers else np.inf)
-    return ggml_search.Codes(least, greatest, layout.has_offset, greatest_offset)
+    return Codes(least, greatest, layout.has_offset, greatest_offset)
 
 
 @functools.cache
-def _trials(layout: Layout, thorough: bool) -> Array:
+def _trials(codes: Codes, thorough: bool) -> Array:
     """Where to put a run's extremes: a little beyond the outermost codes, or some way inside.
 
     The more levels there are, the less it costs to leave some unused for a luckier rounding.
     Uneven importance makes luck count for more, and so is worth a thorough search.
     """
-    if layout.has_offset:
+    least, greatest = float(codes.least), float(codes.greatest)
+    levels = greatest - least + 1
+    if codes.has_offset:
         beyond, count = (0.6, 6) if thorough else (0.3, 3)
-        insets = np.linspace(-beyond, max(0.4, layout.levels / 22), count)
-        ends = [(low, layout.levels - 1 - high) for low in insets for high in insets]
+        insets = np.linspace(-beyond, max(0.4, levels / 22), count)
+        ends = [(least + low, greatest - high) for low in insets for high in insets]
     else:
         beyond, count = (1.0, 24) if thorough else (0.4, 8)
-        insets = np.linspace(-beyond, max(0.9, layout.levels / 14), count)
-        ends = [(inset - layout.zero, 0) for inset in insets]
+        ends = [(least + inset, 0) for inset in np.linspace(-beyond, max(0.9, levels / 14), count)]
     return np.array(ends, np.float32)
+
+
+@kernel
+def _count_zeros(values: Array, zeros: Array) -> None:
+    for index in range(len(values)):
+        row, count = values[index], np.int32(0)
+        for i in range(row.size):
+            count = np.int32(count + (row[i] == 0))
+        zeros[index] = count
 
 
 @kernel

@@ -151,18 +151,24 @@ def _pack_signed_sixes(scales: Array, _: Array) -> Array:
     """Eight bytes of low nibbles, then four of the top two bits. 32 stands for zero."""
     fours = _fours(scales + np.uint8(32))
     low = [fours[i] & _FOUR_BITS | (fours[i + 2] & _FOUR_BITS) << 4 for i in range(2)]
-    return _rows(*low, np.bitwise_or.reduce([(fours[i] >> 4 & _TWO_BITS) << 2 * i for i in range(4)]))
+    return _rows(
+        *low, np.bitwise_or.reduce([(fours[i] >> 4 & _TWO_BITS) << 2 * i for i in range(4)])
+    )
 
 
 def _unpack_signed_sixes(packed: Array) -> tuple[Array, Array]:
     *low, top = _fours(packed)
-    fours = [low[i % 2] >> 4 * (i // 2) & _FOUR_BITS | (top >> 2 * i & _TWO_BITS) << 4 for i in range(4)]
+    fours = [
+        low[i % 2] >> 4 * (i // 2) & _FOUR_BITS | (top >> 2 * i & _TWO_BITS) << 4 for i in range(4)
+    ]
     return _rows(*fours).view(np.int8) - np.int8(32), _NONE
 
 
 _TWO_BITS, _FOUR_BITS, _SIX_BITS = 0x03030303, 0x0F0F0F0F, 0x3F3F3F3F
 _NONE = np.zeros((1, 1), np.uint8)
-_NIBBLE_PAIRS = Multipliers(range(16), lambda d, m: d | (m << 4), lambda both: (both & 15, both >> 4))
+_NIBBLE_PAIRS = Multipliers(
+    range(16), lambda d, m: d | (m << 4), lambda both: (both & 15, both >> 4)
+)
 _SIX_BIT_PAIRS = Multipliers(range(64), _pack_six_bit_pairs, _unpack_six_bit_pairs)
 _SIGNED_SIXES = Multipliers(range(-32, 32), _pack_signed_sixes, _unpack_signed_sixes)
 _BYTES = Multipliers(range(-128, 128), lambda d, _: d, lambda packed: (packed.view(np.int8), _NONE))
@@ -175,7 +181,9 @@ Q4_1 = Layout("d m low:16", (_NIBBLES,))
 Q5_0 = Layout("d high:4 low:16", (_NIBBLES, _FIFTH_BITS))
 Q5_1 = Layout("d m high:4 low:16", (_NIBBLES, _FIFTH_BITS))
 Q2_K = Layout("runs:16 low:64 d m", (_K_PAIRS,), 256, 16, _NIBBLE_PAIRS)
-Q3_K = Layout("high:32 low:64 runs:12 d", (_K_PAIRS, Plane("high", 1, 32, 2)), 256, 16, _SIGNED_SIXES)
+Q3_K = Layout(
+    "high:32 low:64 runs:12 d", (_K_PAIRS, Plane("high", 1, 32, 2)), 256, 16, _SIGNED_SIXES
+)
 Q4_K = Layout("d m runs:12 low:128", (_K_NIBBLES,), 256, 32, _SIX_BIT_PAIRS)
 Q5_K = Layout(
     "d m runs:12 high:32 low:128", (_K_NIBBLES, Plane("high", 1, 32, 4)), 256, 32, _SIX_BIT_PAIRS

@@ -21,7 +21,6 @@ _UNROLLED = 8
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _TINY = np.float32(1e-30)
 _LEAST_SHARE = np.float32(1e-4)
-_POLISHES = 1
 
 
 class Lanes(NamedTuple):
@@ -63,7 +62,9 @@ def fit(lanes: Lanes, codes: Codes, trials: Array) -> tuple[Array, Array]:
     return best[:, 0].ravel()[: lanes.runs], best[:, 1].ravel()[: lanes.runs]
 
 
-def round_multipliers(lanes: Lanes, codes: Codes, wanted: Array, units: Array, counts: range) -> Array:
+def round_multipliers(
+    lanes: Lanes, codes: Codes, wanted: Array, units: Array, counts: range
+) -> Array:
     """Round each run's scale and offset to a count of its units, in the directions that hurt least.
 
     `wanted`, `units` and the result are [2, run]: a row for scales, then one for offsets.
@@ -73,7 +74,7 @@ def round_multipliers(lanes: Lanes, codes: Codes, wanted: Array, units: Array, c
     by_run[0], by_run[1] = wanted, units
     bounds = np.float32(counts[0]), np.float32(counts[-1])
     _round_multipliers(lanes.values, lanes.weights, codes, bounds, *padded)
-    return by_run[2]
+    return np.asarray(by_run[2])
 
 
 def _across_lanes(runs: Array) -> Array:
@@ -167,13 +168,13 @@ def _fit(values: Array, weights: Array, codes: Codes, trials: Array, found: Arra
             best_offset[lane] = low[lane] if codes.has_offset else _ZERO
             best_error[lane] = np.inf
 
-        for trial in range(len(trials) + _POLISHES):
+        for trial in range(len(trials) + 1):
             if trial < len(trials):
                 first, last = trials[trial, 0], trials[trial, 1]
                 for lane in range(_LANES):
                     slope[lane] = (last - first) * _inverse(high[lane] - low[lane])
                     intercept[lane] = last - slope[lane] * high[lane]
-            else:
+            else:  # last, the codes that are nearest under the best fit so far
                 for lane in range(_LANES):
                     slope[lane] = _inverse(best_scale[lane])
                     intercept[lane] = -best_offset[lane] * slope[lane]
@@ -234,7 +235,11 @@ def _round_multipliers(
             best_error[lane] = np.inf
         for ups in range(4 if codes.has_offset else 2):  # a bit for each term: down or up
             for term in range(2):
-                want, unit, up = wanted[term, batch], units[term, batch], np.float32(ups >> term & 1)
+                want, unit, up = (
+                    wanted[term, batch],
+                    units[term, batch],
+                    np.float32(ups >> term & 1),
+                )
                 for lane in range(_LANES):
                     count = clamped(np.floor(want[lane] * _inverse(unit[lane])) + up, *bounds)
                     counts[term, lane], terms[term, lane] = count, count * unit[lane]
@@ -252,6 +257,8 @@ def _round_multipliers(
             for term in range(2):
                 best = chosen[term, batch]
                 for lane in range(_LANES):
-                    best[lane] = _pick(errors[lane] < best_error[lane], counts[term, lane], best[lane])
+                    best[lane] = _pick(
+                        errors[lane] < best_error[lane], counts[term, lane], best[lane]
+                    )
             for lane in range(_LANES):
                 best_error[lane] = clamped(errors[lane], _ZERO, best_error[lane])

@@ -35,6 +35,11 @@ def is_conv1d(name: str, config: Json) -> bool:
 
 def split(name: str, tensor: Tensor, encoding: Encoding, scheme: Nf4) -> dict[str, Tensor]:
     """The tensors that stand for one weight."""
+    if ".experts." in name:
+        raise InputError(
+            f"transformers fuses experts such as {name}, and cannot load them as nf4. Use int4, or "
+            "leave them as they are with --tensor-type experts=keep."
+        )
     parts = encoding.parts
     stored = {
         suffix: flat.reshaped(parts[key], (parts[key].size,))

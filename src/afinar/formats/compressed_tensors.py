@@ -22,6 +22,11 @@ _SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 
 def split(name: str, tensor: Tensor, encoding: Encoding, grid: Grid) -> dict[str, Tensor]:
     """The tensors that stand for one matrix, whose rows must be a whole number of groups."""
+    if encoding.transposed:
+        raise InputError(
+            f"compressed-tensors cannot load Conv1D layers such as {name}. Use nf4 for a folder, "
+            "or q8_0 for a .gguf file."
+        )
     height, width = tensor.shape
     codes, scales = encoding.parts[integer.CODES], encoding.parts[integer.SCALES]
     grid_shape = (1,) if grid.granularity == "tensor" else (height, scales.size // height)
@@ -171,9 +176,8 @@ def _decoded(
 
     kind = f"int{bits or 8}" if codes.dtype.kind == "i" else "fp8"
     sharing = f"g{wide}" if tall == 1 else f"b{tall}x{wide}"
-    sharing = {(1, 1): "tensor", (shape[0], 1): "channel"}.get(
-        (scales.height, scales.width), sharing
-    )
+    if scales.width == 1 and (tall, wide) not in map(tuple, rectangles):
+        sharing = "tensor" if scales.size == 1 else "channel"
     encoding = Encoding(f"{kind}-{sharing}{'-asym' if zeros else ''}", own)
     return Tensor(shape, dtype or scales.dtype, read, codes.label, encoding)
 

@@ -90,31 +90,27 @@ def _is_stray(name: str, tensor: Tensor, is_quantized: bool) -> bool:
 def ungroup(model: Checkpoint) -> Checkpoint:
     """The plain tensors and the config that transformers needs to load a quantized model."""
     model = model.listing(alias for alias in model.aliases if model[alias].encoding)
+    # A tied head has no tensor to tell of it.
+    plain = {HEAD, *(name for name, t in model.items() if len(t.shape) == 2 and not t.encoding)}
+    skipped = sorted(
+        (_module(name) for name in plain if name.endswith(".weight")), key=natural_order
+    )
     tensors: dict[str, Tensor] = {}
     grids: dict[str, Grid] = {}
-    skipped = {HEAD.removesuffix(".weight")}  # a tied head has no tensor to tell of it
+    block: Json = {}
     for name, tensor in model.items():
-        module = name.removesuffix(".weight")
-        encoding = tensor.encoding
-        match encoding and schemes.named(encoding.scheme):
-            case Nf4() as scheme if encoding:
-                tensors |= bitsandbytes.split(name, tensor, encoding, scheme)
-                last_nf4 = scheme, tensor.dtype
-            case Grid() as grid if encoding and not encoding.transposed:
-                tensors |= compressed_tensors.split(name, tensor, encoding, grid)
-                grids[module] = grid
-            case Grid():
-                raise InputError(
-                    f"compressed-tensors cannot load the Conv1D layers of {model.name}, such as "
-                    f"{module}. Use nf4 for a folder, or q8_0 for a .gguf file."
-                )
-            case _:
-                tensors[name] = tensor
-                if len(tensor.shape) == 2 and module != name:
-                    skipped.add(module)
-    ignored = sorted(skipped, key=natural_order)
-    if grids:
-        block = compressed_tensors.configuration(grids, ignored)
-    else:
-        block = bitsandbytes.configuration(*last_nf4, ignored)
+        codec = schemes.named(tensor.stored_as)
+        if tensor.encoding and isinstance(codec, Nf4):
+            tensors |= bitsandbytes.split(name, tensor, tensor.encoding, codec)
+            block = block or bitsandbytes.configuration(codec, tensor.dtype, skipped)
+        elif tensor.encoding and isinstance(codec, Grid):
+            tensors |= compressed_tensors.split(name, tensor, tensor.encoding, codec)
+            grids[_module(name)] = codec
+        else:
+            tensors[name] = tensor
+    block = block or compressed_tensors.configuration(grids, skipped)
     return replace(model, tensors=tensors, files=model.files.updating(CONFIG, {_BLOCK: block}))
+
+
+def _module(name: str) -> str:
+    return name.removesuffix(".weight")

@@ -151,7 +151,7 @@ def _fitted(name: str, model: Checkpoint, choice: Choice) -> Choice:
     width = model[name].shape[0 if choice.transposed else -1]
     used = wanted = choice.scheme
     while isinstance(used, BlockType) and width % used.length:
-        used = _GGML_TYPES[presets.FALLBACKS.get(used.name, "f16")]
+        used = ggml.FALLBACKS.get(used.name, FLOAT16)
     # In a folder for transformers, no group may reach into the next row.
     if isinstance(used, Grid) and model.config and used.group_size and width % used.group_size:
         size = math.gcd(width, used.group_size)

@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 
 from afinar.checkpoint import Json
 
-FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
-"""For rows that do not divide into blocks of 256. Those that do not divide by 32 get f16."""
-
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(\w+)\.weight")
 _LAYERS_OF_70B = 80
 
