@@ -10,12 +10,16 @@ from afinar.version import __version__
 
 if TYPE_CHECKING:
     from afinar import optim, quantization
+    from afinar.api.convert import convert
+    from afinar.api.diff import diff
     from afinar.api.evaluate import evaluate
     from afinar.api.generate import generate
+    from afinar.api.inspect import inspect
     from afinar.api.load import load
     from afinar.api.merge import merge
     from afinar.api.quantize import quantize
     from afinar.api.save import save
+    from afinar.api.sweep import sweep
     from afinar.api.train import train
     from afinar.checkpoint import Checkpoint
     from afinar.checkpoint.scheduler import use_threads

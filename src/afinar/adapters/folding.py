@@ -18,6 +18,7 @@ from afinar.errors import InputError, refuse_any
 
 KEY_PREFIX = "base_model.model."
 
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _ROLES = {
     "lora_A.weight": "a",
     "lora_B.weight": "b",
@@ -38,6 +39,8 @@ _Parts = dict[str, Tensor]
 
 def fold(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     config = read_config(adapter)
+    if base.config.get("model_type") in _CONV1D_MODELS:  # whatever the last module left in the flag
+        config = replace(config, fan_in_fan_out=True)
     changes = _changes(adapter)
     untied = untie(base)
     renamed = match_prefix(changes, untied)
@@ -102,12 +105,10 @@ def _update(weight: Tensor, parts: _Parts, config: LoraConfig, module: str) -> U
         raise InputError("one of its two LoRA factors is missing")
     if not (len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1] == rank):
         raise InputError(f"{list(b.shape)} and {list(a.shape)} are not matrices of rank {rank}")
-    update = Update(a, b, config.scale_of(module), bool(prefix), parts.get("magnitude"))
-    # The flag is one for the whole adapter, though Conv1D and Linear layers can be mixed.
-    if not prefix and (
-        update.shape != weight.shape or (config.fan_in_fan_out and a.width == b.height)
-    ):
-        update = replace(update, transposed=True)
+    # PEFT's flag is one for all modules, so it only settles what the weight's shape leaves open.
+    is_square, fits = a.width == b.height, weight.shape == (b.height, a.width)
+    transposed = bool(prefix) or not fits or (is_square and config.fan_in_fan_out)
+    update = Update(a, b, config.scale_of(module), transposed, parts.get("magnitude"))
     if update.shape != weight.shape:
         raise InputError(f"the update is {[b.height, a.width]} and the weight {list(weight.shape)}")
     if update.magnitude and update.magnitude.size != b.height:

@@ -86,9 +86,12 @@ def _share(crew: _Crew, function: Callable[[T], R], items: Sequence[T]) -> list[
                 crew.failures.append(failure)
                 crew.stop.set()
 
-    helpers = [crew.pool.submit(drain) for _ in range(min(crew.size, len(items)) - 1)]
+    # A cancelled helper stays in the pool's queue, and must not keep this call's data alive.
+    offer = [drain]
+    helpers = [crew.pool.submit(lambda: offer[0]()) for _ in range(min(crew.size, len(items)) - 1)]
     drain()
     wait([helper for helper in helpers if not helper.cancel()])
+    offer.clear()
     if crew.stop.is_set():
         raise CancelledError
     return [results.pop(index) for index in range(len(items))]

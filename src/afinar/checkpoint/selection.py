@@ -18,6 +18,7 @@ from afinar.checkpoint.tensor import Tensor
 
 _BUCKETS = 1 << 15
 _RUN = 32
+_BITS = (1 << np.arange(_RUN)).astype(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def find_cuts(tensor: Tensor, counts: Sequence[int]) -> list[Cut]:
 
     def look_inside(rows: slice) -> list[tuple[Array, Array]]:
         values = tensor.read(rows).ravel()
-        found = np.empty(values.size + 1, np.uint16)
+        found = np.empty(values.size, np.uint16)
         return [
             np.unique(found[: _collect(values, bucket, found)], return_counts=True)
             for bucket, _ in places
@@ -68,7 +69,7 @@ def find_cuts(tensor: Tensor, counts: Sequence[int]) -> list[Cut]:
 
 def _locate(histogram: Array, rank: int) -> tuple[int, int]:
     """The bin of the rank-th largest entry, and that entry's rank within the bin."""
-    filled = np.flatnonzero(histogram)[::-1]
+    filled = np.flatnonzero(histogram > 0)[::-1]
     reached = np.cumsum(histogram[filled])
     place = int(np.searchsorted(reached, rank))
     return int(filled[place]), int(rank - reached[place] + histogram[filled[place]])
@@ -117,17 +118,15 @@ def _collect(values: Array, bucket: int, found: Array) -> int:
     """Gather the lower bits of the bucket's entries, and return how many there are."""
     total, wanted = 0, np.uint32(bucket)
     for start in range(0, values.size, _RUN):
-        run = values[start : start + _RUN]
-        if run.size == _RUN:  # most runs have none, which a vector compare shows at once
-            any_here = False
-            for i in range(_RUN):
-                any_here |= np.uint32(_magnitude_bits(run[i]) >> 16) == wanted
-            if not any_here:
-                continue
-        for i in range(run.size):
-            bits = _magnitude_bits(run[i])
-            found[np.uint64(total)] = bits
-            total += int(bits >> 16 == wanted)
+        run, hits = values[start:], np.uint32(0)  # a bit for each entry, set with vector compares
+        for i in range(min(_RUN, run.size)):
+            is_hit = np.uint32(_magnitude_bits(run[i]) >> 16) == wanted
+            hits |= _BITS[i] if is_hit else np.uint32(0)
+        while hits:
+            others = np.uint32(hits & (hits - 1))
+            lowest = (bits_of(hits ^ others) >> 23) - 127  # that bit's place is its exponent
+            found[total] = _magnitude_bits(run[lowest])
+            total, hits = total + 1, others
     return total
 
 

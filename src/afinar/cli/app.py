@@ -1,7 +1,6 @@
 """Choosing the command, and turning its outcome into output and an exit status."""
 
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -33,6 +32,7 @@ def program() -> int:
     Imports make many objects and no garbage. Searching them, as they come and again at exit,
     would take a third of a second.
     """
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # the search reads every package
     gc.set_threshold(200_000)
     status = main(sys.argv[1:])
     gc.freeze()
@@ -69,8 +69,7 @@ def main(arguments: Sequence[str]) -> int:
 def _dispatch(name: str, words: list[str]) -> int:
     from afinar.cli.command import execute
 
-    summary = choose(COMMANDS, name, "command")
-    return execute(importlib.import_module(f"afinar.cli.{name}").COMMAND, name, summary, words)
+    return execute(name, choose(COMMANDS, name, "command"), words)
 
 
 def _fail(message: object, status: int) -> int:

@@ -1,5 +1,6 @@
 """What all commands share: flags made from options classes, progress, and `--json`."""
 
+import importlib
 import json
 import sys
 from collections.abc import Callable, Mapping
@@ -41,7 +42,13 @@ class Command(Generic[R]):
     status: Callable[[R], int] = lambda report: 0
 
 
-def execute(command: Command[Any], name: str, summary: str, words: list[str]) -> int:
+def command_named(name: str) -> Command[Any]:
+    command: Command[Any] = importlib.import_module(f"afinar.cli.{name}").COMMAND
+    return command
+
+
+def execute(name: str, summary: str, words: list[str]) -> int:
+    command = command_named(name)
     described = "--help" in words or "-h" in words
     arguments = flags.describe(command.options, positional=True, described=described)
     for cls, omitted in {**command.more_options, CommonOptions: ()}.items():

@@ -12,7 +12,7 @@ def render(report: EvaluateReport) -> None:
     stems = [Path(file).stem for file in files]
     titles = stems if len(set(stems)) == len(stems) else files
     print_table(
-        ["\nmodel", *(cell for title in titles for cell in (f"{title}\nexact", "\nloss"))],
+        ["model", *(cell for title in titles for cell in (f"{title}\nexact", "loss"))],
         (
             [result.model]
             + [cell for s in result.scores for cell in (f"{s.exact_match:.0%}", f"{s.loss:.3f}")]

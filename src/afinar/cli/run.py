@@ -1,8 +1,6 @@
 """`afinar run`."""
 
-import importlib
-
-from afinar.cli.command import Command
+from afinar.cli.command import Command, command_named
 from afinar.cli.text import printable
 from afinar.recipe.runner import RunOptions, RunReport, run
 
@@ -18,7 +16,13 @@ def render(report: RunReport) -> None:
     for step in report.steps:
         print(f"\n{printable(step.name)} ({step.command}): {_STATUS[step.status]}")
         if step.report is not None:
-            importlib.import_module(f"afinar.cli.{step.command}").COMMAND.render(step.report)
+            command_named(step.command).render(step.report)
 
 
-COMMAND = Command(RunOptions, run, render)
+def status(report: RunReport) -> int:
+    """That of the last step: a failed check ends a run."""
+    last = report.steps[-1]
+    return command_named(last.command).status(last.report) if last.report else 0
+
+
+COMMAND = Command(RunOptions, run, render, status=status)

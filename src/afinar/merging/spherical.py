@@ -128,11 +128,11 @@ def _by_tensor(operands: Operands, solve: _Solver) -> Reader:
     """One set of weights for the whole tensor."""
 
     def measure(rows: slice) -> Array:
-        return _grams([tile.reshape(1, -1) for tile in _vectors(operands, rows)[1]])[0]
+        return _grams([tile.reshape(1, -1) for tile in _vectors(operands, rows)[1]])
 
     @once
     def weights() -> Array:
-        found = solve(np.sum(operands.models[0].map_tiles(measure), axis=0))
+        found = solve(np.sum(operands.models[0].map_tiles(measure), axis=0)[0])
         return np.asarray([*found, 1 - found.sum()] if operands.base else found)
 
     return weighted_sum([t for t in (*operands.models, operands.base) if t], weights)

@@ -4,27 +4,40 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from afinar.analysis.description import InspectReport
+from afinar.analysis.differences import DiffReport
+from afinar.api.convert import ConvertOptions, ConvertReport, convert
+from afinar.api.diff import DiffOptions, diff
 from afinar.api.evaluate import EvaluateOptions, EvaluateReport, evaluate
 from afinar.api.generate import GenerateOptions, GenerateReport, generate
+from afinar.api.inspect import InspectOptions, inspect
 from afinar.api.merge import MergeOptions, merge
 from afinar.api.quantize import QuantizeOptions, quantize
+from afinar.api.sweep import SweepOptions, SweepReport, sweep
 from afinar.api.train import TrainOptions, TrainReport, train
-from afinar.formats.saving import SaveReport
+from afinar.formats.saving import QuantizeReport, SaveReport
 
 
 @dataclass(frozen=True)
 class Kind:
     options: type
     function: Callable[..., Any]
-    report: type
+    report: Any
+    """Its type, for reading it back from the ledger."""
     lazy: bool = False
     """The function returns a checkpoint, which is written only if the step has an `output`."""
+    by_path: bool = False
+    """The function opens stored models itself, since it may want a part of one, or its format."""
 
 
 KINDS = {
     "train": Kind(TrainOptions, train, TrainReport),
-    "merge": Kind(MergeOptions, merge, SaveReport, lazy=True),
-    "quantize": Kind(QuantizeOptions, quantize, SaveReport, lazy=True),
+    "merge": Kind(MergeOptions, merge, QuantizeReport | SaveReport, lazy=True),
+    "quantize": Kind(QuantizeOptions, quantize, QuantizeReport | SaveReport, lazy=True),
+    "convert": Kind(ConvertOptions, convert, ConvertReport, by_path=True),
+    "sweep": Kind(SweepOptions, sweep, SweepReport),
+    "inspect": Kind(InspectOptions, inspect, InspectReport, by_path=True),
+    "diff": Kind(DiffOptions, diff, DiffReport, by_path=True),
     "eval": Kind(EvaluateOptions, evaluate, EvaluateReport),
     "generate": Kind(GenerateOptions, generate, GenerateReport),
 }

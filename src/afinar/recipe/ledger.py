@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,25 @@ from afinar.version import __version__
 _FORMAT_VERSION = 1
 
 
-def fingerprint(step: Step, models: Iterable[Checkpoint], files: Iterable[Path]) -> str:
+@dataclass(frozen=True)
+class Inputs:
+    """What a step reads."""
+
+    models: list[Checkpoint] = field(default_factory=list)
+    stored_models: list[Path] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+
+
+def fingerprint(step: Step, inputs: Inputs) -> str:
     """Changes with a step's options, its models and its data.
 
     Data counts by content. Weights are too large for that, and count by size and time of change.
     """
     facts = [
         [__version__, step.command, step.values, step.saving],
-        [[model.provenance, _stamps(model.sources)] for model in models],
-        [_digest(file) for file in files],
+        [[model.provenance, _stamps(model.sources)] for model in inputs.models],
+        [_stamps([path, *path.glob("*")]) for path in inputs.stored_models],
+        [_digest(file) for file in inputs.files],
     ]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
@@ -66,7 +77,8 @@ class Ledger:
 
 
 def _output_stamps(step: Step) -> list[list[str | int]]:
-    return _stamps([step.output, *step.output.rglob("*")]) if step.output else []
+    made = filter(None, (step.output, step.page))
+    return _stamps(file for path in made for file in (path, *path.glob("*")))
 
 
 def _stamps(paths: Iterable[Path]) -> list[list[str | int]]:

@@ -27,6 +27,8 @@ class Step:
     saving: Json
     """For a lazy step, how its model is to be written."""
     output: Path | None
+    page: Path | None
+    """Where its `html` goes."""
     needs: frozenset[str] = frozenset()
     """The earlier steps that it names."""
 
@@ -39,8 +41,9 @@ class Step:
         return self.kind.lazy or self.output is not None
 
     def options(self, resolver: Resolver) -> Any:
-        own = {"output": self.output} if self.output and not self.kind.lazy else {}
-        return validate(self.kind.options, self.values | own, resolver)
+        paths = {"output": None if self.kind.lazy else self.output, "html": self.page}
+        given = self.values | {key: path for key, path in paths.items() if path}
+        return validate(self.kind.options, given, resolver)
 
 
 def read_recipe(path: Path, outputs: Path) -> list[Step]:
@@ -89,7 +92,8 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
     output = values.pop("output", name) if "output" in own else saving.pop("output", None)
     if output is None and saving:
         raise OptionError(dict.fromkeys(saving, "has no effect without an output."))
-    return Step(name, command, values, saving, None if output is None else outputs / str(output))
+    paths = (None if path is None else outputs / str(path) for path in (output, values.get("html")))
+    return Step(name, command, values, saving, next(paths), next(paths))
 
 
 def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -> Step:

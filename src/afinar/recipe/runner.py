@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from afinar import progress
 from afinar.adapters.folding import fold
-from afinar.api.load import load, open_source, split_reference
+from afinar.api.load import load, locate, open_source, split_reference
 from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
 from afinar.checkpoint import Checkpoint
 from afinar.errors import AfinarError, InputError
 from afinar.formats import atomic
 from afinar.formats.table import FOLDER, output_format
-from afinar.recipe.ledger import Ledger, fingerprint
+from afinar.recipe.ledger import Inputs, Ledger, fingerprint
 from afinar.recipe.parsing import Step, read_recipe
 from afinar.yaml_file import is_yaml
 
@@ -78,6 +78,8 @@ def run(options: RunOptions) -> RunReport:
         except AfinarError as error:
             kind = InputError if isinstance(error, InputError) else AfinarError
             raise kind(f"step {step.name}: {error}") from None
+        if getattr(results[-1].report, "check_failed", False):
+            break
     warnings = (warning for result in results for warning in getattr(result.report, "warnings", ()))
     return RunReport(results, list(dict.fromkeys(warnings)))
 
@@ -85,7 +87,7 @@ def run(options: RunOptions) -> RunReport:
 def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
     if not step.needs <= state.models.keys():  # in a dry run, an adapter that is not yet trained
         return ("lazy" if step.kind.lazy and not step.output else "planned"), None
-    values, models, files = _resolve(step, state)
+    values, inputs = _resolve(step, state)
     writing: dict[str, Any] = {
         "dry_run": state.options.dry_run,
         "force": state.may_replace(step),
@@ -95,9 +97,9 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
         state.models[step.name] = made = step.kind.function(**values)
         if not step.output:
             return "lazy", None
-        models.append(made)
+        inputs.models.append(made)
 
-    key = fingerprint(step, models, files)
+    key = fingerprint(step, inputs)
     status: Status = "unchanged"
     if (report := state.ledger.report(step, key)) is None:
         if state.options.dry_run and not step.output:
@@ -113,35 +115,38 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
         state.ledger.record(step, key, report)
         status = "done"
 
-    if step.output:  # later steps see what is on the disk
-        written = str(step.output)
-        trained = step.command == "train"
-        state.models[step.name] = (
-            fold(models[0], open_source(written)) if trained else load(written)
-        )
+    if step.output and any(step.name in later.needs for later in state.steps.values()):
+        written = str(step.output)  # later steps see what is on the disk
+        is_adapter = step.command == "train"
+        made = fold(inputs.models[0], open_source(written)) if is_adapter else load(written)
+        state.models[step.name] = made
     return status, report
 
 
-def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], list[Checkpoint], list[Path]]:
-    """The step's options with its models opened, and the models and files among them."""
-    root, models, files = state.options.recipe.parent, [], []
+def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
+    """The step's options, with the names in them replaced by what they stand for."""
+    root, inputs = state.options.recipe.parent, Inputs()
 
     def source(part: str) -> str:
         path = state.steps[part].output if part in step.needs else root / Path(part).expanduser()
         return str(path) if path and path.exists() else part
 
-    def model(reference: str) -> Checkpoint | Path:
+    def model(reference: str) -> Checkpoint | Path | str:
         if is_yaml(reference):  # a mergekit configuration
             return file(Path(reference))
-        first, *adapters = split_reference(reference, root)
+        first, *adapters = parts = split_reference(reference, root)
+        is_stored = first not in step.needs or Path(source(first)) == state.steps[first].output
+        if step.kind.by_path and is_stored:
+            inputs.stored_models.extend(locate(source(part))[0] for part in parts)
+            return "+".join(map(source, parts))
         opened = state.models[first] if first in step.needs else load(source(first))
         for adapter in adapters:
             opened = fold(opened, open_source(source(adapter)))
-        models.append(replace(opened, name=reference))
-        return models[-1]
+        inputs.models.append(replace(opened, name=reference))
+        return inputs.models[-1]
 
     def file(path: Path) -> Path:
-        files.append(root / path)
-        return files[-1]
+        inputs.files.append(root / path)
+        return inputs.files[-1]
 
-    return dict(vars(step.options(Resolver(model, file)))), models, files
+    return dict(vars(step.options(Resolver(model, file)))), inputs

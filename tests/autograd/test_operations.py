@@ -1,0 +1,87 @@
+"""Each operation against the plain composition, and against finite differences, in float64."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from afinar.autograd import attention, loss
+from afinar.autograd.frozen import Dense
+from afinar.autograd.lora import lora_linear
+from afinar.autograd.pointwise import rms_norm, rotate, swiglu
+
+torch.manual_seed(0)
+WEIGHT, GAIN = torch.randn(7, 5).double(), torch.randn(5).double()
+ANGLES = torch.randn(4, 1, 3).double()
+TARGETS = torch.tensor([6, 0, 3, 3, 1])
+BOUNDS = [2, 3, 8, 11]
+
+
+def plain_lora(x, a1, b1, a2, b2):
+    return x @ (WEIGHT + 1.5 * torch.cat([b1 @ a1, b2 @ a2])).T
+
+
+def plain_rotation(x):
+    turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(ANGLES), ANGLES)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def plain_attention(q, k, v):
+    sees = torch.zeros(len(q), len(q), dtype=torch.bool)
+    sees[:, : BOUNDS[0]] = True
+    for start, stop in itertools.pairwise(BOUNDS):
+        sees[start:stop, start:stop] = True
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, sees.tril(), scale=0.7, enable_gqa=True)
+    return out.transpose(0, 1)
+
+
+OPERATIONS = {
+    "lora": (
+        lambda x, a1, b1, a2, b2: lora_linear(x, Dense(WEIGHT), [(a1, b1), (a2, b2)], 1.5),
+        plain_lora,
+        [(4, 5), (2, 5), (3, 2), (1, 5), (4, 1)],
+    ),
+    "frozen linear": (
+        lambda x: lora_linear(x, Dense(WEIGHT), [], 1),
+        lambda x: x @ WEIGHT.T,
+        [(4, 5)],
+    ),
+    "loss": (
+        lambda x: 3 * loss.linear_cross_entropy(x, Dense(WEIGHT), TARGETS).total,
+        lambda x: 3 * F.cross_entropy(x @ WEIGHT.T, TARGETS, reduction="sum"),
+        [(5, 5)],
+    ),
+    "norm": (lambda x: rms_norm(x, GAIN, 0.1), lambda x: F.rms_norm(x, [5], GAIN, 0.1), [(4, 5)]),
+    "swiglu": (swiglu, lambda x: F.silu(x[:, :3]) * x[:, 3:], [(4, 6)]),
+    "rotation": (lambda x: rotate(x, ANGLES.cos(), ANGLES.sin()), plain_rotation, [(4, 2, 6)]),
+    "attention": (
+        lambda q, k, v: attention.packed_attention(q, k, v, BOUNDS, 0.7),
+        plain_attention,
+        [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _several_blocks_and_chunks(monkeypatch):
+    monkeypatch.setattr(attention, "_QUERIES", 3)
+    monkeypatch.setattr(attention, "_future", attention._future.__wrapped__)
+    monkeypatch.setattr(loss, "_CHUNK_LOGITS", 14)
+
+
+@pytest.mark.parametrize(("ours", "plain", "shapes"), OPERATIONS.values(), ids=OPERATIONS)
+def test_values_and_gradients(ours, plain, shapes):
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    torch.testing.assert_close(ours(*inputs), plain(*inputs))
+    assert torch.autograd.gradcheck(ours, inputs)
+
+
+def test_the_loss_gives_each_tokens_loss_and_whether_it_was_likeliest():
+    x = torch.randn(5, 5).double()
+    logits = x @ WEIGHT.T
+    targets = torch.cat([logits.argmax(1)[:2], logits.argmin(1)[2:]])
+    scores = loss.linear_cross_entropy(x, Dense(WEIGHT), targets)
+    torch.testing.assert_close(scores.losses, F.cross_entropy(logits, targets, reduction="none"))
+    assert scores.hits.tolist() == [True, True, False, False, False]

@@ -1,0 +1,86 @@
+import io
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from afinar import progress
+from afinar.cli import display
+from afinar.cli.app import COMMANDS
+
+
+def test_help_for_every_command_imports_neither_torch_nor_numba():
+    code = f"""
+import contextlib, sys
+from afinar.cli import main
+for words in [["--help"], *([command, "--help"] for command in {list(COMMANDS)})]:
+    with contextlib.suppress(SystemExit):
+        main(words)
+assert not {{"torch", "numba", "transformers"}} & set(sys.modules)
+"""
+    text = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert all(f"usage: afinar {command} " in text for command in COMMANDS)
+    assert "The peak learning rate." in text
+
+
+def test_python_dash_m_prints_the_version():
+    printed = subprocess.check_output([sys.executable, "-m", "afinar", "--version"], text=True)
+    assert printed == f"afinar {version('afinar')}\n"
+
+
+def test_json_is_one_document_with_a_schema(fine_tunes, tmp_path, cli):
+    output = tmp_path / "out.safetensors"
+    words = ("merge", "--weights", "-1,2", *fine_tunes[:2], "--method", "linear", "-o", output)
+    planned = cli(*words, "--dry-run", "--json").json
+    assert not output.exists()
+    assert cli(*words, "--json").json["schema"] == 1
+    assert planned["size_bytes"] == output.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["merg"], "Did you mean 'merge'?"),
+        (["merge", "a", "b", "-o", "c", "--densty", "1"], "Did you mean '--density'?"),
+        (["merge", "a", "b", "--method", "linear"], "required: -o/--output"),
+        (["merge", "./a", "./b", "-o", "c", "--method", "linear"], "./a does not exist"),
+        (["merge", "a", "b", "-o", "c", "--threads", "x"], "--threads: should be a valid integer"),
+        (["generate", "./\x1b[2J", "hello"], "./\\x1b[2J does not exist"),
+    ],
+)
+def test_bad_usage_is_a_short_message_and_status_2(cli, words, message):
+    done = cli(*words)
+    assert (done.status, done.out) == (2, "")
+    assert message in done.err
+    assert len(done.err.splitlines()) <= 3
+
+
+def test_an_interrupt_gives_status_130_and_leaves_nothing(fine_tunes, tmp_path, cli, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(progress.Task, "advance", interrupt)
+    done = cli("merge", *fine_tunes, "--method", "linear", "-o", tmp_path / "out")
+    assert done.status == 130
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_the_amount_and_the_time_left(monkeypatch, terminal):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    with (
+        display.display() as listener,
+        progress.listening(listener),
+        progress.task("Writing", 4_000_000, "bytes") as task,
+    ):
+        task.advance(1_000_000)
+        with progress.task("Another", 1, "rows"):  # a new bar redraws them all
+            pass
+    assert "1.0 MB of 4.0 MB" in stream.getvalue()
+    assert "left" in stream.getvalue()
+    assert ("\x1b[" in stream.getvalue()) == terminal

@@ -1,0 +1,123 @@
+"""mergekit configurations, on values worked by hand."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import save_file
+
+import afinar
+from tests.support import rows, tiny
+
+NAMES = [
+    "embed.weight",
+    *(f"blocks.{i}.{part}.weight" for part in ("attn", "mlp") for i in range(3)),
+]
+PAIR = "models: [{model: zeros.safetensors}, {model: ones.safetensors}]\n"
+TIES = "merge_method: ties\nbase_model: zeros.safetensors\nmodels: [{model: ones.safetensors}]\n"
+SLICE = (
+    "merge_method: passthrough\nslices: [{sources: [{model: ones.safetensors, layer_range: %s}]}]"
+)
+
+
+@pytest.fixture
+def merge(tmp_path):
+    """Merges a configuration that lies beside two models of an architecture nobody knows."""
+    for name, value in (("zeros", 0), ("ones", 1)):
+        tensors = {key: np.full(2, value, np.float32) for key in NAMES}
+        save_file(tensors, tmp_path / f"{name}.safetensors")
+
+    def run(text, **options):
+        (tmp_path / "merge.yaml").write_text(text)
+        return afinar.merge(tmp_path / "merge.yaml", **options)
+
+    return run
+
+
+def test_filters_gradients_and_precedence(merge):
+    merged = merge("""
+merge_method: linear
+models:
+  - model: {model: {path: zeros.safetensors}}
+  - model: ones.safetensors
+    parameters: {weight: [{filter: mlp, value: [1, 2, 4, 8]}, {filter: 0.attn, value: 1e-1}]}
+parameters: {weight: [5, 7], normalize: false}
+dtype: float16
+out_dtype: float32
+""")
+    found = [merged[name].numpy()[0] for name in NAMES]
+    np.testing.assert_allclose(found, [5, 0.1, 6, 7, 1, 3, 8], rtol=1e-6)
+
+
+def test_stacked_layers_are_renumbered_with_their_lists_and_load(merge, tmp_path):
+    kinds = ["sliding_attention", "full_attention", "full_attention"]
+    settings = {"num_hidden_layers": 3, "layer_types": kinds, "head_dim": 8, "sliding_window": 4}
+    model = tiny.model("gemma2", **settings)
+    tiny.save(model, tmp_path / "model")
+    pieces = [f"{{sources: [{{model: model, layer_range: {r}}}]}}" for r in ([0, 2], [0, 3])]
+    afinar.save(
+        merge(f"merge_method: passthrough\nslices: [{', '.join(pieces)}]"), tmp_path / "out"
+    )
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    order = [0, 1, 0, 1, 2]
+    assert loaded.config.layer_types == [kinds[i] for i in order]
+    for layer, source in zip(loaded.model.layers, order, strict=True):
+        torch.testing.assert_close(layer.state_dict(), model.model.layers[source].state_dict())
+    assert tiny.logits(loaded).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("auto", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n"),
+        ("chatml", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n"),
+        ("alpaca", "### Instruction:\nQ\n\n### Response:\nA<|im_end|>\n\n"),
+        ("exaone", "[|system|][|endofturn|]\n[|user|]Q\n[|assistant|]A[|endofturn|]\n"),
+        ("mistral", "<|im_start|> [INST] Q [/INST] A<|im_end|>"),
+        (
+            "llama3",
+            "<|im_start|><|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|>"
+            "<|start_header_id|>assistant<|end_header_id|>\n\nA<|eot_id|>",
+        ),
+        ("'{{ messages | length }} turns'", "2 turns"),
+    ],
+)
+def test_chat_templates(merge, base, tmp_path, setting, expected):
+    text = f"merge_method: passthrough\nmodels: [{{model: {base}}}]\nchat_template: {setting}"
+    afinar.save(merge(text), tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer.apply_chat_template(rows.chat("Q", "A"), tokenize=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TIES + "parameters: {weight: 1, densty: 0.5}", "line 4: .*Did you mean 'density'"),
+        (TIES + "paramters: {weight: 1}", "line 4: .*Did you mean 'parameters'"),
+        (TIES + "modules: {}", "does not implement `modules`"),
+        (TIES, "ones.safetensors needs a value for weight"),
+        (TIES + "parameters: {weight: 1, density: [0.5, 2]}", "between 0 and 1, and is 2"),
+        (TIES + "parameters: {weight: high}", "should be a number"),
+        (TIES + "parameters: {weight: [{filtr: mlp, value: 1}]}", "may have a `filter`"),
+        (TIES + "parameters: {weight: [{filter: atn, value: 1}]}", "line 4: .*Did you mean 'attn'"),
+        (TIES + "parameters: {weight: 1}\ndtype: int8", "Unknown dtype"),
+        (TIES + "parameters: {weight: 1}\nchat_template: chatlm", "Did you mean 'chatml'"),
+        (TIES + "tokenizer: {}\ntokenizer_source: base", "excludes"),
+        (TIES + "slices: [{sources: [{model: a, layer_range: [0, 1]}]}]", "exactly one of"),
+        (PAIR + "merge_method: ties", "needs a base"),
+        (PAIR + "merge_method: linear\nparameters: {weight: [0, 1]}", "sum to 0.*blocks.0"),
+        (PAIR, "`merge_method` is missing"),
+        (SLICE % [1, 9], "beyond the 3 layers"),
+        (SLICE % [2, 2], "is empty"),
+        ("merge_method: [", "not valid YAML"),
+    ],
+)
+def test_mistakes_are_named_with_their_line(merge, text, message):
+    with pytest.raises(afinar.InputError, match=message):
+        merge(text)
+
+
+def test_options_that_the_file_decides_are_refused(merge):
+    with pytest.raises(afinar.InputError, match="density: cannot be combined"):
+        merge(TIES, density=0.5)
