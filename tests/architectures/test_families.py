@@ -19,7 +19,7 @@ def changed(folder, tensors=(), **config):
     """A folder's model with some tensors replaced (None removes one) and config keys set."""
     model = afinar.load(folder)
     kept = {name: t for name, t in {**model, **dict(tensors)}.items() if t is not None}
-    return replace(model, tensors=kept, files=model.files.updating("config.json", config))
+    return replace(model, tensors=kept, files=model.files.updating("config.json", config), ties={})
 
 
 def test_every_family_has_an_example():
@@ -122,6 +122,20 @@ def test_a_window_that_llama_cpp_ignores_bounds_the_context(example, tmp_path):
 
     assert examples.fields(tmp_path / "m.gguf")["llama.context_length"] == 100
     assert "sliding window" in report.warnings[0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tie_is_one_tensor_under_whichever_name_it_is_stored(order, example, tmp_path):
+    name, alias = ("model.embed_tokens.weight", "lm_head.weight")[::order]
+    embedding = afinar.load(example("llama"))["model.embed_tokens.weight"]
+    model = changed(example("llama"), {alias: None, name: embedding}, tie_word_embeddings=False)
+    model = replace(model, ties={alias: name})
+
+    stored = examples.arrays(examples.to_gguf(model, tmp_path / "m.gguf"))
+
+    assert placements(model)[name].gguf_name == "token_embd.weight"
+    assert "output.weight" not in stored
+    np.testing.assert_array_equal(stored["token_embd.weight"], embedding.numpy())
 
 
 def test_gemma2s_head_must_be_its_embedding(example):

@@ -129,11 +129,17 @@ def test_the_file_type_of_a_cast_is_its_dtypes_and_vectors_stay_float32(small, t
 
 
 @pytest.mark.parametrize(
-    ("value", "message"), [(70000, "2 values too large.*bfloat16"), (np.nan, "2 NaN")]
+    ("value", "dtype", "message"),
+    [
+        (70000, np.float32, "2 values too large.*bfloat16"),
+        (np.nan, np.float32, "2 NaN"),
+        (np.inf, FLOAT16, "2 NaN or infinite"),
+        (-np.inf, BFLOAT16, "2 NaN or infinite"),
+    ],
 )
-def test_an_overflow_or_a_nan_stops_the_write(value, message, base, tmp_path):
+def test_an_overflow_or_a_nan_stops_the_write(value, dtype, message, base, tmp_path):
     model = afinar.load(base)
-    weight = model[UP].numpy()
+    weight = model[UP].numpy().astype(dtype)
     weight[5, :2] = value
     model = replace(model, tensors={**model, UP: Tensor.of(weight, UP)})
 

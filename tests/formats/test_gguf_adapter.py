@@ -34,12 +34,13 @@ def adapted(folder, path, **settings):
     return live, replace(adapter, files=adapter.files.replacing(config))
 
 
-def test_each_modules_scaled_product_is_pefts_change(base, tmp_path):
-    live, adapter = adapted(base, tmp_path / "adapter", **UNEVEN)
+def test_each_modules_scaled_product_is_pefts_change(base, tmp_path, cli):
+    live, _ = adapted(base, tmp_path / "adapter", **UNEVEN)
     tiny.save(live.merge_and_unload(), tmp_path / "folded")
 
-    save(adapter, tmp_path / "adapter.gguf")
+    done = cli("convert", tmp_path / "adapter", "-o", tmp_path / "adapter.gguf", "--as-adapter")
 
+    assert done.status == 0, done.err
     fields, factors = (f(tmp_path / "adapter.gguf") for f in (examples.fields, examples.arrays))
     assert (fields["general.type"], fields["adapter.type"]) == ("adapter", "lora")
     before = examples.arrays(examples.to_gguf(base, tmp_path / "before.gguf"))

@@ -221,6 +221,7 @@ FAMILIES = (
         assumed=_GEMMA_ASSUMED,
         defaults=_GEMMA_DEFAULTS | _GEMMA2_CAPS | {"max_position_embeddings": 8192},
         gguf_defaults=_GEMMA2_CAPS | {"sliding_window": 4096},
+        scalings=("linear",),
         global_every=2,
         depth_of_27b=46,
         may_untie=False,
@@ -240,6 +241,7 @@ FAMILIES = (
         defaults=_GEMMA_DEFAULTS
         | {"max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
         gguf_defaults={"rope_local_base_freq": 1e4},
+        scalings=("linear",),
         global_every=6,
         depth_of_27b=62,
     ),

@@ -42,9 +42,6 @@ class LazyStrings(Sequence[str]):
         start, end = self._bounds[chosen : chosen + 2].tolist()
         return self._read(start + 8, end - start - 8).decode(errors="replace")
 
-    def tolist(self) -> list[str]:
-        return list(self)
-
     def __repr__(self) -> str:
         return f"<{len(self):,} strings>"
 

@@ -44,13 +44,14 @@ def placements(model: Checkpoint) -> dict[str, Placement]:
     return {
         name: Placement(slot.gguf_name, slot.layout is Layout.TRANSPOSED)
         for name, slot in _fitted(model, of_config(model.config, family), family).items()
+        if name in model
     }
 
 
-def to_gguf(tensors: Mapping[str, Tensor], settings: Json, family: Family) -> dict[str, Tensor]:
+def to_gguf(model: Checkpoint, settings: Json, family: Family) -> dict[str, Tensor]:
     return {
-        slot.gguf_name: laid_out(tensors[name], slot.layout, settings)
-        for name, slot in _fitted(tensors, settings, family).items()
+        slot.gguf_name: laid_out(model[name], slot.layout, settings)
+        for name, slot in _fitted(model, settings, family).items()
     }
 
 
@@ -108,32 +109,36 @@ def _module_slots(module: Module, layer: int, settings: Json) -> list[Slot]:
     return slots
 
 
-def _fitted(tensors: Mapping[str, Tensor], settings: Json, family: Family) -> dict[str, Slot]:
+def _fitted(model: Checkpoint, settings: Json, family: Family) -> dict[str, Slot]:
     """The slot of each tensor that is written, once it is certain that llama.cpp loads them."""
     heading = f"The model does not fit GGUF's {family.name} architecture"
-    if (depth := settings["num_hidden_layers"]) > len(tensors):
-        raise InputError(f"{heading}: it has {len(tensors)} tensors, too few for {depth} layers.")
-    found = slots_of(tensors, settings, family)
+    if (depth := settings["num_hidden_layers"]) > len(model):
+        raise InputError(f"{heading}: it has {len(model)} tensors, too few for {depth} layers.")
+    found = slots_of([*model, *model.aliases], settings, family)
     names = {slot.gguf_name: name for name, slot in found.items()}
-    dropped = {*vision_tensors(tensors), *filter(_RECOMPUTED.search, tensors)}
+    dropped = {*vision_tensors(model), *filter(_RECOMPUTED.search, model)}
     present = {*names, HEAD} if settings["tie_word_embeddings"] else set(names)
     shapes = {
-        name: (tensors[name].shape[:: -1 if slot.layout is Layout.TRANSPOSED else 1], slot)
+        name: (model[name].shape[:: -1 if slot.layout is Layout.TRANSPOSED else 1], slot)
         for name, slot in found.items()
     }
     refuse_any(
-        [f"{name} has no place in it" for name in tensors if not (name in found or name in dropped)]
+        [f"{name} has no place in it" for name in model if not (name in found or name in dropped)]
         + [f"{s.name} is missing" for s in _slots(settings, family) if s.gguf_name not in present]
         + _misshapen(shapes, settings),
         heading,
     )
-    if HEAD in names and not family.may_untie:
-        embedding, head = tensors[names[EMBEDDING]], tensors[names[HEAD]]
+    embedding, head = names[EMBEDDING], names.get(HEAD)
+    if head and model.aliases.get(embedding) == head:  # stored once, under the head's name
+        return {head if name == embedding else name: s for name, s in found.items() if name != head}
+    if head and model.aliases.get(head) == embedding:
+        del found[head]
+    elif head and not family.may_untie:
         # An embedding that is already quantized can no longer be compared with its copy.
-        trusted = settings["tie_word_embeddings"] and embedding.encoding
-        if not (trusted or _equal(embedding, head)):
-            raise InputError(f"{heading}: llama.cpp ties its head, and {names[HEAD]} differs.")
-        del found[names[HEAD]]
+        trusted = settings["tie_word_embeddings"] and model[embedding].encoding
+        if not (trusted or _equal(model[embedding], model[head])):
+            raise InputError(f"{heading}: llama.cpp ties its head, and {head} differs.")
+        del found[head]
     return found
 
 

@@ -50,10 +50,8 @@ def to_metadata(files: SideFiles, size: int, name: str) -> tuple[Metadata, list[
         warnings.append(f"A GGUF file names three stop tokens at most. Left out: {unplaced}.")
     if values.get("add_bos_token") and "bos_token_id" in values:  # it is the one that is added
         ids.pop("bos_token_id", None)
-    if values.get("add_eos_token") and values.get("eos_token_id") not in (
-        None,
-        ids.get("eos_token_id"),
-    ):
+    end = ids.get("eos_token_id")
+    if values.get("add_eos_token") and values.get("eos_token_id", end) != end:
         raise InputError(
             "llama.cpp can put only the end token after a text, and this tokenizer puts another."
         )

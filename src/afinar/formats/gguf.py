@@ -12,7 +12,7 @@ from afinar.architectures import rotary, settings, tensors, tokenizer_export, to
 from afinar.architectures.families import Family, family_named, family_of
 from afinar.architectures.metadata import Metadata, scalar
 from afinar.checkpoint import Array, Checkpoint, Json, SideFiles, Tensor
-from afinar.checkpoint.dtypes import FLOAT32, widen
+from afinar.checkpoint.dtypes import FLOAT32, is_float
 from afinar.checkpoint.side_files import CONFIG, dump_json
 from afinar.errors import InputError
 from afinar.formats import gguf_adapter, gguf_container, provenance
@@ -20,7 +20,7 @@ from afinar.formats.disk import FilePlan
 
 _FILE_TYPE, _NAME = "general.file_type", "general.name"
 _FILE_TYPES = {
-    "float32": 0, "float16": 1, "bfloat16": 32,
+    "f32": 0, "float32": 0, "f16": 1, "float16": 1, "bf16": 32, "bfloat16": 32,
     "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9,
     "q2_k": 10, "q3_k": 12, "q3_k_m": 12, "q4_k_s": 14, "q4_k": 15, "q4_k_m": 15,
     "q5_k_s": 16, "q5_k": 17, "q5_k_m": 17, "q6_k": 18,
@@ -122,20 +122,37 @@ def _converted(
 
 
 def _finite(tensor: Tensor) -> Tensor:
-    """The same tensor, which stops at a NaN as one that is being quantized does."""
+    """The same tensor, which stops at a NaN as one that is being quantized does.
+
+    It runs no kernel, so a conversion that rounds nothing never waits for Numba to load.
+    """
 
     def read(rows: slice) -> Array:
         tile = tensor.read(rows)
-        return tensor.values(rows) if widen(tile)[1] else tile
+        if not (is_float(tile.dtype) and _all_finite(tile)):
+            return tensor.values(rows)
+        return tile.astype(tensor.dtype) if tile.itemsize < tensor.dtype.itemsize else tile
 
     return tensor if tensor.encoding else replace(tensor, read=read)
 
 
+def _all_finite(tile: Array) -> bool:
+    """Read as integers, the finite floats of each sign lie below that sign's infinity."""
+    signed, unsigned = f"i{tile.itemsize}", f"u{tile.itemsize}"
+    infinities = np.array([np.inf, -np.inf], tile.dtype)
+    return bool(
+        tile.view(signed).max() < infinities.view(signed)[0]
+        and tile.view(unsigned).max() < infinities.view(unsigned)[1]
+    )
+
+
 def _credits(history: Json) -> dict[str, str]:
-    while history.get("operation") and len(history["inputs"]) == 1:
-        history = history["inputs"][0]
-    name = history.get("model") or history.get("path") or history.get("operation") or "model"
+    """The model's name, and whatever else its one source declared."""
+    if inputs := history.get("inputs"):
+        first = _credits(inputs[0])
+        return first if len(inputs) == 1 else {_NAME: f"{first[_NAME]} ({history['operation']})"}
     declared = history.get("gguf", {})
+    name = history.get("model") or history.get("path") or "model"
     return {_NAME: name} | {key: declared[key] for key in _CREDITS if key in declared}
 
 
