@@ -42,7 +42,11 @@ def convert(setup: Setup) -> list[Contender]:
 def inspect_gguf(setup: Setup) -> list[Contender]:
     path = setup.work / "smollm2-360m-bf16.gguf"
     if not path.exists():
-        subprocess.run([*AFINAR, "convert", setup.hub_model(TUNED), "-o", path], check=True)
+        subprocess.run(
+            [*AFINAR, "convert", setup.hub_model(TUNED), "-o", path],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
     return [
         Contender("afinar", [[*AFINAR, "inspect", path]], warm_up=True),
         Contender("gguf-dump", [[Path(sys.executable).with_name("gguf-dump"), path]]),
