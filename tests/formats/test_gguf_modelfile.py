@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -86,10 +87,11 @@ def test_a_template_that_cannot_be_restated_is_refused(template, base):
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     """A private server, with its cloud features off. Gives a function that sends it a model."""
-    try:
-        program = tools.llama_program("ollama")
-    except tools.MissingTool as error:
-        peers.missing(error)
+    # It needs a prefix of its own: beside llama.cpp it loads that ggml, and crashes.
+    own = tools.ROOT / ".venv-peers" / "ollama" / "bin"
+    program = shutil.which("ollama", path=own) or shutil.which("ollama")
+    if program is None:
+        peers.missing(f"ollama is neither in {own} nor on the PATH")
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         host = f"127.0.0.1:{vacant.getsockname()[1]}"
     home = tmp_path_factory.mktemp("ollama")
