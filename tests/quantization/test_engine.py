@@ -1,6 +1,7 @@
 """`quantize`, from the command line to the files that other libraries read."""
 
 import json
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -90,6 +91,14 @@ def test_gpt2s_blocks_run_along_its_inputs(tmp_path):
     expected = gguf.quantize(weight.T.copy(), gguf.GGMLQuantizationType.Q8_0)
     np.testing.assert_array_equal(stored["blk.0.ffn_up.weight"].data, expected)
     assert stored["position_embd.weight"].tensor_type.name == "F32"
+
+
+def test_what_gguf_leaves_out_is_not_counted(base, tmp_path):
+    model = afinar.load(base)
+    buffer = afinar.load({"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(999)})
+    padded = replace(model, tensors={**model, **buffer})
+    report = afinar.save(afinar.quantize(padded, "q8_0"), tmp_path / "m.gguf")
+    assert (report.parameters, report.original_size_bytes) == (model.parameters, model.nbytes)
 
 
 def test_requantizing_warns_and_leaves_blocks_of_the_same_type_alone(cli, wide, tmp_path):

@@ -21,7 +21,7 @@ class Fallback:
 class Ledger:
     tensors: Mapping[str, Tensor]
     """The tensors that it speaks of."""
-    original_bytes: int
+    original_bytes: Mapping[str, int]
     tallies: Mapping[str, Tally]
     """One for each tensor that is quantized."""
     fallbacks: list[Fallback]

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint
 from afinar.codecs import ggml
 from afinar.codecs.error import Error
@@ -79,6 +80,8 @@ def save(
         output = replace(output, destinations={**output.destinations, beside: text})
     if not dry_run:
         output.write(sync=sync)
+    if ledger and kind == "gguf":  # which leaves out old buffers and a vision tower
+        model = replace(model, tensors={name: model[name] for name in placements(model)})
     report = SaveReport(
         output=str(path),
         format=kind,
@@ -91,7 +94,7 @@ def save(
         seconds=time.perf_counter() - started,
         warnings=[*model.warnings, *output.warnings],
     )
-    return _with_ledger(report, ledger) if ledger else report
+    return _with_ledger(report, ledger, model) if ledger else report
 
 
 def _holdable(model: Checkpoint, kind: str) -> Checkpoint:
@@ -137,14 +140,14 @@ def _check_holds(kind: str, scheme: str, has_config: bool) -> None:
         )
 
 
-def _with_ledger(report: SaveReport, ledger: Ledger) -> QuantizeReport:
+def _with_ledger(report: SaveReport, ledger: Ledger, written: Checkpoint) -> QuantizeReport:
     error = Error.total(tally.error for tally in ledger.tallies.values())
-    quantized_bytes = sum(tensor.nbytes for tensor in ledger.tensors.values())
+    original_bytes = sum(ledger.original_bytes[name] for name in written)
     return QuantizeReport(
         **vars(report),
-        original_size_bytes=ledger.original_bytes,
-        quantized_size_bytes=quantized_bytes,
-        compression_ratio=ledger.original_bytes / quantized_bytes,
+        original_size_bytes=original_bytes,
+        quantized_size_bytes=written.nbytes,
+        compression_ratio=original_bytes / written.nbytes,
         parameters_quantized=sum(ledger.tensors[name].size for name in ledger.tallies),
         mean_quantization_error=None if report.dry_run else error.mean,
         max_quantization_error=None if report.dry_run else error.largest,

@@ -41,9 +41,10 @@ def quantize(
         warnings=warnings,
     )
     fallbacks = [choice.fallback for choice in plan.choices.values() if choice.fallback]
+    original_bytes = {name: tensor.nbytes for name, tensor in model.items()}
     return Quantized(
         **{field.name: getattr(derived, field.name) for field in fields(derived)},
-        ledger=Ledger(tensors, model.nbytes, tallies, fallbacks),
+        ledger=Ledger(tensors, original_bytes, tallies, fallbacks),
     )
 
 
