@@ -7,7 +7,10 @@ import argparse
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
+
+import numpy as np
 
 import afinar
 from afinar.quantization.presets import PRESETS
@@ -35,6 +38,16 @@ def divergence(model: Path, logits: Path) -> float:
     return float(re.findall(r"Mean\s+KLD:\s+(\S+)", printed)[0])
 
 
+def squared_errors(exact: Path, quantized: Path) -> Counter[str]:
+    """The squared error of a file's tensors, summed for each K type."""
+    originals, sums = afinar.load(exact), Counter[str]()
+    for name, tensor in afinar.load(quantized).items():
+        if tensor.stored_as.endswith("_k"):
+            misses = tensor.numpy() - originals[name].numpy().astype(np.float32)
+            sums[tensor.stored_as] += np.square(misses).sum(dtype=float)
+    return sums
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -48,13 +61,16 @@ def main() -> None:
         exact, ours, theirs = (Path(folder, f"{name}.gguf") for name in ("exact", "ours", "theirs"))
         afinar.save(arguments.model, exact)
         logits = record_logits(exact, arguments.text, arguments.chunks)
-        print("| preset | MB | afinar's KL | llama-quantize's | ratio |\n|---|--:|--:|--:|--:|")
+        print("| preset | afinar's KL | llama-quantize's | ratio | ratio of squared errors |")
+        print("|---|--:|--:|--:|---|")
         for preset in arguments.presets:
             model = afinar.quantize(arguments.model, preset, imatrix=arguments.imatrix)
-            size = afinar.save(model, ours, force=True).size_bytes / 1e6
+            afinar.save(model, ours, force=True)
             run("llama-quantize", *importance, exact, theirs, preset)
             a, b = divergence(ours, logits), divergence(theirs, logits)
-            print(f"| {preset} | {size:.0f} | {a:.4f} | {b:.4f} | {a / b:.2f} |", flush=True)
+            own, other = squared_errors(exact, ours), squared_errors(exact, theirs)
+            errors = ", ".join(f"{kind} {own[kind] / other[kind]:.2f}" for kind in sorted(own))
+            print(f"| {preset} | {a:.4f} | {b:.4f} | {a / b:.2f} | {errors} |", flush=True)
 
 
 if __name__ == "__main__":
