@@ -1,11 +1,14 @@
 """The fastest transformers + PEFT loop that we can write for LoRA on question/answer rows.
 
-Logits are computed for the answer's positions only, the optimizer is fused, and nothing is padded
-when a pass holds one row. Rows, schedule and loss are those of `afinar train --no-shuffle`.
+Logits are computed for the answer's positions only, the optimizer is fused, nothing is padded when
+a pass holds one row, and glibc is told to keep freed memory, which saves a page fault for every
+4 KiB. Rows, schedule and loss are those of `afinar train --no-shuffle`.
 """
 
 import argparse
+import ctypes
 import json
+import platform
 import time
 
 import peft
@@ -19,8 +22,13 @@ parser.add_argument("--steps", type=int, required=True)
 parser.add_argument("--dtype", default="float32")
 parser.add_argument("--attention", default="sdpa")
 parser.add_argument("--rows-per-pass", type=int, default=1)
+parser.add_argument("--default-allocator", action="store_true")
 options = parser.parse_args()
 BATCH = 8
+
+if platform.libc_ver()[0] == "glibc" and not options.default_allocator:
+    for threshold in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+        ctypes.CDLL(None).mallopt(threshold, 2**31 - 1)
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
 

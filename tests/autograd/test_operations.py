@@ -85,3 +85,35 @@ def test_the_loss_gives_each_tokens_loss_and_whether_it_was_likeliest():
     scores = loss.linear_cross_entropy(x, Dense(WEIGHT), targets)
     torch.testing.assert_close(scores.losses, F.cross_entropy(logits, targets, reduction="none"))
     assert scores.hits.tolist() == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("spread", [1, 30], ids=["ordinary", "extreme"])
+@pytest.mark.parametrize(
+    ("operation", "shapes"),
+    [
+        (lambda x: rms_norm(x, GAIN.repeat(7).to(x.dtype), 0.1), [(9, 35)]),
+        (swiglu, [(9, 70)]),
+        (
+            lambda q, k, v: attention.packed_attention(q, k, v, [7, 8, 83, 115], 0.1),
+            [(115, 6, 32), (115, 2, 32), (115, 2, 32)],
+        ),
+        (
+            lambda q, k, v: attention.packed_attention(q, k, v, [0, 33], 0.1),
+            [(33, 2, 16)] * 3,
+        ),
+    ],
+    ids=["norm", "swiglu", "attention", "attention with no prefix"],
+)
+def test_float32_kernels_equal_the_float64_operations(operation, shapes, spread):
+    precise = [(spread * torch.randn(shape).double()).requires_grad_() for shape in shapes]
+    inputs = [x.detach().float().requires_grad_() for x in precise]
+    found, expected = operation(*inputs), operation(*precise)
+    upstream = torch.randn_like(expected)
+    gradients = zip(
+        torch.autograd.grad(found, inputs, upstream.float()),
+        torch.autograd.grad(expected, precise, upstream),
+        strict=True,
+    )
+    assert found.grad_fn.name().startswith("Fused")
+    for ours, wanted in [(found, expected), *gradients]:
+        assert (ours - wanted).norm() < 2e-6 * spread**2 * wanted.norm()

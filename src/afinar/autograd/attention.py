@@ -1,6 +1,7 @@
 """Causal attention over packed rows that share their first tokens.
 
-On short rows, batched matrix products beat torch's fused CPU attention by a wide margin.
+On short rows, batched matrix products beat torch's fused CPU attention. They serve any dtype and
+head size; float32 has kernels of its own.
 """
 
 import functools
@@ -10,6 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from afinar.autograd.attention_kernels import FusedAttention
+from afinar.autograd.cpu import fits_kernels
 
 _QUERIES = 96  # a block of queries skips all keys after its last, and its scores stay in the cache
 
@@ -21,7 +25,8 @@ def packed_attention(
 
     Tokens before bounds[0] are a prefix that every row sees. Row i is bounds[i]:bounds[i + 1].
     """
-    result: Tensor = _PackedAttention.apply(q, k, v, bounds, scale)
+    operation = FusedAttention if fits_kernels(q, q.shape[2]) else _PackedAttention
+    result: Tensor = operation.apply(q, k, v, bounds, scale)
     return result
 
 

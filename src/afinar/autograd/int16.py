@@ -6,22 +6,17 @@ is scaled to a length of at most √(2³¹), so by Cauchy-Schwarz no int32 sum c
 result's relative error is about 3e-4, an eighth of bfloat16's.
 """
 
-from typing import Any
-
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from afinar.autograd.cpu import parallel_kernel
+from afinar.autograd.tiles import COLUMNS, INT16_ROWS, int16_tile
 from afinar.checkpoint import Array
 from afinar.checkpoint.dtypes import bits_of, float_of
 
-_ROWS, _COLUMNS = 5, 16  # a tile of the output: 10 of the 16 vector registers
-_BLOCK_BYTES = 200_000  # of the left factor stay in the L2 cache while the right one streams by
+_BLOCK_BYTES = 200_000  # of the right factor stay in the L2 cache while the left one streams by
 _DEEPEST = 1536  # longer sums are cut into segments, which keeps their precision and cache use
 _LENGTH = 46300  # √(2³¹) less the √(_DEEPEST)/2 that rounding can add
 
@@ -63,8 +58,8 @@ def _quantize(rows: Array, multiple: int) -> tuple[Array, Array]:
 
 def _pack(columns: Array) -> tuple[Array, Array]:
     """Panels [segments, panels, depth / 2, 16] of pairs of codes, in the order they are read."""
-    codes, scales = _quantize(columns, _COLUMNS)
-    pairs = codes.view(np.int32).reshape(len(codes), -1, _COLUMNS, codes.shape[2] // 2)
+    codes, scales = _quantize(columns, COLUMNS)
+    pairs = codes.view(np.int32).reshape(len(codes), -1, COLUMNS, codes.shape[2] // 2)
     # torch aligns its buffers to cache lines, and NumPy does not.
     return torch.from_numpy(pairs).transpose(2, 3).contiguous().numpy(), scales
 
@@ -72,7 +67,7 @@ def _pack(columns: Array) -> tuple[Array, Array]:
 def _multiply(left: Tensor, right: tuple[Array, Array], depth: int, width: int) -> Tensor:
     if left.shape[1:] != (depth,):
         raise ValueError(f"cannot multiply {list(left.shape)} by {[depth, width]}")
-    codes, scales = _quantize(left.detach().contiguous().numpy(), _ROWS)
+    codes, scales = _quantize(left.detach().contiguous().numpy(), INT16_ROWS)
     out = torch.empty(codes.shape[1], right[1].shape[1], dtype=torch.float32)
     _product(codes.view(np.int32), scales, *right, out.numpy())
     return out[: len(left), :width].detach()
@@ -104,91 +99,16 @@ def _product(
     left: Array, left_scales: Array, right: Array, right_scales: Array, out: Array
 ) -> None:
     segments, panels = right.shape[:2]
-    height, width = out.shape
-    blocks = -(-left[0].nbytes // _BLOCK_BYTES)
-    block = -(-height // (blocks * _ROWS)) * _ROWS
+    groups, tiles = -(-right[0].nbytes // _BLOCK_BYTES), len(out) // INT16_ROWS
     for segment in range(segments):
-        for job in numba.prange(blocks * panels):
-            first, panel = np.int64(job) // panels * block, np.int64(job) % panels
-            column = panel * _COLUMNS
-            for row in range(first, min(first + block, height), _ROWS):
-                _tile(  # type: ignore[call-arg]  # Numba supplies the first argument
-                    left[segment, row],
+        for job in numba.prange(groups * tiles):
+            group, row = np.int64(job) // tiles, np.int64(job) % tiles * INT16_ROWS
+            for panel in range(panels * group // groups, panels * (group + 1) // groups):
+                int16_tile(
+                    left[segment, row:],
                     left_scales[segment, row:],
                     right[segment, panel],
-                    right_scales[segment, column:],
-                    out[row, column:],
-                    width,
+                    right_scales[segment, panel * COLUMNS :],
+                    out[row:, panel * COLUMNS :],
                     segment > 0,
                 )
-
-
-@intrinsic
-def _tile(
-    _: Any, left: Any, left_scales: Any, panel: Any, scales: Any, out: Any, width: Any, add: Any
-) -> Any:
-    """Sets, or adds to, one 5 × 16 tile of the output. Each array marks where its data starts."""
-    return numba.void(left, left_scales, panel, scales, out, width, add), _emit_tile
-
-
-def _emit_tile(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-    """The tile's LLVM code: Numba's vectoriser cannot be led to keep a tile in registers."""
-    left, left_scales, panel, scales, out = (
-        context.make_array(kind)(context, build, value)
-        for kind, value in zip(signature.args[:5], arguments, strict=False)
-    )
-    width, add = arguments[5:]
-    pairs = left.nitems
-    integers, floats = ir.VectorType(ir.IntType(32), 8), ir.VectorType(ir.FloatType(), 8)
-    shorts = ir.VectorType(ir.IntType(16), 16)
-    multiply_pairs = cgutils.get_or_insert_function(
-        build.module, ir.FunctionType(integers, [shorts, shorts]), "llvm.x86.avx2.pmadd.wd"
-    )
-    prefetch = cgutils.get_or_insert_function(
-        build.module,
-        ir.FunctionType(ir.VoidType(), [out.data.type, *[ir.IntType(32)] * 3]),
-        "llvm.prefetch.p0",
-    )
-
-    def address(array: Any, row: Any, stride: Any, offset: Any) -> Any:
-        row, stride, offset = (
-            pairs.type(n) if isinstance(n, int) else n for n in (row, stride, offset)
-        )
-        return build.gep(array.data, [build.add(build.mul(row, stride), offset)])
-
-    def vector(pointer: Any, kind: Any) -> Any:
-        return build.load(build.bitcast(pointer, kind.as_pointer()), align=4)
-
-    def repeated(pointer: Any, kind: Any) -> Any:
-        one = build.insert_element(kind(None), build.load(pointer), ir.IntType(32)(0))
-        return build.shuffle_vector(one, one, integers(None))
-
-    halves = range(0, _COLUMNS, 8)
-    sums = {
-        (row, half): cgutils.alloca_once_value(build, integers(None))
-        for row in range(_ROWS)
-        for half in halves
-    }
-    for row in range(_ROWS):  # the output is cold, and can arrive while the sums are made
-        build.call(prefetch, [address(out, row, width, 0), *map(ir.IntType(32), (1, 3, 1))])
-    with cgutils.for_range(build, pairs) as loop:
-        right = {
-            half: vector(address(panel, loop.index, _COLUMNS, half), shorts) for half in halves
-        }
-        for row in range(_ROWS):
-            pair = build.bitcast(repeated(address(left, row, pairs, loop.index), integers), shorts)
-            for half in halves:
-                product = build.call(multiply_pairs, [pair, right[half]])
-                build.store(build.add(build.load(sums[row, half]), product), sums[row, half])
-
-    with build.if_else(add) as branches:
-        for adding, branch in zip((True, False), branches, strict=True):
-            with branch:
-                for (row, half), total in sums.items():
-                    value = build.sitofp(build.load(total), floats)
-                    value = build.fmul(value, repeated(address(left_scales, 0, 0, row), floats))
-                    value = build.fmul(value, vector(address(scales, 0, 0, half), floats))
-                    place = address(out, row, width, half)
-                    if adding:
-                        value = build.fadd(value, vector(place, floats))
-                    build.store(value, build.bitcast(place, floats.as_pointer()), align=4)

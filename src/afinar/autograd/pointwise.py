@@ -5,16 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from afinar.autograd.cpu import fits_kernels
+from afinar.autograd.pointwise_kernels import FusedRmsNorm, FusedSwiGlu
+
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """x / rms(x) · weight along the last axis, for a frozen weight."""
-    result: Tensor = _RmsNorm.apply(x, weight, epsilon)
+    fused = fits_kernels(x) and x.shape[1:] == weight.shape == x.shape[-1:]
+    result: Tensor = (FusedRmsNorm if fused else _RmsNorm).apply(x, weight, epsilon)
     return result
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
     """silu(gate) · up, for the two side by side in [tokens, 2 × width]."""
-    result: Tensor = _SwiGlu.apply(gate_and_up)
+    result: Tensor = (FusedSwiGlu if fits_kernels(gate_and_up) else _SwiGlu).apply(gate_and_up)
     return result
 
 

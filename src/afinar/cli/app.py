@@ -53,6 +53,9 @@ def main(arguments: Sequence[str]) -> int:
         return _dispatch(words[0], words[1:])
     except KeyboardInterrupt:
         return _fail("interrupted.", _INTERRUPTED)
+    except BrokenPipeError:  # whoever reads the output, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
     except InputError as error:
         return _fail(error, _BAD_INPUT)
     except (AfinarError, OSError) as error:
