@@ -74,9 +74,10 @@ def beside_mergekit(method: str, setup: Setup) -> list[Contender]:
     models = _models(setup)
     configuration = _configuration(method, models, setup.work / f"{method}.yaml")
     mergekit = [peer_program("mergekit-yaml"), configuration, setup.output / "merged"]
+    is_slow = method not in ("linear", "slerp", "ties")
     contenders = [
         _afinar("afinar", configuration, setup, "--no-sync"),
-        Contender("mergekit", [[*mergekit, "--quiet", "--no-write-model-card"]]),
+        Contender("mergekit", [[*mergekit, "--quiet", "--no-write-model-card"]], once=is_slow),
     ]
     if method in ("ties", "linear"):
         inputs = [model / "model.safetensors" for model in models[method == "linear" :]]

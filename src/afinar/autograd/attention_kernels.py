@@ -59,7 +59,7 @@ def _padded(count: int) -> int:
 
 
 @inline
-def _visible(x: Array, head: int, prefix: int, start: int, stop: int) -> tuple[Array, Array]:
+def _visible(x: Array, head: np.int64, prefix: int, start: int, stop: int) -> tuple[Array, Array]:
     """The keys or values that a row sees, padded with zeros: [tokens, d], and the transpose."""
     count, size = prefix + stop - start, x.shape[2]
     plain = np.zeros((_padded(count), size), np.float32)
@@ -99,7 +99,7 @@ def _forward(rows: Array, q: Array, k: Array, v: Array, out: Array, log_sums: Ar
 
 @inline
 def _forward_job(
-    row: Array, head: int, q: Array, k: Array, v: Array, out: Array, log_sums: Array
+    row: Array, head: np.int64, q: Array, k: Array, v: Array, out: Array, log_sums: Array
 ) -> None:
     prefix, start, stop, kv_head = row[0], row[1], row[2], head * k.shape[1] // q.shape[1]
     _, keys_turned = _visible(k, kv_head, prefix, start, stop)
@@ -148,7 +148,7 @@ def _backward(
 @inline
 def _backward_job(
     row: Array,
-    head: int,
+    head: np.int64,
     q: Array,
     k: Array,
     v: Array,

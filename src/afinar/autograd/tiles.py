@@ -146,7 +146,7 @@ def _type_int16_tile(
 _float_tile: Any = intrinsic(_type_float_tile)
 
 int16_tile: Any = intrinsic(_type_int16_tile)
-"""Sets or adds to a tile from int32 views of int16 pairs, and the scales of its rows and columns."""
+"""Sets or adds to a tile, from int16 pairs viewed as int32 and each factor's scales."""
 
 
 @inline
