@@ -115,3 +115,15 @@ def test_folded_logits_equal_pefts_with_the_adapter_live(tmp_path, settings):
 
     torch.testing.assert_close(tiny.logits(tmp_path / "out"), tiny.logits(live), rtol=0, atol=1e-4)
     assert ("<new2>" in (tmp_path / "out/tokenizer.json").read_text()) == bool(added)
+
+
+def test_a_version_1_record_leads_an_adapter_to_its_base(base, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", factors(), base_model_name_or_path="moved/away")
+    (tmp_path / "base").symlink_to(base)
+    (adapter / "afinar.json").write_text(
+        '{"format_version": 1, "afinar": "0.1.0", "operation": "train", '
+        '"inputs": [{"path": "base"}], "options": {"rank": 5}, "base_path": "../base"}'
+    )
+    expected = tiny.weights(base)[f"{UP}.weight"] + 8 / 5 * product(factors())
+    folded = afinar.load(adapter)[f"{UP}.weight"].numpy()
+    torch.testing.assert_close(torch.from_numpy(folded), expected)
