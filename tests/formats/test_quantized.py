@@ -66,7 +66,7 @@ def test_transformers_runs_our_folders(tmp_path, kind, options, tied):
     ("family", "kind"),
     [
         ("gpt2", "nf4"),
-        ("mixtral", "int4"),
+        ("mixtral", "int8"),
         *itertools.product(["qwen2", "gpt_neox"], ["int8", "nf4"]),
     ],
 )
@@ -130,7 +130,12 @@ def test_groups_shrink_to_fit_the_rows(base, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "message"), [("gpt2", "int8", "Conv1D"), ("mixtral", "nf4", "experts=keep")]
+    ("family", "kind", "message"),
+    [
+        ("gpt2", "int8", "Conv1D"),
+        ("mixtral", "nf4", "experts=keep"),
+        ("mixtral", "int4", "commonest"),
+    ],
 )
 def test_a_folder_that_transformers_could_not_load_is_refused(tmp_path, family, kind, message):
     model = afinar.quantize(tiny.save(tiny.model(family), tmp_path / "source"), kind)

@@ -98,7 +98,8 @@ def _search(
     layout: Layout, pinned: bool, values: Array, importance: Array | None, blocks: Array
 ) -> tuple[Array, Array]:
     """Fit each run freely. A K type then rounds the fits to counts of each block's units."""
-    lanes, codes = ggml_search.lay_out(values, layout.run, importance), _codes(layout, pinned)
+    codes = _codes(layout, pinned)
+    lanes = ggml_search.lay_out(values, layout.run, importance, codes)
     wanted = np.stack(ggml_search.fit(lanes, codes, _trials(codes, importance is not None)))
     if pinned:
         wanted[0] = np.abs(wanted[0])

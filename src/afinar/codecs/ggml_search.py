@@ -20,7 +20,6 @@ _LANES = 64  # a batch's values and weights then fill half of a 32 kB cache
 _UNROLLED = 8
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _TINY = np.float32(1e-30)
-_LEAST_SHARE = np.float32(1e-4)
 
 
 class Lanes(NamedTuple):
@@ -41,13 +40,14 @@ class Codes(NamedTuple):
     greatest_offset: np.float32
 
 
-def lay_out(values: Array, length: int, importance: Array | None) -> Lanes:
+def lay_out(values: Array, length: int, importance: Array | None, codes: Codes) -> Lanes:
     """`values` is a matrix, and `importance` has a number for each of its columns."""
     laid = _across_lanes(values.reshape(-1, length))
     weights = np.empty_like(laid)
     _weigh(laid, weights)
     if importance is not None:
-        weights *= _across_lanes(np.tile(_relative(importance, length), (len(values), 1)))
+        shares = _relative(importance, length, codes)
+        weights *= _across_lanes(np.tile(shares, (len(values), 1)))
     return Lanes(laid, weights, values.size // length)
 
 
@@ -83,11 +83,13 @@ def _across_lanes(runs: Array) -> Array:
     return laid
 
 
-def _relative(importance: Array, length: int) -> Array:
+def _relative(importance: Array, length: int, codes: Codes) -> Array:
     """Importance as a share of the greatest in its run, since each run is fitted alone."""
     runs = importance.reshape(-1, length) + _TINY
-    # Float32 sums cannot tell fits apart if one value has nearly all the weight.
-    floored: Array = np.maximum(runs / runs.max(axis=1, keepdims=True), _LEAST_SHARE)
+    # Float32 sums cannot tell fits apart if one value has nearly all the weight, and solving for
+    # an offset cancels more of their digits.
+    least = np.float32(1e-4 if codes.has_offset else 1e-6)
+    floored: Array = np.maximum(runs / runs.max(axis=1, keepdims=True), least)
     return floored
 
 

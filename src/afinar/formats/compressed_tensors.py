@@ -71,6 +71,12 @@ def configuration(grids: Mapping[str, Grid], skipped: list[str]) -> Json:
     groups = {}
     for number, (grid, _) in enumerate(Counter(grids.values()).most_common()):
         named = [module for module in grids if grids[module] == grid]
+        if number and (expert := next((m for m in named if ".experts." in m), None)):
+            raise InputError(
+                f"transformers loads experts only in the model's commonest scheme, and {expert} "
+                f"would be {grid.name}. Choose a --group-size that divides every row, and give "
+                "experts no --tensor-type."
+            )
         groups[f"group_{number}"] = {
             "targets": named if number else ["Linear"],
             "weights": {
