@@ -51,6 +51,8 @@ def read_yaml(path: Path) -> Document:
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
     except YAMLError as error:
         raise InputError(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+    except ValueError as error:  # such as a date that does not exist
+        raise InputError(f"{path} has a value that YAML cannot read: {error}.") from None
     except (OverflowError, RecursionError):
         raise InputError(f"{path} is too deep, or holds over {_MOST_VALUES:,} values.") from None
     if not isinstance(content, dict):

@@ -127,3 +127,11 @@ def test_a_version_1_record_leads_an_adapter_to_its_base(base, tmp_path):
     expected = tiny.weights(base)[f"{UP}.weight"] + 8 / 5 * product(factors())
     folded = afinar.load(adapter)[f"{UP}.weight"].numpy()
     torch.testing.assert_close(torch.from_numpy(folded), expected)
+
+
+def test_an_adapters_tokenizer_adds_its_end_token_and_keeps_the_bases_template(base, tmp_path):
+    tokenizer = tiny.tokenizer(chat_template=None)
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.save_pretrained(write_adapter(tmp_path / "adapter", factors()))
+    files = afinar.load(f"{base}+{tmp_path / 'adapter'}").files
+    assert (files.chat_template, files.stop_tokens) == (tiny.CHAT_TEMPLATE, [0, 2])

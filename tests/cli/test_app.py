@@ -46,6 +46,7 @@ def test_json_is_one_document_with_a_schema(fine_tunes, tmp_path, cli):
         (["merge", "a", "b", "--method", "linear"], "required: -o/--output"),
         (["merge", "./a", "./b", "-o", "c", "--method", "linear"], "./a does not exist"),
         (["merge", "a", "b", "-o", "c", "--threads", "x"], "--threads: should be a valid integer"),
+        (["merge", "a", "b", "-o", "c", "--t", "0", "--t", "1"], "--t is given twice"),
         (["generate", "./\x1b[2J", "hello"], "./\\x1b[2J does not exist"),
     ],
 )

@@ -4,9 +4,9 @@ import tokenizers
 from afinar import InputError
 from afinar.data.chat import Chat
 from afinar.data.examples import encode_rows
-from afinar.data.rows import Row
+from afinar.data.rows import Row, read_rows
 from tests.support import tiny
-from tests.support.rows import chat
+from tests.support.rows import chat, write
 
 FORGETFUL = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -82,3 +82,13 @@ def test_a_templates_refusal_names_the_row():
     model = reader("{{ raise_exception('no turns today') }}")
     with pytest.raises(InputError, match=r"line 7: .*no turns today"):
         encode_rows([Row(chat("a", "b"), "line 7")], model, 12)
+
+
+def test_answers_inside_a_prompt_or_of_weight_0_are_only_context(tmp_path):
+    turns = chat("one", "fox", "two", "dog")
+    weighted = [turns[0], turns[1] | {"weight": 0}, *turns[2:]]
+    rows = [{"prompt": turns[:3], "completion": "dog"}, {"messages": weighted}]
+    model = reader(tiny.CHAT_TEMPLATE)
+    for row in read_rows(write(tmp_path / "rows", rows)):
+        tokens, supervised = model.encode(row.messages)
+        assert model.tokenizer.decode(tokens[supervised]) == "dog<|im_end|>"

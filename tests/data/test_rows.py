@@ -32,12 +32,20 @@ def test_every_bad_row_is_named_by_its_line(tmp_path):
         {"prompt": "a", "completion": None},
         {"messages": chat("no answer")},
         {"messages": [{"role": "bot", "content": "a"}]},
+        {"prompt": "\ud83d", "completion": "b"},
     ]
     path = write(tmp_path / "rows", rows)
     path.write_text(path.read_text() + "{oops\n")
     with pytest.raises(InputError) as caught:
         read_rows(path)
-    causes = ["Did you mean 'Prompt'", "null", "no assistant answer", "'bot'", "not a JSON object"]
+    causes = [
+        "Did you mean 'Prompt'",
+        "null",
+        "no assistant answer",
+        "'bot'",
+        "half of",
+        "not a JSON object",
+    ]
     lines = str(caught.value).splitlines()[1:]
     for number, (line, cause) in enumerate(zip(lines, causes, strict=True), 2):
         assert line.startswith(f"  line {number}: ")

@@ -59,3 +59,17 @@ def test_generate_stops_at_the_end_token_or_says_that_it_was_cut(taught, cli):
 def test_a_gguf_file_answers_as_its_source_does(taught, tmp_path):
     afinar.save(afinar.quantize(taught, "q8_0"), tmp_path / "model.gguf")
     assert afinar.generate(tmp_path / "model.gguf", "The dog?").text == "brown"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "culprit"),
+    [
+        ("tokenizer.json", b'{"model":', "tokenizer"),
+        ("config.json", b'{"model_type": "llama", "num_attention_heads": 7}', "config"),
+    ],
+)
+def test_a_file_that_transformers_rejects_is_named(base, name, content, culprit):
+    model = afinar.load(base)
+    broken = afinar.Checkpoint(model.tensors, model.files.replacing({name: content}))
+    with pytest.raises(afinar.InputError, match=f"cannot load the model's {culprit}"):
+        afinar.generate(broken, "Hello")

@@ -141,3 +141,30 @@ def test_an_added_stop_token_keeps_its_meaning_in_a_union(base, tmp_path):
     assert tokenizer.encode("<tool><done>") == [320, 321]
     assert json.loads(merged.files["generation_config.json"])["eos_token_id"] == [2, 321]
     assert tiny.logits(tmp_path / "out").shape[-1] == 322
+
+
+@pytest.mark.parametrize(
+    "options", [{"on_mismatch": "keep-base"}, {"only": "mlp"}, {"tokenizer": "base"}]
+)
+def test_tokens_that_get_no_row_reach_neither_tokenizer_nor_template(tmp_path, options):
+    base = tiny.save(tiny.model(), tmp_path / "base", tiny.tokenizer(chat_template=None))
+    tokenizer = tiny.tokenizer(chat_template="{{ messages[0].content }}<eot>")
+    tokenizer.add_tokens(["<eot>"], special_tokens=True)
+    grown = tiny.save(tiny.model(vocab_size=321, eos_token_id=320), tmp_path / "grown", tokenizer)
+    merged = afinar.merge([grown], base=base, method="ties", **options)
+    assert not any(b"<eot>" in content for content in merged.files.values())
+    assert (merged[EMBEDDING].shape[0], merged.files.stop_tokens) == (320, [2])
+
+
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(base, fine_tunes, change):
+    def with_head(path, change):
+        model = afinar.load(path)
+        head = afinar.load({"lm_head.weight": model[EMBEDDING].numpy() + change})
+        return afinar.Checkpoint({**model, **head}, model.files)
+
+    merged = afinar.merge(
+        [with_head(fine_tunes[0], change)], base=with_head(base, 0), method="dare"
+    )
+    assert ("lm_head.weight" in merged) == bool(change)
+    assert merged.config["tie_word_embeddings"] != bool(change)

@@ -95,7 +95,9 @@ def test_chat_templates(merge, base, tmp_path, setting, expected):
     [
         (TIES + "parameters: {weight: 1, densty: 0.5}", "line 4: .*Did you mean 'density'"),
         (TIES + "paramters: {weight: 1}", "line 4: .*Did you mean 'parameters'"),
-        (TIES + "modules: {}", "does not implement `modules`"),
+        (TIES + "modules: {vision: {}}", "only the module `default`, not `vision`"),
+        (PAIR + "merge_method: slerp\nbase_model: third", "two models, the base included"),
+        (TIES + "parameters: {weight: 2024-13-45}", "YAML cannot read"),
         (TIES, "ones.safetensors needs a value for weight"),
         (TIES + "parameters: {weight: 1, density: [0.5, 2]}", "between 0 and 1, and is 2"),
         (TIES + "parameters: {weight: high}", "should be a number"),
@@ -121,3 +123,55 @@ def test_mistakes_are_named_with_their_line(merge, text, message):
 def test_options_that_the_file_decides_are_refused(merge):
     with pytest.raises(afinar.InputError, match="density: cannot be combined"):
         merge(TIES, density=0.5)
+
+
+def test_a_card_with_one_module_a_weighted_base_and_old_booleans(merge):
+    merged = merge("""
+merge_method: task_arithmetic
+base_model: zeros.safetensors
+modules:
+  default:
+    slices:
+      - sources:
+          - {model: zeros.safetensors, layer_range: [0, 3], parameters: {weight: 9}}
+          - {model: ones.safetensors, layer_range: [0, 3]}
+    parameters: {weight: 2}
+parameters: {weight: 5, lambda: 3, normalize: no}
+""")
+    assert {merged[name].numpy()[0] for name in NAMES} == {6}
+    assert "line 8: as in mergekit, the base's own weight" in merged.warnings[0]
+
+
+def test_a_slice_with_one_source_is_copied_beside_merged_ones(merge):
+    merged = merge("""
+merge_method: slerp
+base_model: zeros.safetensors
+slices:
+  - sources: [{model: ones.safetensors, layer_range: [0, 1]}]
+  - sources:
+      - {model: zeros.safetensors, layer_range: [0, 1]}
+      - {model: ones.safetensors, layer_range: [0, 1]}
+parameters: {t: 0.5}
+""")
+    found = [merged[f"blocks.{i}.mlp.weight"].numpy()[0] for i in (0, 1)]
+    assert found == pytest.approx([1, 0.5**0.5])
+
+
+def test_slices_of_different_widths_are_refused(merge, base, tmp_path):
+    narrow = tiny.save(tiny.model(intermediate_size=32), tmp_path / "narrow")
+    pieces = [f"{{sources: [{{model: {model}, layer_range: [0, 2]}}]}}" for model in (base, narrow)]
+    with pytest.raises(afinar.InputError, match=r"narrow has a model.layers.N.mlp.up_proj.weight"):
+        merge(f"merge_method: passthrough\nslices: [{', '.join(pieces)}]")
+
+
+def test_a_model_that_lends_its_tokenizer_lends_its_template_and_no_head(
+    merge, fine_tunes, tmp_path
+):
+    untied = tiny.model(tie_word_embeddings=False)
+    tiny.save(untied, tmp_path / "lender", tiny.tokenizer(chat_template="{{ 'lent' }}"))
+    merged = merge(
+        f"merge_method: linear\nmodels: [{{model: {fine_tunes[0]}}}, {{model: {fine_tunes[1]}}}]\n"
+        "parameters: {weight: 1}\ntokenizer_source: lender"
+    )
+    assert merged.files.chat_template == "{{ 'lent' }}"
+    assert "lm_head.weight" not in merged

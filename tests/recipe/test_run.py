@@ -113,6 +113,8 @@ def test_a_step_may_be_a_mergekit_configuration(recipe, fine_tunes, tmp_path):
         ("[first, second]", "[first, small]", "step small does not come before"),
         ("data: colours.jsonl}}", "data: gone.jsonl}}", "gone.jsonl is not a file"),
         ("out/second", "first/inner", "overlaps the output of step first"),
+        ("output: out/second", "output: base", "would replace"),
+        ("[first, second], base: base, method: task_arithmetic", "recipe.yaml", "merge_method"),
         ("model.gguf", "model.ggu", "Did you mean .gguf"),
         ("model.gguf", "model.gguf, force: true", "force: is an option of `afinar run`"),
         ("  check:", "  idle: {quantize: {model: base, type: q8_0}}\n  check:", "no step uses it"),
@@ -147,3 +149,14 @@ steps:
     assert cli("run", recipe).status == 3
     assert (recipe.parent / "pages/diff.html").exists()
     assert not (recipe.parent / "never").exists()
+
+
+def test_a_change_to_a_lazy_step_reaches_the_steps_that_use_it(recipe):
+    text = """version: 1
+steps:
+  same: {merge: {models: base, method: passthrough, dtype: %s}}
+  file: {convert: {model: same, output: same.safetensors}}
+"""
+    for dtype in ("float16", "bfloat16"):
+        recipe.write_text(text % dtype)
+        assert afinar.run(recipe).steps[1].report.types == {dtype: 20}

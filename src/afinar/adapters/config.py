@@ -62,9 +62,12 @@ def read_config(adapter: Checkpoint) -> LoraConfig:
     if (initialiser := config.get("init_lora_weights", True)) not in _PLAIN_INITIALISERS:
         unknown.append(f"init_lora_weights: {initialiser}")
     refuse_any(unknown, f"{adapter.name} uses options that afinar cannot fold")
+    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
+    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
+        raise InputError(f"{adapter.name}'s r and lora_alpha should be numbers: {rank}, {alpha}.")
     return LoraConfig(
-        rank=config.get("r", 8),
-        alpha=config.get("lora_alpha", 8),
+        rank=rank,
+        alpha=alpha,
         rank_pattern=config.get("rank_pattern") or {},
         alpha_pattern=config.get("alpha_pattern") or {},
         rank_stabilised=bool(config.get("use_rslora")),

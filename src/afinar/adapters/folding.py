@@ -12,8 +12,15 @@ from afinar.adapters.low_rank import Update, updated
 from afinar.checkpoint import Array, Checkpoint, SideFiles, Tensor
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, match_prefix
-from afinar.checkpoint.side_files import CONFIG, TOKENIZER_CONFIG
-from afinar.checkpoint.tying import HEAD, is_tied, untie
+from afinar.checkpoint.side_files import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
+from afinar.checkpoint.tying import HEAD, is_tied, settle_tie, untie
+from afinar.checkpoint.views import equal
 from afinar.errors import InputError, refuse_any
 
 KEY_PREFIX = "base_model.model."
@@ -42,6 +49,7 @@ def fold(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     if base.config.get("model_type") in _CONV1D_MODELS:  # whatever the last module left in the flag
         config = replace(config, fan_in_fan_out=True)
     changes = _changes(adapter)
+    base = settle_tie(base)
     untied = untie(base)
     renamed = match_prefix(changes, untied)
     targets = {renamed.get(name, name): name for name in changes}
@@ -142,10 +150,7 @@ def _stays_tied(changes: dict[str, _Parts], base: Checkpoint, config: LoraConfig
     if config.keeps_tie or "token_rows" in embedding:  # PEFT then mirrors one on the other
         return True
     if embedding.keys() == head.keys() == {"whole"}:
-        first, second = embedding["whole"], head["whole"]
-        return first.shape == second.shape and all(
-            np.array_equal(first.read(rows), second.read(rows)) for rows in first.tiles()
-        )
+        return equal(embedding["whole"], head["whole"])
     return not embedding and not head
 
 
@@ -154,8 +159,21 @@ def _with_vocabulary(
 ) -> SideFiles:
     """An adapter that was saved with a tokenizer was trained with it, added tokens and all."""
     if TOKENIZER_CONFIG in adapter_files:
-        files = files.with_tokenizer_of(adapter_files)
+        template = adapter_files.chat_template or files.chat_template
+        files = _stopping_at_its_end_token(files.with_tokenizer_of(adapter_files))
+        if template and not files.chat_template:
+            files = files.replacing({CHAT_TEMPLATE: template.encode()})
     embedding = embedding_name(base)
     if embedding and CONFIG in files and tensors[embedding].shape != base[embedding].shape:
         files = files.updating(CONFIG, {"vocab_size": tensors[embedding].height})
     return files
+
+
+def _stopping_at_its_end_token(files: SideFiles) -> SideFiles:
+    token = files.json(TOKENIZER_CONFIG).get("eos_token")
+    token = token.get("content") if isinstance(token, dict) else token
+    added = files.json(TOKENIZER).get("added_tokens", [])
+    ids = [entry["id"] for entry in added if entry["content"] == token]
+    if set(ids) <= set(files.stop_tokens):
+        return files
+    return files.updating(GENERATION_CONFIG, {"eos_token_id": [*ids, *files.stop_tokens]})

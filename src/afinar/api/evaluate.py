@@ -11,7 +11,7 @@ from afinar.api.load import load
 from afinar.api.model_half import DataOptions, model_half
 from afinar.api.options import SEVERAL, InputPath, Models, OptionError, command, options
 from afinar.checkpoint import Checkpoint
-from afinar.data.rows import Message, Row, read_rows
+from afinar.data.rows import Message, Row, is_answer, read_rows
 
 _ANSWER_TOKENS = 64
 
@@ -89,7 +89,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
 
 def _pose(row: Row) -> tuple[list[Message], str | None]:
     """The conversation before a row's last answer, and that answer."""
-    last = max(i for i, message in enumerate(row.messages) if message["role"] == "assistant")
+    last = max(i for i, message in enumerate(row.messages) if is_answer(message))
     return row.messages[:last], row.messages[last]["content"]
 
 

@@ -1,7 +1,7 @@
 """Merging models."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +20,7 @@ from afinar.api.options import (
     validate,
 )
 from afinar.api.quantize import QuantizeOptions, quantize
-from afinar.checkpoint import Checkpoint, DType
+from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import parse_float
 from afinar.errors import InputError, choose
 from afinar.merging import uniform
@@ -106,13 +106,12 @@ def merge(options: MergeOptions) -> Checkpoint:
     """Merge models. Everything that headers can tell is checked now; nothing is computed until
     the result is saved or read."""
     path = options.configuration
-    described, dtype = _from_yaml(path, options) if path else (_from_options(options), None)
+    described = _from_yaml(path, options) if path else _from_options(options)
+    if options.dtype or options.quantize:  # which quantizes the values before any rounding
+        described = replace(described, dtype=parse_float(options.dtype) if options.dtype else None)
     policy = Policy(options.seed or 0, options.on_mismatch, (*options.only,), (*options.exclude,))
     merged = carry_out(described, policy)
-    if options.quantize:
-        return quantize(merged, options.quantize)
-    dtype = parse_float(options.dtype) if options.dtype else dtype
-    return merged if dtype is None else merged.astype(dtype)
+    return quantize(merged, options.quantize) if options.quantize else merged
 
 
 def _settle(options: MergeOptions) -> uniform.Uniform:
@@ -155,7 +154,7 @@ def _from_options(options: MergeOptions) -> Merge:
     return uniform.describe(_settle(options), models, base, vocabulary)
 
 
-def _from_yaml(path: Path, options: MergeOptions) -> tuple[Merge, DType | None]:
+def _from_yaml(path: Path, options: MergeOptions) -> Merge:
     from afinar.merging.mergekit import assembly, plan  # its schema takes a while to import
 
     def locate(source: str) -> str:
@@ -167,4 +166,4 @@ def _from_yaml(path: Path, options: MergeOptions) -> tuple[Merge, DType | None]:
     _check_seed(options, planned.method)
     references = (split_reference(reference, path.parent) for reference in planned.references)
     inputs = [load("+".join(map(locate, parts))) for parts in references]
-    return assembly.describe(planned, inputs), planned.dtype
+    return assembly.describe(planned, inputs)

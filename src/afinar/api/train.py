@@ -4,9 +4,9 @@ import math
 import os
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afinar import progress
 from afinar.adapters.config import new_config
@@ -55,7 +55,7 @@ class TrainOptions(WriteOptions, DataOptions):
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
     """Clip the gradient to this norm."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Seeds the adapter's first values and the order of rows."""
     shuffle: bool = True
     """Take the rows in a new random order in each epoch."""
@@ -115,6 +115,14 @@ def train(options: TrainOptions) -> TrainReport:
         lora = new_lora(skeleton, options.rank, options.alpha, options.seed)
         own_decoder = llama.fits(model, skeleton)
         precision = choose_precision(options.dtype, own_decoder)
+        warmup = steps // 20 if options.warmup_steps is None else options.warmup_steps
+        warnings = [*model.warnings, *data.warnings(options.data, max_length)]
+        if warmup >= steps:
+            warnings.append(f"All {steps} steps are warm-up, so the rate never reaches its peak.")
+        if not (model.provenance.get("model") or model.provenance.get("path")):
+            warnings.append(
+                f"The adapter cannot record its base: use it as MODEL+{options.output}."
+            )
         plan = TrainReport(
             output=str(options.output),
             dry_run=options.dry_run,
@@ -124,14 +132,13 @@ def train(options: TrainOptions) -> TrainReport:
             steps=steps,
             trainable_parameters=sum(factor.numel() for factor in lora.parameters),
             dtype=precision.name,
-            warnings=[*model.warnings, *data.warnings(options.data, max_length)],
+            warnings=warnings,
         )
         if options.dry_run:
             return plan
 
         code = "afinar's fused decoder" if own_decoder else "the model's own code"
         progress.say(f"Training {steps} steps on {plan.rows} rows with {code}, in {plan.dtype}")
-        warmup = steps // 20 if options.warmup_steps is None else options.warmup_steps
         history = fit(
             build_network(model, skeleton, lora, precision),
             torch.optim.AdamW(lora.parameters, weight_decay=options.weight_decay, fused=True),

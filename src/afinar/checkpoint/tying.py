@@ -5,6 +5,7 @@ from dataclasses import replace
 from afinar.checkpoint.mapping import Checkpoint
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.checkpoint.side_files import CONFIG
+from afinar.checkpoint.views import equal
 
 HEAD = "lm_head.weight"
 
@@ -14,6 +15,17 @@ def is_tied(model: Checkpoint) -> bool:
     # Old configs omit the flag when it is true, which was then the default.
     flag = model.config.get("tie_word_embeddings", True)
     return bool(flag and embedding_name(model) and not head_name(model))
+
+
+def settle_tie(model: Checkpoint) -> Checkpoint:
+    """A model whose config says tied and that also stores a head, as only one of the two."""
+    embedding, head = embedding_name(model), head_name(model)
+    if not (embedding and head and model.config.get("tie_word_embeddings")):
+        return model
+    if not equal(model[embedding], model[head]):
+        return replace(model, files=model.files.updating(CONFIG, {"tie_word_embeddings": False}))
+    tensors = {name: tensor for name, tensor in model.items() if name != head}
+    return replace(model, tensors=tensors, ties={**model.ties, head: embedding})
 
 
 def untie(model: Checkpoint, head: str = HEAD) -> Checkpoint:

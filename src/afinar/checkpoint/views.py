@@ -40,6 +40,13 @@ def _is_by_rows(encoding: Encoding, height: int) -> bool:
     return not encoding.transposed and all(p.height == height for p in encoding.parts.values())
 
 
+def equal(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors hold the same values. It reads up to the first tile that differs."""
+    return first.shape == second.shape and all(
+        np.array_equal(first.read(rows), second.read(rows)) for rows in first.tiles()
+    )
+
+
 def gather(tensor: Tensor, wanted: Array) -> Array:
     """The rows of `tensor` numbered `wanted`, with one read for each run of neighbours."""
     distinct, places = np.unique(wanted, return_inverse=True)

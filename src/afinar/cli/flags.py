@@ -53,6 +53,15 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}\nSee `{self.prog} --help`.")
 
 
+class _Once(argparse.Action):
+    """A second value would silently replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} is given twice.")
+        setattr(namespace, self.dest, value)
+
+
 def parse(
     arguments: list[Argument], program: str, summary: str, words: list[str]
 ) -> dict[str, Any]:
@@ -80,7 +89,7 @@ def _add(parser: argparse.ArgumentParser, argument: Argument) -> None:
         nargs: Any = "+" if _is_list(argument) else None
         parser.add_argument(name, nargs=nargs, metavar=argument.spelling, help=text)
         return
-    settings: dict[str, Any] = {"required": field.is_required()}
+    settings: dict[str, Any] = {"required": field.is_required(), "action": _Once}
     if field.annotation is bool and field.default is False:
         settings["action"], settings["default"] = "store_true", None
     elif field.annotation in (bool, bool | None):

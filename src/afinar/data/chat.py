@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 
 from afinar.checkpoint import Array, Checkpoint
-from afinar.data.rows import Message
+from afinar.data.rows import Message, is_answer
 from afinar.errors import InputError
 from afinar.nn.loading import load_tokenizer
 
@@ -41,7 +41,7 @@ class Chat:
         tokens, offsets = list(encoded["input_ids"]), encoded["offset_mapping"]
         supervised = np.zeros(len(tokens) + 1, np.bool_)
         for turn, message in enumerate(messages):
-            if message["role"] != "assistant":
+            if not is_answer(message):
                 continue
             start, stop = self._answer_span(messages, turn, text)
             # A token may reach back into the space before an answer, but not into other text.
@@ -94,7 +94,7 @@ class Chat:
             text: str = self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=opening_answer
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template refuses this conversation: {error}") from None
         return text
 

@@ -1,6 +1,7 @@
 """Reading conversations from JSON Lines."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from afinar.errors import InputError, refuse_any, suggestion
 Message = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _DEFAULT_COLUMNS = ("prompt", "completion")
 
 
@@ -19,6 +21,11 @@ class Row:
     messages: list[Message]
     place: str
     """Its file and line."""
+
+
+def is_answer(message: Message) -> bool:
+    """An assistant's turn with a `weight` of 0 is only context."""
+    return message.get("role") == "assistant" and message.get("weight") != 0
 
 
 def read_rows(path: Path, columns: tuple[str, str] | None = None) -> list[Row]:
@@ -58,7 +65,11 @@ def _messages(record: Any, columns: tuple[str, str] | None) -> list[Message]:
             hint = suggestion(column, record) or " See --prompt-column and --completion-column."
             raise InputError(f"no {wanted} among {list(record)}.{hint}")
     prompt, completion = (record[column] for column in columns or _DEFAULT_COLUMNS)
-    return _checked([*_turns("user", prompt), *_turns("assistant", completion)])
+    context = [
+        turn | {"weight": 0} if isinstance(turn, dict) and is_answer(turn) else turn
+        for turn in _turns("user", prompt)
+    ]
+    return _checked([*context, *_turns("assistant", completion)])
 
 
 def _turns(role: str, value: Any) -> list[Message]:
@@ -74,8 +85,12 @@ def _checked(messages: Any) -> list[Message]:
             raise InputError(f"role {role!r} is not one of {', '.join(_ROLES)}")
         if not isinstance(content, str):
             raise InputError(f"the {role}'s text is {json.dumps(content)[:40]}, not a string")
-        if role == "assistant" and not content.strip():
+        if _LONE_SURROGATE.search(content):
+            raise InputError(f"the {role}'s text has half of a character, such as a cut emoji")
+        if message.get("weight", 1) not in (0, 1):
+            raise InputError(f"a turn's weight is {message['weight']!r}, and can be only 0 or 1")
+        if is_answer(message) and not content.strip():
             raise InputError("an answer is empty")
-    if not any(message["role"] == "assistant" for message in messages[1:]):
+    if not any(map(is_answer, messages[1:])):
         raise InputError("it has no assistant answer that follows a prompt")
     return messages

@@ -5,16 +5,20 @@ from dataclasses import replace
 
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.names import head_name, match_prefix
-from afinar.checkpoint.tying import untie
+from afinar.checkpoint.tying import settle_tie, untie
 from afinar.errors import InputError
 
 
-def align_names(models: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """The models under the first one's names, each listing whatever another does not tie."""
+def align_names(models: Sequence[Checkpoint], merged: int) -> list[Checkpoint]:
+    """The models under the first one's names, each listing whatever another does not tie.
+
+    Only the first `merged` of them count as such another: the rest just lend a tokenizer.
+    """
     aligned = [models[0], *(_renamed(model, models[0]) for model in models[1:])]
-    if head := next(filter(None, map(head_name, aligned)), None):
+    aligned = [settle_tie(model) for model in aligned]
+    if head := next(filter(None, map(head_name, aligned[:merged])), None):
         aligned = [untie(model, head) for model in aligned]
-    listed = {name for model in aligned for name in model}
+    listed = {name for model in aligned[:merged] for name in model}
     return [model.listing(name for name in model.aliases if name in listed) for model in aligned]
 
 

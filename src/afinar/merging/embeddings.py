@@ -8,7 +8,7 @@ import numpy as np
 from afinar.checkpoint import Array, Checkpoint, Tensor
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.checkpoint.scheduler import once
-from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, SideFiles
+from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER, SideFiles
 from afinar.checkpoint.views import gather, whole
 from afinar.errors import InputError
 from afinar.merging.operands import precision_for
@@ -137,8 +137,11 @@ def _assembled(terms: list[tuple[Tensor, Array, Array]], height: int) -> Tensor:
 def _retokenized(
     files: SideFiles, tokenizer: SideFiles, old: Vocabulary, new: Vocabulary, height: int
 ) -> SideFiles:
-    """A model's files on the new vocabulary. It keeps its chat template and its stop tokens."""
+    """A model's files on the new vocabulary. It keeps what it can of its template and stops."""
     template = files.chat_template
+    added = (entry["content"] for entry in files.json(TOKENIZER).get("added_tokens", []))
+    if template and any(token in template and token not in new for token in added):
+        template = None
     files = with_template(files.with_tokenizer_of(tokenizer), template)
     for name in (CONFIG, GENERATION_CONFIG):
         settings = files.json(name)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-
 from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.names import embedding_name
+from afinar.checkpoint.views import equal
 from afinar.errors import InputError, refuse_any, suggestion
 from afinar.merging.methods import Method
 from afinar.merging.operands import Operands, Parameters
@@ -83,7 +82,7 @@ def _merge_one(
         # Positions, masks and counters: an average of them means nothing.
         if kept:
             merged.tensors[name] = kept
-        if len(present) < len(inputs) or not all(_equal(present[0], t) for t in present[1:]):
+        if len(present) < len(inputs) or not all(equal(present[0], t) for t in present[1:]):
             fate = f"copied from {blend.lead.name}" if kept else "left out"
             merged.warnings.append(f"{name} holds integers that the models differ on: {fate}.")
     elif problem := _mismatch(name, inputs):
@@ -117,12 +116,6 @@ def _mismatch(name: str, inputs: Sequence[Checkpoint]) -> str | None:
             shapes = (f"{list(m[name].shape)} in {m.name}" for m in (first, model))
             return f"{name} is {' and '.join(shapes)}"
     return None
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and all(
-        np.array_equal(first.read(rows), second.read(rows)) for rows in first.tiles()
-    )
 
 
 def _matches(name: str, pattern: str) -> bool:

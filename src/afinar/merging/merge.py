@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
-from afinar.checkpoint import Checkpoint, Json, SideFiles
+from afinar.checkpoint import Checkpoint, DType, Json, SideFiles
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.errors import InputError
 from afinar.merging.alignment import align_names
 from afinar.merging.embeddings import VocabularyPlan, align_rows
-from afinar.merging.engine import Blend, Policy, merge_tensors
+from afinar.merging.engine import Blend, Merged, Policy, merge_tensors
 from afinar.merging.side_files import choose_files, with_card
 from afinar.merging.vocabulary import compare_tokens
+
+AUTO = "auto"
 
 
 @dataclass(frozen=True)
@@ -28,33 +30,51 @@ class Merge:
     """For the record."""
     vocabulary: VocabularyPlan | None = None
     chat_template: str | None = None
+    """A template, or AUTO for the commonest. None prefers that of a named vocabulary's source."""
+    dtype: DType | None = None
+    lenders: int = 0
+    """How many inputs, at the end, only lend a tokenizer or a token's row."""
+    warnings: Sequence[str] = ()
     edit_files: Callable[[SideFiles], SideFiles] = lambda files: files
 
 
 def carry_out(merge: Merge, policy: Policy) -> Checkpoint:
-    inputs = align_names(merge.inputs)
+    inputs = align_names(merge.inputs, len(merge.inputs) - merge.lenders)
     if merge.vocabulary:
         inputs = align_rows(inputs, merge.vocabulary, merge.has_base)
     merged = merge_tensors(merge.blends(inputs), policy)
 
-    clashes, unread = compare_tokens(inputs)
-    if clashes and merged.blended & {embedding_name(inputs[0]), head_name(inputs[0])}:
-        raise InputError(
-            f"{next(iter(clashes.values()))} To align rows by token, use --tokenizer union or base "
-            "(`tokenizer:` in a YAML file)."
-        )
-    # Where the rows are the first model's alone, a model with other tokens must lend no files.
-    donors = [model for model in inputs if model not in clashes]
-    files, differences = choose_files(donors, merge.has_base, merge.chat_template)
+    template = merge.chat_template
+    if template is None and merge.vocabulary and merge.vocabulary.source is not None:
+        template = inputs[merge.vocabulary.source].files.chat_template
+    donors, notes = _donors(inputs[: len(inputs) - merge.lenders], merged)
+    files, differences = choose_files(
+        donors, merge.has_base, None if template == AUTO else template
+    )
 
     chosen = {key: value for key, value in asdict(policy).items() if value != getattr(Policy, key)}
     result = derive(
         "merge",
         inputs,
-        merge.settings | chosen,
+        merge.settings | chosen | ({} if merge.dtype is None else {"dtype": merge.dtype.name}),
         tensors=merged.tensors,
         files=merge.edit_files(files),
         name=f"the {merge.method} merge",
-        warnings=[*merged.warnings, *unread, *differences],
+        warnings=[*merge.warnings, *merged.warnings, *notes, *differences],
     )
-    return with_card(result, merge.method)
+    return with_card(result if merge.dtype is None else result.astype(merge.dtype), merge.method)
+
+
+def _donors(inputs: Sequence[Checkpoint], merged: Merged) -> tuple[list[Checkpoint], list[str]]:
+    """The models whose tokenizers fit the result's embedding, and so may lend it their files."""
+    embedding = embedding_name(merged.tensors)
+    clashes, notes = compare_tokens(inputs, merged.tensors[embedding].height if embedding else None)
+    if clashes and merged.blended & {embedding, head_name(merged.tensors)}:
+        raise InputError(
+            f"{next(iter(clashes.values()))} To align rows by token, use --tokenizer union or base "
+            "(`tokenizer:` in a YAML file)."
+        )
+    notes += [
+        f"{clash} Its tokenizer and chat template are not used." for clash in clashes.values()
+    ]
+    return [model for model in inputs if model not in clashes], notes

@@ -53,6 +53,8 @@ def settle(
     if weights is not None:
         if len(weights) != models:
             raise InputError(f"There are {len(weights)} weights for {models} models.")
+        if not any(weights):
+            raise InputError("The weights are all 0.")
         for parameters, weight in zip(own, weights, strict=True):
             parameters["weight"] = checked_value("weight", weight, 1.0)
     return Uniform(name, method, own, {key: values[key] for key in method.shared}, base_is_model)

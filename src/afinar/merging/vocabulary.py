@@ -31,9 +31,11 @@ def read_vocabulary(model: Checkpoint) -> Vocabulary:
     return {token: index for token, index in tokens.items() if index < rows}
 
 
-def compare_tokens(models: Sequence[Checkpoint]) -> tuple[dict[Checkpoint, str], list[str]]:
-    """The models that give an id to another token than an earlier one does, each with an example;
-    and a warning for each that cannot be compared."""
+def compare_tokens(
+    models: Sequence[Checkpoint], rows: int | None
+) -> tuple[dict[Checkpoint, str], list[str]]:
+    """The models that give an id to another token than an earlier one does, or have ids beyond
+    `rows`, each with an example; and a warning for each that cannot be compared."""
     models = [model for model in models if any(name in model.files for name in _VOCABULARY_FILES)]
     if all(_same_files(models[0], model) for model in models[1:]):  # which needs no parsing
         return {}, []
@@ -44,6 +46,8 @@ def compare_tokens(models: Sequence[Checkpoint]) -> tuple[dict[Checkpoint, str],
         vocabulary = read_vocabulary(model)
         if not vocabulary and embedding_name(model):
             warnings.append(f"{model.name} has no {TOKENIZER}, so its tokens were not compared.")
+        if rows and model is not models[0] and max(vocabulary.values(), default=0) >= rows:
+            clashes[model] = f"{model.name} has tokens beyond the result's {rows} embedding rows."
         for token, index in vocabulary.items():
             other, owner = seen.setdefault(index, (token, model))
             if other != token and owner is not model:

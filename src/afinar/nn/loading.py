@@ -43,7 +43,8 @@ def load_config(model: Checkpoint) -> Any:
         raise InputError(f"{model.name} has no config.json, so its architecture is unknown.")
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know {model.name}'s architecture, {model_type}.")
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(dict(model.config))
+    with _blaming(f"{model.name}'s config"):
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(dict(model.config))
     if type(config) not in _CAUSAL_MODELS:
         raise InputError(f"{model.name} is a {model_type}, which is not a causal language model.")
     return config
@@ -55,7 +56,17 @@ def load_tokenizer(model: Checkpoint) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in model.files.items():
             (Path(folder) / name).write_bytes(content)
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with _blaming(f"{model.name}'s tokenizer"):
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+@contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a bad file can end in any type of exception
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"transformers cannot load {culprit}: {cause}") from None
 
 
 def skeleton(config: Any) -> Any:

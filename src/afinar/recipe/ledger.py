@@ -27,6 +27,8 @@ class Inputs:
     models: list[Checkpoint] = field(default_factory=list)
     stored_models: list[Path] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
+    lazy_steps: list[str] = field(default_factory=list)
+    """Their fingerprints: nothing on the disk shows a change to one."""
 
 
 def fingerprint(step: Step, inputs: Inputs) -> str:
@@ -39,6 +41,7 @@ def fingerprint(step: Step, inputs: Inputs) -> str:
         [[model.provenance, _stamps(model.sources)] for model in inputs.models],
         [_stamps([path, *path.glob("*")]) for path in inputs.stored_models],
         [_digest(file) for file in inputs.files],
+        inputs.lazy_steps,
     ]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 

@@ -10,8 +10,9 @@ from afinar.api.save import SaveOptions, WriteOptions
 from afinar.checkpoint import Json
 from afinar.errors import InputError, choose, refuse_any, suggestion
 from afinar.formats import hub
+from afinar.merging.mergekit.plan import read_plan
 from afinar.recipe.kinds import KINDS, Kind
-from afinar.yaml_file import read_yaml
+from afinar.yaml_file import is_yaml, read_yaml
 
 FORMAT_VERSION = 1
 
@@ -31,6 +32,8 @@ class Step:
     """Where its `html` goes."""
     needs: frozenset[str] = frozenset()
     """The earlier steps that it names."""
+    reads: tuple[Path, ...] = ()
+    """Where the other models and the files that it names would be, if they are local."""
 
     @property
     def kind(self) -> Kind:
@@ -69,6 +72,14 @@ def read_recipe(path: Path, outputs: Path) -> list[Step]:
         except InputError as error:
             problems.append(f"{document.place('steps', name)}: step {name}: {error}")
     if not problems:
+        problems += [
+            f"{document.place('steps', maker.name)}: the output of step {maker.name} would replace "
+            f"{source}, an input of step {reader.name}."
+            for index, reader in enumerate(steps.values())
+            for source in reader.reads
+            for maker in list(steps.values())[index:]
+            if maker.output and source.resolve().is_relative_to(maker.output.resolve())
+        ]
         used = {name for step in steps.values() for name in step.needs}
         problems += [
             f"{document.place('steps', name)}: step {name} has no output and no step uses it."
@@ -97,13 +108,18 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
 
 
 def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -> Step:
-    needs = set()
+    needs, reads = set(), list[Path]()
     earlier = names[: names.index(step.name)]
 
     def check_model(reference: Any) -> Any:
         if not isinstance(reference, str):
             raise ValueError("should name a step, a path or a hub id.")
+        if is_yaml(reference):
+            for model in read_plan(root / reference).references:
+                reads.extend(place / part for part in model.split("+") for place in (root, Path()))
         for part in split_reference(reference, root):
+            if part not in earlier:
+                reads.append(root / Path(part).expanduser())
             if part in earlier:
                 if part in steps and not steps[part].makes_model:
                     raise ValueError(f"step {part} makes no model.")
@@ -114,14 +130,18 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
                 raise ValueError(f"'{part}' is no step, path or hub id.{suggestion(part, earlier)}")
         return reference
 
-    step.options(Resolver(check_model, lambda file: root / file))
+    def note_file(file: Path) -> Path:
+        reads.append(root / file)
+        return reads[-1]
+
+    step.options(Resolver(check_model, note_file))
     if step.output:
         if step.kind.lazy:
             validate(SaveOptions, {"model": {}, "output": step.output, **step.saving})
         for other in (steps[name] for name in earlier if name in steps):
             if other.output and _overlap(other.output, step.output):
                 raise OptionError({"output": f"overlaps the output of step {other.name}."})
-    return replace(step, needs=frozenset(needs))
+    return replace(step, needs=frozenset(needs), reads=tuple(reads))
 
 
 def _is_hub_id(reference: str, step_names: list[str]) -> bool:

@@ -51,6 +51,8 @@ class _Run:
     ledger: Ledger
     models: dict[str, Checkpoint] = field(default_factory=dict)
     """What each finished step's name stands for."""
+    lazy_steps: dict[str, str] = field(default_factory=dict)
+    """Their fingerprints."""
 
     def may_replace(self, step: Step) -> bool:
         return self.options.force or self.ledger.made_output(step)
@@ -95,11 +97,12 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
     }
     if step.kind.lazy:
         state.models[step.name] = made = step.kind.function(**values)
-        if not step.output:
-            return "lazy", None
         inputs.models.append(made)
-
     key = fingerprint(step, inputs)
+    if step.kind.lazy and not step.output:
+        state.lazy_steps[step.name] = key
+        return "lazy", None
+
     status: Status = "unchanged"
     if (report := state.ledger.report(step, key)) is None:
         if state.options.dry_run and not step.output:
@@ -125,7 +128,10 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
 
 def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
     """The step's options, with the names in them replaced by what they stand for."""
-    root, inputs = state.options.recipe.parent, Inputs()
+    root = state.options.recipe.parent
+    inputs = Inputs(
+        lazy_steps=[key for name, key in state.lazy_steps.items() if name in step.needs]
+    )
 
     def source(part: str) -> str:
         path = state.steps[part].output if part in step.needs else root / Path(part).expanduser()

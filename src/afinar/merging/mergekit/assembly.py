@@ -24,7 +24,9 @@ def describe(plan: Plan, inputs: Sequence[Checkpoint]) -> Merge:
         models = dict(zip(plan.references, aligned, strict=True))
         names = _renumbered(plan, models)
         _check_filters(plan, {n for part in names for own in part for n in (*own, *own.values())})
-        return [_blend(plan, *pair, models) for pair in zip(plan.parts, names, strict=True)]
+        made = [_blend(plan, *pair, models) for pair in zip(plan.parts, names, strict=True)]
+        layers.check_fit([blend.lead for blend in made], aligned[0])
+        return made
 
     def restack(files: SideFiles) -> SideFiles:
         models = dict(zip(plan.references, inputs, strict=True))
@@ -32,16 +34,18 @@ def describe(plan: Plan, inputs: Sequence[Checkpoint]) -> Merge:
         origins = [(models[lead.reference], index) for lead in leads for index in lead.layers or ()]
         return layers.restacked(files, origins) if origins else files
 
-    record = {"mergekit": plan.document.content}
     return Merge(
         plan.name,
         inputs,
         plan.has_base,
         blends,
-        record,
-        plan.vocabulary,
-        plan.chat_template,
-        restack,
+        settings={"mergekit": plan.document.content},
+        vocabulary=plan.vocabulary,
+        chat_template=plan.chat_template,
+        dtype=plan.dtype,
+        lenders=plan.lenders,
+        warnings=plan.warnings,
+        edit_files=restack,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from afinar.checkpoint import Checkpoint, Json, SideFiles
 from afinar.checkpoint.names import head_name, split_layer
 from afinar.checkpoint.side_files import CONFIG
-from afinar.errors import InputError
+from afinar.errors import InputError, refuse_any
 from afinar.merging.side_files import text_config, with_setting
 
 _COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -65,6 +65,22 @@ def slice_names(
         elif inputs if name != head and any(word in name for word in _INPUT_WORDS) else outputs:
             names[name] = name
     return names
+
+
+def check_fit(slices: Sequence[Checkpoint], donor: Checkpoint) -> None:
+    """Every slice's tensors must be like the donor's, whose config the result gets."""
+
+    def role(name: str) -> str:
+        return f"{part[0]}N{part[2]}" if (part := split_layer(name)) else name
+
+    known = {(role(name), tensor.shape) for name, tensor in donor.items()}
+    misfits = {
+        f"{piece.name} has a {role(name)} of {list(tensor.shape)}": None
+        for piece in slices
+        for name, tensor in piece.items()
+        if (role(name), tensor.shape) not in known
+    }
+    refuse_any(list(misfits), f"The slices do not fit the architecture of {donor.name}")
 
 
 def restacked(files: SideFiles, origins: Sequence[tuple[Checkpoint, int]]) -> SideFiles:

@@ -35,7 +35,7 @@ class Part:
     """With the base first, if there is one."""
     uses_base: bool
     levels: list[Level]
-    """The slice's parameters, then the file's."""
+    """The slice's parameters, then its module's, then the file's."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Plan:
     vocabulary: VocabularyPlan | None
     chat_template: str | None
     dtype: DType | None
+    lenders: int
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Reader:
     name: str
     method: Method
     problems: list[str]
+    warnings: list[str]
 
     def level(self, keys: Keys, block: Parameters, whose: str, valid: Parameters) -> Level:
         level, problems = read_level(self.document, keys, block, whose, valid)
@@ -71,38 +74,57 @@ class _Reader:
         base_at = next((i for i, model in enumerate(listed) if model.model == base), None)
         sources: list[Source] = []
         for index, model in enumerate(listed):
-            whose, valid = f"A model in {self.name}", self.method.own
-            if uses_base and index == base_at:
-                whose, valid = "A base model", {}
             layers = range(*model.layer_range) if isinstance(model, schema.Source) else None
-            level = self.level((*keys, index), model.parameters, whose, valid)
+            whose = f"A model in {self.name}"
+            level = self.level((*keys, index), model.parameters, whose, self.method.own)
+            if level and uses_base and index == base_at:
+                self.warnings.append(
+                    f"{self.document.path}, {self.document.place(*keys, index)}: as in mergekit, "
+                    f"the base's own {' and '.join(level)} change nothing, since it has no delta."
+                )
             sources.insert(0 if index == base_at else index, Source(model.model, layers, level))
         try:
-            if base and base_at is None and (uses_base or self.name == "slerp"):
-                raise InputError(f"The base, {base}, is not among this slice's sources.")
-            if len({len(source.layers or ()) for source in sources}) > 1:
-                raise InputError("The sources of a slice need layer ranges of the same length.")
-            if not (self.name == "linear" and sources[0].layers):  # a slice may just be copied
-                check_inputs(self.name, self.method, len(sources) - uses_base, uses_base)
+            self._check(sources, base, uses_base)
         except InputError as error:
             self.problems.append(f"{self.document.place(*keys)}: {error}")
         return Part(sources, uses_base, levels)
+
+    def _check(self, sources: list[Source], base: str | None, uses_base: bool) -> None:
+        if len(sources) == 1 and sources[0].layers is not None and self.method.base == "unused":
+            return  # a slice that is copied, beside merged ones
+        if base and sources[0].reference != base and (uses_base or self.name == "slerp"):
+            raise InputError(f"The base, {base}, is not among this slice's sources.")
+        if len({len(source.layers or ()) for source in sources}) > 1:
+            raise InputError("The sources of a slice need layer ranges of the same length.")
+        if self.name == "slerp" and len(sources) > 2:
+            raise InputError(f"slerp takes two models, the base included, and has {len(sources)}.")
+        check_inputs(self.name, self.method, len(sources) - uses_base, uses_base)
+
+    def parts(
+        self, keys: Keys, module: schema.Module, base: str | None, outer: list[Level]
+    ) -> list[Part]:
+        def within(keys: Keys, block: Parameters, outer: list[Level]) -> list[Level]:
+            return [self.level(keys, block, self.name, self.method.parameters), *outer]
+
+        levels, parts = within(keys, module.parameters, outer), []
+        if listed := module.models:
+            if base and self.name != "passthrough" and all(m.model != base for m in listed):
+                listed = [*listed, schema.Model(model=base)]
+            parts.append(self.part((*keys, "models"), listed, base, levels))
+        for index, piece in enumerate(module.slices or []):
+            at = (*keys, "slices", index)
+            own = within(at, piece.parameters, levels)
+            parts.append(self.part((*at, "sources"), piece.sources, piece.base_model or base, own))
+        if isinstance(module, schema.Configuration) and module.modules and module.modules.default:
+            parts += self.parts(("modules", "default"), module.modules.default, base, levels)
+        return parts
 
 
 def read_plan(path: Path) -> Plan:
     file, document = schema.read_configuration(path)
     name, base, method = file.merge_method, file.base_model, find_method(file.merge_method)
-    reader = _Reader(document, name, method, [])
-    top = reader.level((), file.parameters, name, method.parameters)
-    parts = []
-    if listed := file.models:
-        if base and name != "passthrough" and all(model.model != base for model in listed):
-            listed = [*listed, schema.Model(model=base)]
-        parts.append(reader.part(("models",), listed, base, [top]))
-    for index, piece in enumerate(file.slices or []):
-        levels = [reader.level(("slices", index), piece.parameters, name, method.parameters), top]
-        keys = ("slices", index, "sources")
-        parts.append(reader.part(keys, piece.sources, piece.base_model or base, levels))
+    reader = _Reader(document, name, method, [], [])
+    parts = reader.parts((), file, base, [])
     refuse_any(reader.problems, f"{path} cannot be merged")
 
     tokenizer = file.tokenizer
@@ -121,6 +143,8 @@ def read_plan(path: Path) -> Plan:
         vocabulary=_vocabulary(tokenizer, references) if tokenizer else None,
         chat_template=chat_template(file.chat_template),
         dtype=dtypes[0] if dtypes else None,
+        lenders=len(set(references) - set(named)),
+        warnings=reader.warnings,
     )
 
 

@@ -10,8 +10,6 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 from afinar.errors import refuse_any, suggestion
 from afinar.yaml_file import Document, read_yaml
 
-_NOT_IMPLEMENTED = ("modules", "override_architecture")
-
 
 class _Section(pydantic.BaseModel, extra="forbid", defer_build=True):
     pass
@@ -70,12 +68,22 @@ class Tokenizer(_Section):
     pad_to_multiple_of: PositiveInt | None = None
 
 
-class Configuration(_Section):
-    merge_method: str
+class Module(_Section):
     models: list[Model] | None = None
     slices: list[Slice] | None = None
-    base_model: Reference | None = None
     parameters: Settings = {}
+
+
+class Modules(_Section):
+    """The form in which mergekit writes a whole model's configuration into its card."""
+
+    default: Module | None = None
+
+
+class Configuration(Module):
+    merge_method: str
+    modules: Modules | None = None
+    base_model: Reference | None = None
     dtype: str | None = None
     out_dtype: str | None = None
     tokenizer: Tokenizer | None = None
@@ -91,7 +99,8 @@ def read_configuration(path: Path) -> tuple[Configuration, Document]:
     except pydantic.ValidationError as error:
         problems = [f"{document.place(*e['loc'])}: {_explain(e)}" for e in error.errors()]
     else:
-        if bool(configuration.models) == bool(configuration.slices):
+        modules = filter(None, [configuration, (configuration.modules or Modules()).default])
+        if sum(bool(module.models) + bool(module.slices) for module in modules) != 1:
             problems.append("it needs exactly one of `models` and `slices`.")
         if configuration.tokenizer and configuration.tokenizer_source:
             problems.append(f"{document.place('tokenizer')}: `tokenizer_source` excludes it.")
@@ -105,8 +114,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"`{key}` is missing or incomplete."
     if problem["type"] != "extra_forbidden":
         return f"`{key}`: {problem['msg'].removeprefix('Value error, ')}."
-    if key in _NOT_IMPLEMENTED:
-        return f"afinar does not implement `{key}`."
+    if problem["loc"] == ("modules", key):
+        return f"afinar implements only the module `default`, not `{key}`."
     sections = (Configuration, Source, Slice, Tokenizer, Token, RowSource)
     valid = {name for section in sections for name in section.model_fields} - {key}
     return f"'{key}' is not a key here.{suggestion(key, valid)}"

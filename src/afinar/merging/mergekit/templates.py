@@ -1,6 +1,7 @@
 """The chat templates that a configuration may ask for by name."""
 
 from afinar.errors import choose
+from afinar.merging.merge import AUTO
 
 _SYSTEM = "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
 
@@ -48,7 +49,7 @@ _TEMPLATES = {
 
 
 def chat_template(setting: str | None) -> str | None:
-    """The template for a `chat_template` setting; None to take the models' own."""
+    """What a `chat_template` setting stands for: a name, or a template itself."""
     if setting is None or "{" in setting:
         return setting
-    return choose({"auto": None, **_TEMPLATES}, setting, "chat template")
+    return choose({AUTO: AUTO, **_TEMPLATES}, setting, "chat template")
