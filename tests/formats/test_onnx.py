@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import afinar
 from afinar.formats import onnx as onnx_format
-from tests.support import peers
+from tests.support import peers, tiny
 from tests.support.arrays import assert_holds
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -154,6 +154,50 @@ def test_parameters_that_the_exporter_stored_once_resolve(tmp_path):
     norms = torch.nn.Sequential(torch.nn.LayerNorm(16), torch.nn.LayerNorm(16))
     model = afinar.load(export(norms, tmp_path / "a.onnx"))
     assert_holds(model.listing(model.aliases), norms.state_dict())
+
+
+@pytest.mark.parametrize("largest", [onnx_format.LARGEST_MESSAGE, 500])
+def test_parameters_that_were_stored_once_can_part(tmp_path, monkeypatch, largest):
+    monkeypatch.setattr(onnx_format, "LARGEST_MESSAGE", largest)
+    monkeypatch.setattr(onnx_format, "_SMALLEST_EXTERNAL", 64)
+    norms = torch.nn.Sequential(torch.nn.LayerNorm(16), torch.nn.LayerNorm(16))
+    base = export(norms, tmp_path / "base.onnx")
+    tuned = export(tiny.tuned(norms, 1, spread=0.5), tmp_path / "tuned.onnx")
+
+    afinar.save(afinar.merge([base, tuned], method="linear", weights=[0, 1]), tmp_path / "a.onnx")
+
+    onnx.checker.check_model(tmp_path / "a.onnx", full_check=True)
+    np.testing.assert_allclose(run(tmp_path / "a.onnx"), run(tuned), atol=1e-6)
+    assert_holds(afinar.load(tmp_path / "a.onnx"), norms.state_dict())
+
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = torch.nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.heads(x, x, x, need_weights=False)[0]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_attentions_scale_is_no_weight(tmp_path):
+    network = Attention()
+    path = export(network, tmp_path / "a.onnx")
+    assert_holds(afinar.load(path), network.state_dict())
+
+
+def test_a_mask_of_infinities_can_be_kept_out_of_a_merge(tmp_path):
+    mask = numpy_helper.from_array(np.float32([0, -np.inf]))
+    nodes = [
+        helper.make_node("Constant", [], ["/Constant_output_0"], value=mask),
+        helper.make_node("Add", ["w", "/Constant_output_0"], ["y"]),
+    ]
+    weights = [numpy_helper.from_array(np.float32([n, n]), "w") for n in (1, 3)]
+    paths = [write(tmp_path / f"{n}.onnx", nodes, [w]) for n, w in enumerate(weights)]
+    afinar.save(afinar.merge(paths, method="linear", exclude=["/Constant"]), tmp_path / "a.onnx")
+    expected = {"w": np.float32([2, 2]), "/Constant_output_0": np.float32([0, -np.inf])}
+    assert_holds(afinar.load(tmp_path / "a.onnx"), expected)
 
 
 @pytest.mark.parametrize("largest", [onnx_format.LARGEST_MESSAGE, 5000])

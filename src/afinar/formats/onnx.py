@@ -142,6 +142,8 @@ def plan(model: Checkpoint, path: Path) -> dict[Path, FilePlan]:
     container = containers.required(model, FRAMEWORK)
     root, contents, open_data = _open(container.path)
     slots = [slot for slot in contents.slots if _is_read(slot)]
+    # Weights that were equal in the input, and so stored once, may have parted since.
+    slots += [slot for slot in contents.copies if slot.name in model]
     containers.check_fit(model, {slot.name: _weight(slot, open_data) for slot in slots})
     placed = [(s, transposed(model[s.name]) if s.transposed else model[s.name]) for s in slots]
     placed += [
@@ -158,9 +160,7 @@ def plan(model: Checkpoint, path: Path) -> dict[Path, FilePlan]:
         )
         return FilePlan.of(*root.rewritten(changes, without=stale), *record)
 
-    changes = {
-        slot.message.start: _holding(slot, protobuf.delimited(_RAW, t)) for slot, t in placed
-    }
+    changes = dict(_holding(slot, protobuf.delimited(_RAW, tensor)) for slot, tensor in placed)
     if (single := copy(changes)).size <= LARGEST_MESSAGE:
         return {path: single}
     data_path = path.with_name(f"{path.name}.data")
@@ -169,17 +169,20 @@ def plan(model: Checkpoint, path: Path) -> dict[Path, FilePlan]:
     for slot, tensor in placed:
         if tensor.nbytes >= _SMALLEST_EXTERNAL:
             offset = end + -end % _EXTERNAL_ALIGNMENT
-            changes[slot.message.start] = _holding(slot, _pointer(data_path, offset, tensor.nbytes))
+            changes.update([_holding(slot, _pointer(data_path, offset, tensor.nbytes))])
             data.append((offset, tensor))
             end = offset + tensor.nbytes
     return {path: copy(changes), data_path: FilePlan(end, data)}
 
 
-def _holding(slot: Slot, data: list[Piece]) -> list[Piece]:
-    """The slot's message, with `data` in place of its own."""
+def _holding(slot: Slot, data: list[Piece]) -> tuple[int, list[Piece]]:
+    """The offset and the new contents of the message that gives the slot this data."""
     message = slot.message
     kept = (field for field in message.fields if field.number not in _DATA_FIELDS)
-    return [b"".join(message.source.read(field.begin, field.end) for field in kept), *data]
+    tensor = [b"".join(message.source.read(field.begin, field.end) for field in kept), *data]
+    if slot.identity:
+        return slot.identity.start, onnx_graph.constant_node(slot.name, tensor)
+    return message.start, tensor
 
 
 def _pointer(path: Path, offset: int, nbytes: int) -> list[Piece]:

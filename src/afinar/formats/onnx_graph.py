@@ -5,12 +5,15 @@ orientation are read from the node that uses it, and never guessed from its shap
 """
 
 import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from afinar.formats import protobuf
+from afinar.formats.disk import Piece
 from afinar.formats.protobuf import Message
 
 # Field numbers, from onnx.proto.
@@ -19,10 +22,12 @@ _GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_SPARSE_INITIALIZER, _FUNCTION_NODE = 1, 
 _NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OPERATOR = 1, 2, 3, 4
 _NODE_ATTRIBUTE, _NODE_METADATA = 5, 9
 _ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER, _ATTRIBUTE_TENSORS, _ATTRIBUTE_GRAPHS = 1, 3, (5, 10), (6, 11)
+_ATTRIBUTE_TYPE, _HOLDS_TENSOR = 20, 4
 TENSOR_DIMENSIONS, TENSOR_TYPE, _TENSOR_NAME = 1, 2, 8
 
 _FLOAT_TYPES = (1, 10, 11, 16)
 _GENERATED_NAME = re.compile(r"onnx::.*|/.*|\d+|_?(v|val|t|permute|transpose)(_\d+)+")
+_TRACED_LITERAL = re.compile(r"/(.+/)?Constant(_\d+)?_output_0")
 _QUANTIZED_OPERATOR = re.compile(r"Integer|[Qq]uantize|QLinear|NBits|Bnb4|^Q(Gemm|Attention|MoE)$")
 _SETTINGS_OPERATORS = ("Resize", "Upsample")  # whose float operands are scales, not weights
 
@@ -64,6 +69,8 @@ class Slot:
     """Shapes, axes and other settings of the graph are not."""
     transposed: bool = False
     """Whether it is the transpose of the weight that `name` means."""
+    identity: Message | None = None
+    """For a tied name: the node that copies `message`, which is then another weight's."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,6 +81,8 @@ class Slot:
 class Contents:
     slots: list[Slot] = field(default_factory=list)
     ties: dict[str, str] = field(default_factory=dict)
+    copies: list[Slot] = field(default_factory=list)
+    """Where each tied name can be given values of its own."""
     unsupported: set[str] = field(default_factory=set)
     """Signs that weights are stored as something other than their values."""
 
@@ -130,10 +139,25 @@ def _walk(
             guesses[len(contents.slots)] = guess
         contents.slots.append(slot)
         # torch stores equal parameters once, and gives the others their names by Identity nodes.
-        copies = [node.output for node in uses[name] if node.operator == "Identity"]
-        if is_initializer:
-            contents.ties |= {copy: name for copy in copies if copy.endswith((".weight", ".bias"))}
+        for node in uses[name] if is_initializer else ():
+            if node.operator == "Identity" and node.output.endswith((".weight", ".bias")):
+                contents.ties[node.output] = name
+                contents.copies.append(replace(slot, name=node.output, identity=node.message))
     return uses
+
+
+def constant_node(output: str, tensor: list[Piece]) -> list[Piece]:
+    """The contents of a node that gives a tensor."""
+    attribute = [
+        *protobuf.delimited(_ATTRIBUTE_NAME, b"value"),
+        *protobuf.delimited(_ATTRIBUTE_TENSORS[0], *tensor),
+        protobuf.integer(_ATTRIBUTE_TYPE, _HOLDS_TENSOR),
+    ]
+    return [
+        *protobuf.delimited(_NODE_OUTPUT, output.encode()),
+        *protobuf.delimited(_NODE_OPERATOR, b"Constant"),
+        *protobuf.delimited(_NODE_ATTRIBUTE, *attribute),
+    ]
 
 
 def _repeated(attribute: Message, numbers: tuple[int, int]) -> Iterator[Message]:
@@ -143,6 +167,8 @@ def _repeated(attribute: Message, numbers: tuple[int, int]) -> Iterator[Message]
 def _is_weight(tensor: Message, name: str, is_initializer: bool, users: list[Node]) -> bool:
     if not name or (users and all(node.operator in _SETTINGS_OPERATORS for node in users)):
         return False
+    if _TRACED_LITERAL.fullmatch(name) and math.prod(tensor.integers(TENSOR_DIMENSIONS)) == 1:
+        return False  # a number in the model's code, such as attention's scale
     if is_initializer and not _GENERATED_NAME.fullmatch(name):
         return True
     return tensor.integer(TENSOR_TYPE) in _FLOAT_TYPES and bool(tensor.having(TENSOR_DIMENSIONS))
