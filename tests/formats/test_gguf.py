@@ -13,6 +13,7 @@ from afinar.checkpoint.views import transposed
 from afinar.codecs import ggml
 from afinar.formats import gguf_container
 from afinar.formats.disk import write_files
+from afinar.quantization.presets import PRESETS
 from tests.architectures import examples
 from tests.support import tiny
 
@@ -107,10 +108,7 @@ def test_a_file_merges_with_a_folder(fine_tunes, tmp_path):
         np.testing.assert_allclose(tensor.numpy(), expected, atol=1e-7)
 
 
-@pytest.mark.parametrize(
-    "preset",
-    "q8_0 q6_k q5_k_m q5_k_s q5_1 q5_0 q4_k_m q4_k_s q4_1 q4_0 q3_k_m q2_k".split(),  # noqa: SIM905
-)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name.startswith("q")])
 def test_the_file_type_is_the_presets_whatever_the_tensors_fell_back_to(preset, small, tmp_path):
     history = {"operation": "quantize", "inputs": [{}], "options": {"type": preset}}
 

@@ -22,8 +22,8 @@ _FILE_TYPE, _NAME = "general.file_type", "general.name"
 _FILE_TYPES = {
     "f32": 0, "float32": 0, "f16": 1, "float16": 1, "bf16": 32, "bfloat16": 32,
     "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9,
-    "q2_k": 10, "q3_k": 12, "q3_k_m": 12, "q4_k_s": 14, "q4_k": 15, "q4_k_m": 15,
-    "q5_k_s": 16, "q5_k": 17, "q5_k_m": 17, "q6_k": 18,
+    "q2_k": 10, "q3_k_s": 11, "q3_k": 12, "q3_k_m": 12, "q3_k_l": 13,
+    "q4_k_s": 14, "q4_k": 15, "q4_k_m": 15, "q5_k_s": 16, "q5_k": 17, "q5_k_m": 17, "q6_k": 18,
 }  # fmt: skip
 """llama.cpp's number for each preset, and for a file that is mostly of one type."""
 
