@@ -194,6 +194,15 @@ def test_config_vocabulary_and_template_differences(base, tmp_path, cli):
     assert bare.vocabulary_difference is None
 
 
+def test_a_config_from_transformers_4_lines_up_with_one_from_5(base, tmp_path):
+    config = json.loads((base / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 5e5, "rope_scaling": None, "torch_dtype": config.pop("dtype")}
+    (shutil.copytree(base, tmp_path / "old") / "config.json").write_text(json.dumps(config))
+    (found,) = afinar.diff(base, tmp_path / "old", values=False).config_differences
+    assert (found.key, found.first, found.second) == ("rope_parameters.rope_theta", 1e4, 5e5)
+
+
 def test_the_terminal_ranks_tensors_and_maps_them_by_layer(cli, tmp_path):
     scales = {"mlp": [1, 1.01, 1.05, 1.09], "attn": [1.03, 1, 1]}
     second = {f"h.{n}.{m}": np.full(2, s) for m in scales for n, s in enumerate(scales[m])}

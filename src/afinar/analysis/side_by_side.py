@@ -13,6 +13,12 @@ from afinar.checkpoint import Json, SideFiles
 from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_FILES
 
 _BOOKKEEPING = ("_name_or_path", "_from_model_config", "transformers_version")
+_RENAMED = {
+    "torch_dtype": "dtype",
+    "rope_theta": "rope_parameters.rope_theta",
+    "rope_scaling": "rope_parameters",
+}
+"""transformers 4's keys, and where version 5 has them."""
 
 
 def configs(first: SideFiles, second: SideFiles) -> list[ConfigDifference]:
@@ -28,10 +34,11 @@ def configs(first: SideFiles, second: SideFiles) -> list[ConfigDifference]:
 
 def _flattened(document: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in document.items():
+        name = prefix + (key if "rope_parameters." in prefix else _RENAMED.get(key, key))
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        elif key not in _BOOKKEEPING:
-            yield prefix + ("dtype" if key == "torch_dtype" else key), value  # its newer name
+            yield from _flattened(value, f"{name}.")
+        elif key not in _BOOKKEEPING and (key, value) != ("rope_type", "default"):
+            yield name, value
 
 
 def vocabularies(first: SideFiles, second: SideFiles) -> VocabularyDifference | None:

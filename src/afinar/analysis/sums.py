@@ -180,9 +180,8 @@ def _sum_spread(values: Array) -> tuple[float, float, float]:
 @summing_kernel
 def _sum_gap(a: Array, b: Array) -> tuple[float, float, float, float, float, float]:
     distance = magnitude = ab = aa = bb = 0.0
-    largest = np.int64(
-        0
-    )  # as bits, which order as the floats do; a float maximum is not vectorised
+    # As bits, which order as the floats do: a float maximum is not vectorised.
+    largest = np.int64(0)
     for i in range(a.size):
         x, y = np.float64(a[i]), np.float64(b[i])
         apart = np.float64(abs(x - y))

@@ -72,9 +72,8 @@ def _scaling(
         if rope.get("mscale") and rope.get("mscale_all_dim"):
             gain = _yarn_gain(factor, rope["mscale"]) / _yarn_gain(factor, rope["mscale_all_dim"])
         # llama.cpp applies the usual gain by itself, and the file's on top.
-        extra = _positive({"attention_factor": gain} | rope, "attention_factor") / _yarn_gain(
-            factor
-        )
+        gain = _positive({"attention_factor": gain} | rope, "attention_factor")
+        extra = gain / _yarn_gain(factor)
         return metadata | {_FACTOR: np.float32(factor), _GAIN: np.float32(extra)}, {}
     gain = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
     metadata[_GAIN] = np.float32(_positive({"attention_factor": gain} | rope, "attention_factor"))
