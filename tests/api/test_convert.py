@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import gguf
 import pytest
@@ -27,6 +28,13 @@ def test_a_bare_file_cannot_take_side_files_and_says_so(base, tmp_path, cli):
     assert "from folder to pytorch" in printed
     assert "not carried over: config.json, generation_config.json, tokenizer.json" in printed
     assert not list(tmp_path.iterdir())
+
+
+def test_a_git_lfs_pointer_is_not_copied_as_the_tokenizer(base, tmp_path):
+    pointer = "version https://git-lfs.github.com/spec/v1\nsize 17209920\n"
+    (shutil.copytree(base, tmp_path / "a") / "tokenizer.json").write_text(pointer)
+    with pytest.raises(afinar.InputError, match=r"tokenizer\.json is a Git LFS pointer"):
+        afinar.convert(tmp_path / "a", tmp_path / "b")
 
 
 def test_a_chain_through_every_writable_format_changes_no_value(base, tmp_path):
@@ -72,6 +80,8 @@ def test_as_adapter_lays_a_gguf_adapter_out_by_its_base(base, tmp_path):
     [
         (["-o", "a.pt", "--as-adapter"], "--as-adapter: needs a .gguf file or a folder"),
         (["-o", "a", "--as-adapter"], "--as-adapter: needs an adapter"),
+        (["-o", "a", "--as-adapter", "--max-shard-size", "1MB"], "applies to a whole model"),
+        (["-o", "a.gguf", "--as-adapter", "--modelfile"], "applies to a whole model"),
         (["-o", "a", "--base", "b"], "--base: applies only to --as-adapter"),
         (["-o", "a.pt", "--max-shard-size", "1GB"], "applies only to a folder"),
         (["-o", "a", "--dtype", "flaot16"], "Did you mean 'float16'"),

@@ -62,7 +62,7 @@ def test_an_existing_path_wins_over_other_spellings(base, tmp_path, monkeypatch)
     assert split_reference("c+++owner/adapter+b") == ["c++", "owner/adapter", "b"]
 
 
-@pytest.mark.parametrize("name", ["model.gguf", "./model", "here/model", "a b"])
+@pytest.mark.parametrize("name", ["model.gguf", "./model", "here/model", "a b", "~old.pt"])
 def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "here").mkdir()

@@ -113,7 +113,7 @@ def test_files_that_are_not_carried_are_reported(sharded, tmp_path):
     for name in ("modeling_custom.py", "optimizer.pt", "README.md", ".gitattributes"):
         (sharded / name).touch()
     report = afinar.convert(sharded, tmp_path / "out")
-    assert report.unsupported_operations == ["modeling_custom.py", "optimizer.pt"]
+    assert report.unsupported_operations == ["README.md", "modeling_custom.py", "optimizer.pt"]
 
 
 def test_full_weights_beside_an_adapter_are_not_taken_for_it(sharded, base):

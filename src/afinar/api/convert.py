@@ -41,6 +41,9 @@ class ConvertOptions(SaveOptions):
         target = output_format(self.output, self.format)
         if self.as_adapter and target not in _WITH_SIDE_FILES:
             raise OptionError({"as_adapter": "needs a .gguf file or a folder as the output."})
+        for name in ("max_shard_size", "modelfile"):
+            if self.as_adapter and getattr(self, name):
+                raise OptionError({name: "applies to a whole model, and not to --as-adapter."})
         if self.base is not None and not (self.as_adapter and target == "gguf"):
             raise OptionError(
                 {"base": "applies only to --as-adapter with a .gguf output. Write BASE+ADAPTER."}

@@ -58,7 +58,7 @@ def locate(source: str) -> tuple[Path, Json]:
     """Where one file, folder or hub model is, and how provenance names it."""
     if not source:
         raise InputError("A model's name is empty. Write MODEL or MODEL+ADAPTER.")
-    path = Path(source).expanduser()
+    path = _expanded(source)
     if path.exists():
         return path, {"path": path.absolute().name}
     hub_id = hub.parse(source)
@@ -67,6 +67,11 @@ def locate(source: str) -> tuple[Path, Json]:
         raise InputError(f"{source} does not exist.")
     path = hub.fetch(*hub_id)
     return path, {"model": hub_id[0], "revision": path.name}
+
+
+def _expanded(source: str) -> Path:
+    """Path.expanduser would raise on a name such as ~old.pt, which is no user's home."""
+    return Path(os.path.expanduser(source))  # noqa: PTH111
 
 
 def open_source(source: str, key: str | None = None) -> Checkpoint:
@@ -87,7 +92,7 @@ def recorded_base(source: str, adapter: Checkpoint) -> str:
     """The model that the adapter at `source` was trained on."""
     # Our own record holds the way from the adapter to a local base, which works from any folder.
     relative = adapter.provenance.get("made", {}).get("base_path")
-    if relative and (nearby := Path(source).expanduser().resolve() / relative).exists():
+    if relative and (nearby := _expanded(source).resolve() / relative).exists():
         return str(nearby.resolve())
     config = adapter.files.json(ADAPTER_CONFIG)
     base, revision = config.get("base_model_name_or_path"), config.get("revision")

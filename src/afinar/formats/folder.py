@@ -31,6 +31,8 @@ ENTRY_POINTS = (
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 
+LFS_POINTER = b"version https://git-lfs"
+
 _ANY_WEIGHTS = re.compile(
     r"(model|adapter_model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
@@ -103,7 +105,7 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
     record = path / provenance.FILE_NAME
     return Checkpoint(
         {name: opened[shards[name]][name] for name in names},
-        SideFiles({file.name: file.read_bytes() for file in side}),
+        SideFiles({file.name: _side_file(file) for file in side}),
         provenance=provenance.recalled(record.read_bytes() if record.is_file() else None),
         sources=frozenset({entry_point, *side}).union(
             *(shard.sources for shard in opened.values())
@@ -115,10 +117,16 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
     )
 
 
+def _side_file(path: Path) -> bytes:
+    if (content := path.read_bytes()).startswith(LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its repository.")
+    return content
+
+
 def _is_unread(entry: Path, entry_point: Path) -> bool:
     is_hidden = entry.name.startswith(".")
     is_read = entry_point.is_relative_to(entry) or entry.name.startswith(entry_point.name)
-    return not (is_hidden or is_read or belongs_to_model(entry.name))
+    return entry.name == MODEL_CARD or not (is_hidden or is_read or belongs_to_model(entry.name))
 
 
 def plan(model: Checkpoint, shard_bytes: int) -> dict[str, FilePlan]:

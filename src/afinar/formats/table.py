@@ -81,7 +81,7 @@ _BY_SUFFIX = {suffix: name for name, row in FORMATS.items() for suffix in row.su
 _AGAIN = "Download or copy it again."
 _NOT_MODELS = {
     rb"\Z": f"is empty. {_AGAIN}",
-    rb"version https://git-lfs": (
+    folder.LFS_POINTER: (
         "is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository."
     ),
     rb"(?i)\s*<(!doctype html|html|\?xml)": (
