@@ -40,3 +40,7 @@ def choose(table: Mapping[str, T], name: str, kind: str) -> T:
             f"Unknown {kind} '{name}'.{suggestion(name, table)} Choose from: {', '.join(table)}."
         )
     return table[name]
+
+
+def install_hint(extra: str) -> str:
+    return f'In afinar\'s source folder, run: pip install ".[{extra}]"'

@@ -105,5 +105,5 @@ def test_a_page_never_replaces_a_file_of_another_kind(tmp_path):
 
 def test_a_missing_extra_gives_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(afinar.InputError, match=r"afinar\[report\]"):
+    with pytest.raises(afinar.InputError, match=r"\.\[report\]"):
         check_sweep_page(tmp_path / "page.html")

@@ -133,5 +133,5 @@ def test_version_1_of_the_record_after_the_hdf5_data_is_read(tmp_path):
 def test_a_missing_extra_gives_its_install_command(tmp_path, monkeypatch):
     path = save(network(0), tmp_path / "a.weights.h5")
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(afinar.InputError, match=r'pip install "afinar\[keras\]"'):
+    with pytest.raises(afinar.InputError, match=r'pip install ".\[keras\]"'):
         afinar.load(path)

@@ -168,3 +168,22 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(base, fine_tunes,
     )
     assert ("lm_head.weight" in merged) == bool(change)
     assert merged.config["tie_word_embeddings"] != bool(change)
+
+
+@pytest.mark.parametrize("output", ["folder", "state.pt"])
+def test_a_wrapped_state_dict_first_still_gives_names_that_load(base, tmp_path, output):
+    model = tiny.model()
+    torch.save({f"module.{k}": v for k, v in model.state_dict().items()}, tmp_path / "wrapped.pt")
+    afinar.save(afinar.merge([tmp_path / "wrapped.pt", base], method="linear"), tmp_path / output)
+    if output == "folder":
+        torch.testing.assert_close(tiny.logits(tmp_path / output), tiny.logits(model))
+    else:
+        torch.testing.assert_close(dict(torch.load(tmp_path / output)), dict(model.state_dict()))
+
+
+def test_a_name_that_two_models_tie_differently_is_merged(tmp_path):
+    one, two = torch.ones(2), torch.full((2,), 2.0)
+    for name, tied in (("first.pt", one), ("second.pt", two)):
+        torch.save({"a": one, "b": two, "c": tied}, tmp_path / name)
+    merged = afinar.merge([tmp_path / "first.pt", tmp_path / "second.pt"], method="linear")
+    assert values(merged)["c"] == [1.5, 1.5]

@@ -196,3 +196,15 @@ def test_what_cannot_be_done_is_refused(cli, base, tmp_path, output, words, mess
     assert outcome.status == 2
     assert message in outcome.err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_keep_leaves_a_gguf_inputs_blocks_as_they_are(base, tmp_path):
+    afinar.save(afinar.quantize(base, "q8_0"), tmp_path / "first.gguf")
+    again = afinar.quantize(tmp_path / "first.gguf", "q4_0", tensor_type="up_proj=keep")
+    afinar.save(again, tmp_path / "second.gguf")
+    first, second = (
+        {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(tmp_path / name).tensors}
+        for name in ("first.gguf", "second.gguf")
+    )
+    assert second["blk.0.ffn_up.weight"] == first["blk.0.ffn_up.weight"]
+    assert len(second["blk.0.ffn_gate.weight"]) < len(first["blk.0.ffn_gate.weight"])

@@ -69,7 +69,7 @@ def _tokenizer(files: SideFiles) -> TokenizerInfo | None:
         for role in _SPECIAL_TOKENS
         if (token := settings.get(f"{role}_token"))
     }
-    kind = definition.get("model", {}).get("type") or settings.get("tokenizer_class", "unknown")
+    kind = (definition.get("model") or {}).get("type") or settings.get("tokenizer_class", "unknown")
     return TokenizerInfo(kind, len(tokens) or None, special)
 
 

@@ -65,7 +65,7 @@ def vocabulary(files: SideFiles) -> dict[str, int]:
 
 
 def vocabulary_of(tokenizer: Json) -> dict[str, int]:
-    tokens = tokenizer.get("model", {}).get("vocab") or {}
+    tokens = (tokenizer.get("model") or {}).get("vocab") or {}
     if isinstance(tokens, list):  # Unigram's (token, score) pairs
         tokens = {token: id_ for id_, (token, _) in enumerate(tokens)}
     return {**tokens, **{new["content"]: new["id"] for new in tokenizer.get("added_tokens") or ()}}

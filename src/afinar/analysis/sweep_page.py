@@ -10,7 +10,7 @@ from typing import Any
 
 from afinar.analysis import page
 from afinar.analysis.page import Number
-from afinar.errors import InputError
+from afinar.errors import InputError, install_hint
 
 _FRONT, _BEHIND = "#9c1c14", "#8a94a1"
 _HEADER = (
@@ -35,7 +35,7 @@ def check_sweep_page(path: Path) -> None:
     """Fail now, and not after the sweep, if the page cannot be written."""
     page.check_page_path(path)
     if importlib.util.find_spec("matplotlib") is None:
-        raise InputError('The plot needs matplotlib. Run: pip install "afinar[report]"')
+        raise InputError(f"The plot needs matplotlib. {install_hint('report')}")
 
 
 def write_sweep_page(path: Path, title: str, points: Sequence[SweepPoint]) -> None:

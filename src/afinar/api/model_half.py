@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY
 from pydantic import PositiveInt
 
 from afinar.api.options import OptionError, options
-from afinar.errors import AfinarError
+from afinar.errors import InputError, install_hint
 
 
 @options
@@ -37,9 +37,7 @@ class DataOptions:
 def model_half() -> Iterator[None]:
     for package in ("torch", "transformers"):
         if importlib.util.find_spec(package) is None:
-            raise AfinarError(
-                f'This needs {package}. In afinar\'s folder, run: pip install ".[train]"'
-            )
+            raise InputError(f"This needs {package}. {install_hint('train')}")
     from afinar.nn.loading import running_models
 
     with running_models():

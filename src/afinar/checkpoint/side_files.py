@@ -95,11 +95,14 @@ class SideFiles(Mapping[str, bytes]):
     def chat_template(self) -> str | None:
         """The default template, from wherever transformers would take it."""
         if CHAT_TEMPLATE in self:
-            return self[CHAT_TEMPLATE].decode()
+            try:
+                return self[CHAT_TEMPLATE].decode()
+            except UnicodeDecodeError:
+                raise InputError(f"{CHAT_TEMPLATE} is not UTF-8 text.") from None
         template = self.json(TOKENIZER_CONFIG).get("chat_template")
         if isinstance(template, list):
-            return next((item["template"] for item in template if item["name"] == "default"), None)
-        return template or None
+            template = {item["name"]: item["template"] for item in template}
+        return (template.get("default") if isinstance(template, dict) else template) or None
 
     @property
     def stop_tokens(self) -> list[int]:

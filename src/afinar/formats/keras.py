@@ -18,7 +18,7 @@ from afinar.checkpoint import Array, Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16
 from afinar.checkpoint.mapping import Container
 from afinar.checkpoint.views import whole
-from afinar.errors import InputError
+from afinar.errors import InputError, install_hint
 from afinar.formats import archive, containers, provenance
 from afinar.formats.archive import Archive
 from afinar.formats.disk import FilePlan, InputFile, Piece
@@ -109,7 +109,7 @@ def _opened(stored: _Stored) -> Iterator[Any]:
     try:
         import h5py
     except ImportError:
-        raise InputError(f'Reading {path} needs h5py. Run: pip install "afinar[keras]"') from None
+        raise InputError(f"Reading {path} needs h5py. {install_hint('keras')}") from None
     stream: io.IOBase
     if stored.start is not None:
         stream = _Window(stored.file, stored.start, stored.size)

@@ -5,8 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from afinar.adapters.config import is_adapter
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.dtypes import FLOAT32
 from afinar.codecs import ggml
 from afinar.codecs.error import Error
 from afinar.codecs.ledger import Fallback, Ledger, ledger_of
@@ -80,8 +82,8 @@ def save(
         output = replace(output, destinations={**output.destinations, beside: text})
     if not dry_run:
         output.write(sync=sync)
-    if ledger and kind == "gguf":  # which leaves out old buffers and a vision tower
-        model = replace(model, tensors={name: model[name] for name in placements(model)})
+    if kind == "gguf" and not is_adapter(model):
+        model = _as_gguf_holds(model)
     report = SaveReport(
         output=str(path),
         format=kind,
@@ -95,6 +97,13 @@ def save(
         warnings=[*model.warnings, *output.warnings],
     )
     return _with_ledger(report, ledger, model) if ledger else report
+
+
+def _as_gguf_holds(model: Checkpoint) -> Checkpoint:
+    """For the report: with vectors in float32, and without old buffers or a vision tower."""
+    kept = {name: model[name] for name in placements(model)}
+    vectors = {name: t.astype(FLOAT32) for name, t in kept.items() if len(t.shape) < 2}
+    return replace(model, tensors=kept | vectors)
 
 
 def _holdable(model: Checkpoint, kind: str) -> Checkpoint:

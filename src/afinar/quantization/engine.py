@@ -9,7 +9,7 @@ from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.views import transposed
 from afinar.codecs import schemes
 from afinar.codecs.error import Observer, Tally
-from afinar.codecs.ggml import BlockType
+from afinar.codecs.ggml import BLOCK_TYPES, BlockType
 from afinar.codecs.ledger import Ledger, Quantized
 from afinar.quantization.planning import Choice, Plan
 
@@ -63,6 +63,9 @@ def encode(
 
 
 def unquantized(name: str, tensor: Tensor, plan: Plan) -> Tensor:
+    in_blocks = tensor.encoding and tensor.encoding.scheme in BLOCK_TYPES
+    if in_blocks and any(isinstance(choice.scheme, BlockType) for choice in plan.choices.values()):
+        return tensor
     dtype = FLOAT32 if name in plan.widened else tensor.dtype
     # A buffer, such as an attention mask, may be infinite by design. A parameter may not.
     is_parameter = is_float(tensor.dtype) and name.endswith(("weight", "bias"))
