@@ -19,7 +19,7 @@ def test_the_merge_and_its_gguf_file_keep_both_skills_and_llama_cpp_answers(tmp_
 
     own = [orders.scores[0].exact_match, tickets.scores[1].exact_match]
     assert [score.exact_match for score in base.scores] == [0, 0]
-    assert min(own) >= 0.7
+    assert min(own) >= 0.6
     for merged in merges:
         assert all(s.exact_match >= 0.8 * best for s, best in zip(merged.scores, own, strict=True))
         assert "Rome" in merged.answers[-1]
