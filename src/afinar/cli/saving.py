@@ -41,7 +41,7 @@ def _render_quantization(report: QuantizeReport) -> None:
     )
     mean, largest = report.mean_quantization_error, report.max_quantization_error
     if mean is not None and largest is not None:
-        print(f"  error: mean {mean:.3g}, largest {largest:.3g}")
+        print(f"  rounding error: mean {mean:.3g}, largest {largest:.3g}")
     alike = defaultdict(list)
     for fallback in report.fallbacks:
         alike[fallback.wanted, fallback.used, fallback.row_length].append(fallback.tensor)
