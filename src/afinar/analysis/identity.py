@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from afinar.analysis import side_by_side
 from afinar.architectures.metadata import LazyStrings, Metadata, plain, scalar
 from afinar.checkpoint import Checkpoint, SideFiles
-from afinar.checkpoint.side_files import ADAPTER_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from afinar.checkpoint.side_files import (
+    ADAPTER_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    listed_tokens,
+    tokens_of,
+)
 from afinar.formats import gguf_container, provenance
 
 _SPECIAL_TOKENS = ("bos", "eos", "pad")
@@ -61,7 +66,7 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _tokenizer(files: SideFiles) -> TokenizerInfo | None:
     settings, definition = files.json(TOKENIZER_CONFIG), files.json(TOKENIZER)
-    tokens = side_by_side.vocabulary_of(definition) or side_by_side.vocabulary(files)
+    tokens = tokens_of(definition) or listed_tokens(files)
     if not settings and not tokens:
         return None
     special = {

@@ -10,7 +10,13 @@ from typing import Any
 
 from afinar.analysis.differences import ConfigDifference, VocabularyDifference
 from afinar.checkpoint import Json, SideFiles
-from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_FILES
+from afinar.checkpoint.side_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_FILES,
+    listed_tokens,
+)
 
 _BOOKKEEPING = ("_name_or_path", "_from_model_config", "transformers_version")
 _RENAMED = {
@@ -44,7 +50,7 @@ def _flattened(document: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def vocabularies(first: SideFiles, second: SideFiles) -> VocabularyDifference | None:
     if not (first and second) or (TOKENIZER in first and first[TOKENIZER] == second.get(TOKENIZER)):
         return None
-    a, b = vocabulary(first), vocabulary(second)
+    a, b = listed_tokens(first), listed_tokens(second)
     if not a or not b or a == b:
         return None
     return VocabularyDifference(
@@ -53,22 +59,6 @@ def vocabularies(first: SideFiles, second: SideFiles) -> VocabularyDifference | 
         only_in_second=[token for token in b if token not in a],
         moved=[token for token in a if b.get(token, a[token]) != a[token]],
     )
-
-
-def vocabulary(files: SideFiles) -> dict[str, int]:
-    """Each token's id; empty if there is no tokenizer, or only a SentencePiece model."""
-    if TOKENIZER in files:
-        return vocabulary_of(files.json(TOKENIZER))
-    lines = files.get("vocab.txt", b"").decode(errors="replace").removesuffix("\n").split("\n")
-    listed = files.json("vocab.json") or {token: id_ for id_, token in enumerate(lines) if token}
-    return listed and listed | files.json("added_tokens.json")
-
-
-def vocabulary_of(tokenizer: Json) -> dict[str, int]:
-    tokens = (tokenizer.get("model") or {}).get("vocab") or {}
-    if isinstance(tokens, list):  # Unigram's (token, score) pairs
-        tokens = {token: id_ for id_, (token, _) in enumerate(tokens)}
-    return {**tokens, **{new["content"]: new["id"] for new in tokenizer.get("added_tokens") or ()}}
 
 
 def templates(first: SideFiles, second: SideFiles) -> list[str]:

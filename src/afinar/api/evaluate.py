@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -12,6 +12,9 @@ from afinar.api.model_half import DataOptions, model_half
 from afinar.api.options import SEVERAL, InputPath, Models, OptionError, command, options
 from afinar.checkpoint import Checkpoint
 from afinar.data.rows import Message, Row, is_answer, read_rows
+
+if TYPE_CHECKING:
+    from afinar.data.chat import Chat
 
 _ANSWER_TOKENS = 64
 
@@ -79,9 +82,13 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
     warnings = [warning for model in models for warning in model.warnings]
     results = []
     with model_half():
+        from afinar.data.chat import Chat
+        from afinar.nn import loading
+
         for model in models:
-            scores = _scores(model, files, options.max_length, warnings)
-            answers = _answers(model, [messages for messages, _ in posed], options.max_tokens)
+            skeleton, chat = loading.skeleton(loading.load_config(model)), Chat.of(model)
+            scores = _scores(model, skeleton, chat, files, options.max_length, warnings)
+            answers = _answers(model, chat, [messages for messages, _ in posed], options.max_tokens)
             results.append(ModelResult(model.name, scores, answers))
     questions = [Question(messages[-1]["content"], expected) for messages, expected in posed]
     return EvaluateReport(results, questions, list(dict.fromkeys(warnings)))
@@ -94,17 +101,19 @@ def _pose(row: Row) -> tuple[list[Message], str | None]:
 
 
 def _scores(
-    model: Checkpoint, files: dict[Path, list[Row]], max_length: int | None, warnings: list[str]
+    model: Checkpoint,
+    skeleton: Any,
+    chat: "Chat",
+    files: dict[Path, list[Row]],
+    max_length: int | None,
+    warnings: list[str],
 ) -> list[Score]:
-    from afinar.data.chat import Chat
     from afinar.data.examples import encode_rows, length_limit
     from afinar.evaluation.scoring import score
-    from afinar.nn import loading
     from afinar.nn.lora import NO_LORA
     from afinar.nn.network import build_network
     from afinar.nn.precision import FLOAT32
 
-    skeleton, chat = loading.skeleton(loading.load_config(model)), Chat.of(model)
     limit = length_limit(skeleton.config, max_length)
     datasets = {path: encode_rows(rows, chat, limit) for path, rows in files.items()}
     network = build_network(model, skeleton, NO_LORA, FLOAT32)
@@ -116,13 +125,14 @@ def _scores(
     return scores
 
 
-def _answers(model: Checkpoint, prompts: list[list[Message]], max_tokens: int | None) -> list[str]:
-    from afinar.data.chat import Chat
+def _answers(
+    model: Checkpoint, chat: "Chat", prompts: list[list[Message]], max_tokens: int | None
+) -> list[str]:
     from afinar.evaluation.generation import complete
     from afinar.nn.loading import load_module
 
     if not prompts:
         return []
-    module, chat = load_module(model), Chat.of(model)
+    module = load_module(model)
     answers = (complete(module, chat, prompt, max_tokens or _ANSWER_TOKENS) for prompt in prompts)
     return [answer.text + ("" if answer.finished else "…") for answer in answers]

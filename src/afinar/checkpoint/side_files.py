@@ -113,6 +113,27 @@ class SideFiles(Mapping[str, bytes]):
         return [ids] if isinstance(ids, int) else list(ids or [])
 
 
+def listed_tokens(files: SideFiles) -> dict[str, int]:
+    """Each token's id; empty if there is no tokenizer, or only a SentencePiece model."""
+    if TOKENIZER in files:
+        return tokens_of(files.json(TOKENIZER))
+    lines = files.get("vocab.txt", b"").decode(errors="replace").removesuffix("\n").split("\n")
+    listed = files.json("vocab.json") or {token: id_ for id_, token in enumerate(lines) if token}
+    return listed and listed | files.json("added_tokens.json")
+
+
+def tokens_of(tokenizer: Json) -> dict[str, int]:
+    tokens = (tokenizer.get("model") or {}).get("vocab") or {}
+    if isinstance(tokens, list):  # Unigram's (token, score) pairs
+        tokens = {token: id_ for id_, (token, _) in enumerate(tokens)}
+    return {**tokens, **{new["content"]: new["id"] for new in tokenizer.get("added_tokens") or ()}}
+
+
+def text_config(config: Json) -> Json:
+    """The part of a config that describes the language model: all of it, unless multimodal."""
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
+
+
 def parse_json(content: bytes, where: object) -> Json:
     try:
         document = json.loads(content)

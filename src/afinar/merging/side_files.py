@@ -14,6 +14,7 @@ from afinar.checkpoint.side_files import (
     MODEL_CARD,
     TOKENIZER_CONFIG,
     dump_json,
+    text_config,
 )
 
 # Settings that change what the same weights compute.
@@ -75,11 +76,6 @@ def with_template(files: SideFiles, template: str | None) -> SideFiles:
         files = files.replacing({TOKENIZER_CONFIG: dump_json(settings)})
     content = template.encode() if template else None
     return files.replacing({CHAT_TEMPLATE: content, "chat_template.json": None})
-
-
-def text_config(config: Json) -> Json:
-    """The part of a config that describes the language model: all of it, unless multimodal."""
-    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
 def with_setting(files: SideFiles, key: str, value: Any) -> SideFiles:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.checkpoint.names import embedding_name
-from afinar.checkpoint.side_files import TOKENIZER, TOKENIZER_CONFIG, dump_json
+from afinar.checkpoint.side_files import TOKENIZER, TOKENIZER_CONFIG, dump_json, listed_tokens
 from afinar.errors import InputError
 
 Vocabulary = dict[str, int]
@@ -14,18 +14,8 @@ _VOCABULARY_FILES = (TOKENIZER, "vocab.json", "vocab.txt", "added_tokens.json", 
 
 def read_vocabulary(model: Checkpoint) -> Vocabulary:
     """The tokens that have a row in the embedding; none if the files do not tell."""
-    files = model.files
-    if TOKENIZER in files:
-        definition = files.json(TOKENIZER)
-        listed = definition.get("model", {}).get("vocab", {})
-        tokens = listed if isinstance(listed, dict) else _numbered(piece for piece, _ in listed)
-        tokens |= {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
-    elif "vocab.txt" in files:
-        tokens = _numbered(files["vocab.txt"].decode().removesuffix("\n").split("\n"))
-    else:
-        tokens = files.json("vocab.json")
-    if tokens:
-        tokens = files.json("added_tokens.json") | tokens
+    if tokens := listed_tokens(model.files):
+        tokens = model.files.json("added_tokens.json") | tokens
     embedding = embedding_name(model)
     rows = model[embedding].height if embedding else 0
     return {token: index for token, index in tokens.items() if index < rows}
@@ -70,7 +60,7 @@ def extended(
         return donor.files, vocabulary
     if TOKENIZER not in donor.files:
         raise InputError(f"Tokens cannot be added to {donor.name}, which has no {TOKENIZER}.")
-    ids = _numbered(new, max(vocabulary.values()) + 1)
+    ids = {token: index for index, token in enumerate(new, max(vocabulary.values()) + 1)}
     definition = donor.files.json(TOKENIZER)
     known = {
         entry["content"]: entry
@@ -95,7 +85,3 @@ def translated(ids: Iterable[int], old: Mapping[str, int], new: Mapping[str, int
     """The same tokens' ids in another vocabulary, without those that it lacks."""
     tokens = {index: token for token, index in old.items()}
     return [new[tokens[index]] for index in ids if tokens.get(index) in new]
-
-
-def _numbered(tokens: Iterable[str], start: int = 0) -> Vocabulary:
-    return {token: index for index, token in enumerate(tokens, start)}

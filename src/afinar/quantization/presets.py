@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from afinar.checkpoint import Json
+from afinar.checkpoint.side_files import text_config
 
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(\w+)\.weight")
 _LAYERS_OF_70B = 80
@@ -110,7 +111,7 @@ def types_of(
     head = "output.weight" if "output.weight" in gguf_names else "token_embd.weight"
     in_layers = list(filter(None, map(_IN_LAYER.fullmatch, gguf_names)))
     layers = len({match[1] for match in in_layers})
-    config = config.get("text_config") or config
+    config = text_config(config)
     heads = config.get("num_attention_heads", 1)
     sharing = heads // (config.get("num_key_value_heads") or heads)
     # Eight heads share a 70B model's values, so more bits for them cost next to nothing.

@@ -118,15 +118,15 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
             for model in read_plan(root / reference).references:
                 reads.extend(place / part for part in model.split("+") for place in (root, Path()))
         for part in split_reference(reference, root):
-            if part not in earlier:
-                reads.append(root / Path(part).expanduser())
             if part in earlier:
                 if part in steps and not steps[part].makes_model:
                     raise ValueError(f"step {part} makes no model.")
                 needs.add(part)
-            elif part in names and not (root / part).exists():
+                continue
+            exists = note_file(Path(part).expanduser()).exists()
+            if part in names and not exists:
                 raise ValueError(f"step {part} does not come before this one.")
-            elif not ((root / Path(part).expanduser()).exists() or _is_hub_id(part, earlier)):
+            if not (exists or _is_hub_id(part, earlier)):
                 raise ValueError(f"'{part}' is no step, path or hub id.{suggestion(part, earlier)}")
         return reference
 

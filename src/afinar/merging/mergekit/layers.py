@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from afinar.checkpoint import Checkpoint, Json, SideFiles
 from afinar.checkpoint.names import head_name, split_layer
-from afinar.checkpoint.side_files import CONFIG
+from afinar.checkpoint.side_files import CONFIG, text_config
 from afinar.errors import InputError, refuse_any
-from afinar.merging.side_files import text_config, with_setting
+from afinar.merging.side_files import with_setting
 
 _COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _INPUT_WORDS = ("embed", "wte", "wpe", "shared", "vision", "visual", "audio", "projector")
