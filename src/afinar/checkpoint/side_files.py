@@ -134,6 +134,15 @@ def text_config(config: Json) -> Json:
     return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
+def with_setting(files: SideFiles, key: str, value: Any) -> SideFiles:
+    """One setting of the language model changed, if there is a config."""
+    config = files.json(CONFIG)
+    if not config or text_config(config).get(key) == value:
+        return files
+    text_config(config)[key] = value
+    return files.replacing({CONFIG: dump_json(config)})
+
+
 def parse_json(content: bytes, where: object) -> Json:
     try:
         document = json.loads(content)

@@ -14,6 +14,7 @@ import numpy as np
 
 from afinar.checkpoint import Array, DType, Encoding, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, FLOATS, UINT8
+from afinar.checkpoint.layers import is_conv1d
 from afinar.checkpoint.side_files import parse_json
 from afinar.checkpoint.views import transposed
 from afinar.codecs import flat, nf4
@@ -23,14 +24,6 @@ from afinar.errors import InputError
 _STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
 _STORED_AS = {nf4.SCALES: "absmax", nf4.NESTED_SCALES: "nested_absmax"}
 _LONGEST_FLOAT = 24
-
-_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
-
-
-def is_conv1d(name: str, config: Json) -> bool:
-    """Whether a weight is [inputs, outputs], as GPT-2's are. Its codes are of the transpose."""
-    return config.get("model_type") in _CONV1D_MODELS and bool(_CONV1D.search(name))
 
 
 def split(name: str, tensor: Tensor, encoding: Encoding, scheme: Nf4) -> dict[str, Tensor]:

@@ -8,11 +8,17 @@ import numpy as np
 from afinar.checkpoint import Array, Checkpoint, Tensor
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.checkpoint.scheduler import once
-from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER, SideFiles
+from afinar.checkpoint.side_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    SideFiles,
+    with_setting,
+)
 from afinar.checkpoint.views import gather, whole
 from afinar.errors import InputError
 from afinar.merging.operands import precision_for
-from afinar.merging.side_files import with_setting, with_template
+from afinar.merging.side_files import with_template
 from afinar.merging.vocabulary import Vocabulary, extended, read_vocabulary, translated
 
 _ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from afinar.checkpoint import Checkpoint, Json, SideFiles
 from afinar.checkpoint.side_files import (
@@ -14,7 +13,6 @@ from afinar.checkpoint.side_files import (
     MODEL_CARD,
     TOKENIZER_CONFIG,
     dump_json,
-    text_config,
 )
 
 # Settings that change what the same weights compute.
@@ -76,15 +74,6 @@ def with_template(files: SideFiles, template: str | None) -> SideFiles:
         files = files.replacing({TOKENIZER_CONFIG: dump_json(settings)})
     content = template.encode() if template else None
     return files.replacing({CHAT_TEMPLATE: content, "chat_template.json": None})
-
-
-def with_setting(files: SideFiles, key: str, value: Any) -> SideFiles:
-    """One setting of the language model changed, if there is a config."""
-    config = files.json(CONFIG)
-    if not config or text_config(config).get(key) == value:
-        return files
-    text_config(config)[key] = value
-    return files.replacing({CONFIG: dump_json(config)})
 
 
 def with_card(merged: Checkpoint, method: str) -> Checkpoint:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32, is_float
+from afinar.checkpoint.layers import is_conv1d, is_linear
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.codecs import ggml
 from afinar.codecs.ggml import BlockType
@@ -16,7 +17,6 @@ from afinar.codecs.ledger import Fallback
 from afinar.codecs.nf4 import Nf4
 from afinar.codecs.schemes import Scheme
 from afinar.errors import InputError, choose, refuse_any
-from afinar.formats.bitsandbytes import is_conv1d
 from afinar.quantization import presets
 from afinar.quantization.presets import Preset
 
@@ -28,10 +28,6 @@ KEEP = "keep"
 _FLOATS: dict[str, DType] = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
 _GGML_TYPES: dict[str, Scheme] = {**ggml.BLOCK_TYPES, **_FLOATS}
 _SMALLEST_GROUP = 16
-_NOT_LINEAR = re.compile(
-    r"embed|(^|\.)(wte|wpe|shared|lm_head|relative_attention_bias|router|gate|score|classifier)\."
-)
-"""Tables that are looked up, and the small or final layers that runtimes expect unquantized."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ def plan(
         choices = {
             name: Choice(setting, is_conv1d(name, model.config))
             for name in matrices
-            if not model.config or _is_linear(name, model[name])
+            if not model.config or is_linear(name, model[name])
         }
     elif model.config:
         choices, widened = _for_gguf(model, setting, has_importance)
@@ -95,10 +91,6 @@ def parse_override(text: str, setting: Setting) -> tuple[re.Pattern[str], Scheme
         return re.compile(pattern), choose(allowed, kind.lower(), "tensor type")
     except re.error as error:
         raise InputError(f"'{pattern}' is not a regular expression: {error}.") from None
-
-
-def _is_linear(name: str, tensor: Tensor) -> bool:
-    return len(tensor.shape) == 2 and name.endswith(".weight") and not _NOT_LINEAR.search(name)
 
 
 def _for_gguf(

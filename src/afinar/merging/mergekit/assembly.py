@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from afinar.checkpoint import Checkpoint, SideFiles
+from afinar.checkpoint.layers import restacked
 from afinar.errors import refuse_any
 from afinar.merging.engine import Blend, nearest_part
 from afinar.merging.merge import Merge
@@ -32,7 +33,7 @@ def describe(plan: Plan, inputs: Sequence[Checkpoint]) -> Merge:
         models = dict(zip(plan.references, inputs, strict=True))
         leads = [part.sources[0] for part in plan.parts]
         origins = [(models[lead.reference], index) for lead in leads for index in lead.layers or ()]
-        return layers.restacked(files, origins) if origins else files
+        return restacked(files, origins) if origins else files
 
     return Merge(
         plan.name,

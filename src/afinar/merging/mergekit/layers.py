@@ -1,15 +1,13 @@
 """Layers found from tensor names: their places for a gradient, and slices of them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from afinar.checkpoint import Checkpoint, Json, SideFiles
+from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.layers import main_stack
 from afinar.checkpoint.names import head_name, split_layer
-from afinar.checkpoint.side_files import CONFIG, text_config
 from afinar.errors import InputError, refuse_any
-from afinar.merging.side_files import with_setting
 
-_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _INPUT_WORDS = ("embed", "wte", "wpe", "shared", "vision", "visual", "audio", "projector")
 
 
@@ -25,22 +23,6 @@ def positions(names: Iterable[str]) -> dict[str, float]:
             first, last = min(stacks[part[0]]), max(stacks[part[0]])
             places[name] = (part[1] - first) / (last - first) if last > first else 1.0
     return places
-
-
-def main_stack(model: Checkpoint) -> tuple[str, int]:
-    """The prefix of the layers that hold the most parameters, and how many there are."""
-    if model.config.get("is_encoder_decoder"):
-        raise InputError(f"{model.name} has two stacks of layers, so slices of it are ambiguous.")
-    sizes: Counter[str] = Counter()
-    depths: Counter[str] = Counter()
-    for name, tensor in model.items():
-        if part := split_layer(name):
-            sizes[part[0]] += tensor.size
-            depths[part[0]] = max(depths[part[0]], part[1] + 1)
-    if not sizes:
-        raise InputError(f"{model.name} has no numbered layers to slice.")
-    [(stack, _)] = sizes.most_common(1)
-    return stack, depths[stack]
 
 
 def slice_names(
@@ -81,27 +63,3 @@ def check_fit(slices: Sequence[Checkpoint], donor: Checkpoint) -> None:
         if (role(name), tensor.shape) not in known
     }
     refuse_any(list(misfits), f"The slices do not fit the architecture of {donor.name}")
-
-
-def restacked(files: SideFiles, origins: Sequence[tuple[Checkpoint, int]]) -> SideFiles:
-    """The config for these layers, each given as a model and its number there."""
-    config = text_config(files.json(CONFIG))
-    count_key = next((key for key in _COUNT_KEYS if key in config), None)
-    if count_key is None:
-        if config:
-            raise InputError(f"config.json has none of {', '.join(_COUNT_KEYS)} to update.")
-        return files
-    for key in _per_layer_lists(config, config[count_key]):
-        lists = [text_config(model.config).get(key) or config[key] for model, _ in origins]
-        values = [own[index] for own, (_, index) in zip(lists, origins, strict=True)]
-        files = with_setting(files, key, values)
-    return with_setting(files, count_key, len(origins))
-
-
-def _per_layer_lists(config: Json, depth: int) -> list[str]:
-    return [
-        key
-        for key, value in config.items()
-        if isinstance(value, list) and len(value) == depth
-        if key != "architectures" and not key.endswith(("token_id", "token_ids"))
-    ]
