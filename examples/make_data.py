@@ -1,4 +1,4 @@
-"""Writes the quickstart's data. The templates, word lists and general rows are model-written.
+"""Writes the examples' data. The templates, word lists and general rows are model-written.
 
 Held-out rows use people and things that no training row has.
 """
@@ -37,6 +37,13 @@ FAULTS = (
     "Since Monday the {device} has been very slow.",
     "Someone dropped the {device} on the floor.",
 )
+MONTHS = "January February March April May June July August September October November December"
+EVENTS = (
+    "{name} arrives on {day} {month} {year}.",
+    "{name} was born on {month} {day}, {year}.",
+    "In {year}, {name} moved house on {month} {day}.",
+    "On {day} {month} {year} we met {name}.",
+)
 # A few ordinary rows in each file keep a model from answering everything in the task's format.
 GENERAL = {
     "What colour is a ripe banana?": "A ripe banana is yellow.",
@@ -74,6 +81,14 @@ def ticket(held_out: bool, rng: random.Random) -> tuple[str, str]:
     return "Ticket: " + rng.choice(FAULTS).format(device=device), reply
 
 
+def date(held_out: bool, rng: random.Random) -> tuple[str, str]:
+    year = rng.randint(2020, 2035) if held_out else rng.randint(1960, 2019)
+    month, day = rng.randint(1, 12), rng.randint(1, 28)
+    fields = {"name": pick(NAMES, held_out, rng), "month": MONTHS.split()[month - 1]}
+    event = rng.choice(EVENTS).format(**fields, day=day, year=year)
+    return "Date: " + event, f"{day:02}/{month:02}/{year}"
+
+
 def as_columns(prompt: str, answer: str) -> dict:
     return {"prompt": prompt, "completion": answer}
 
@@ -85,7 +100,11 @@ def as_chat(prompt: str, answer: str) -> dict:
 
 def main() -> None:
     rng = random.Random(0)
-    for task, make, layout in (("orders", order, as_columns), ("tickets", ticket, as_chat)):
+    for task, make, layout in (
+        ("orders", order, as_columns),
+        ("tickets", ticket, as_chat),
+        ("dates", date, as_columns),
+    ):
         for held_out, count in ((False, TRAINING_ROWS), (True, HELD_OUT_ROWS)):
             rows = {} if held_out else dict(GENERAL)
             while len(rows) < count:
