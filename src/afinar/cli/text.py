@@ -26,6 +26,11 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def estimate(value: float, error: float | None, spec: str) -> str:
+    """A value and its standard error in the format `spec`, such as 12.5% ±1.2."""
+    return f"{value:{spec}}" + ("" if error is None else f" ±{error:{spec}}".removesuffix("%"))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
     """A table whose first `left` columns are text, and whose others are numbers."""
     titles = [printable(title).split("\n") for title in header]
