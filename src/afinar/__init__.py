@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from afinar.api.convert import convert
     from afinar.api.diff import diff
     from afinar.api.evaluate import evaluate
+    from afinar.api.extract import extract
     from afinar.api.generate import generate
     from afinar.api.inspect import inspect
     from afinar.api.load import load
@@ -34,6 +35,7 @@ __all__ = [
     "convert",
     "diff",
     "evaluate",
+    "extract",
     "generate",
     "inspect",
     "load",

@@ -9,6 +9,7 @@ from afinar.analysis.differences import DiffReport
 from afinar.api.convert import ConvertOptions, ConvertReport, convert
 from afinar.api.diff import DiffOptions, diff
 from afinar.api.evaluate import EvaluateOptions, EvaluateReport, evaluate
+from afinar.api.extract import ExtractOptions, ExtractReport, extract
 from afinar.api.generate import GenerateOptions, GenerateReport, generate
 from afinar.api.inspect import InspectOptions, inspect
 from afinar.api.merge import MergeOptions, merge
@@ -28,12 +29,15 @@ class Kind:
     """The function returns a checkpoint, which is written only if the step has an `output`."""
     by_path: bool = False
     """The function opens stored models itself, since it may want a part of one, or its format."""
+    base: str | None = None
+    """If its output is an adapter, the option that names the model which that is folded into."""
 
 
 KINDS = {
-    "train": Kind(TrainOptions, train, TrainReport),
+    "train": Kind(TrainOptions, train, TrainReport, base="model"),
     "merge": Kind(MergeOptions, merge, QuantizeReport | SaveReport, lazy=True),
     "quantize": Kind(QuantizeOptions, quantize, QuantizeReport | SaveReport, lazy=True),
+    "extract": Kind(ExtractOptions, extract, ExtractReport, base="base"),
     "convert": Kind(ConvertOptions, convert, ConvertReport, by_path=True),
     "sweep": Kind(SweepOptions, sweep, SweepReport),
     "inspect": Kind(InspectOptions, inspect, InspectReport, by_path=True),

@@ -120,8 +120,8 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
 
     if step.output and any(step.name in later.needs for later in state.steps.values()):
         written = str(step.output)  # later steps see what is on the disk
-        is_adapter = step.command == "train"
-        made = fold(inputs.models[0], open_source(written)) if is_adapter else load(written)
+        base = step.kind.base
+        made = fold(values[base], open_source(written)) if base else load(written)
         state.models[step.name] = made
     return status, report
 

@@ -1,0 +1,184 @@
+"""Measuring what a fine-tune changed, and holding it as the tensors of a PEFT adapter."""
+
+import re
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from afinar import progress
+from afinar.adapters.config import new_config
+from afinar.adapters.folding import KEY_PREFIX
+from afinar.adapters.svd import Factors, factorize
+from afinar.checkpoint import Array, Checkpoint, Json, Tensor
+from afinar.checkpoint.dtypes import is_float
+from afinar.checkpoint.layers import is_conv1d, is_linear
+from afinar.checkpoint.names import head_name, split_layer
+from afinar.checkpoint.scheduler import parallel_map
+from afinar.checkpoint.views import equal
+from afinar.errors import InputError, refuse_any
+
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_BODIES = {"gpt2": "transformer.", "bloom": "transformer.", "opt": "model."}
+"""Models published without the prefix that their modules have once loaded, and that PEFT needs."""
+
+_TASKS = {
+    "ForCausalLM": "CAUSAL_LM",
+    "LMHeadModel": "CAUSAL_LM",
+    "ForSequenceClassification": "SEQ_CLS",
+}
+_FUSED_ON_LOAD = ".experts."
+"""transformers joins these into one parameter, so PEFT finds no module of theirs."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """How one of the fine-tune's tensors differs from the base's."""
+
+    energy: float | None
+    """The sum of the squared differences. None if the two cannot be subtracted."""
+    factors: Factors | None = None
+    """For a linear layer: [outputs, rank] and [rank, inputs]."""
+
+
+def adaptable(model: Checkpoint, base: Checkpoint, rank: int) -> list[str]:
+    """The weights that can have a low-rank update. Refuses models whose layers do not match."""
+    both = {**base, **model}
+    linear = [name for name, tensor in both.items() if is_linear(name, tensor)]
+    shapes = {
+        name: [list(m[name].shape) if name in m else "absent" for m in (model, base)]
+        for name in linear
+    }
+    misfits = {name: pair for name, pair in shapes.items() if pair[0] != pair[1]}
+    refuse_any(
+        [f"{name} is {a} and {b}" for name, (a, b) in misfits.items() if split_layer(name)],
+        f"{model.name} and {base.name} have different layers",
+        "An adapter needs the base that the fine-tune was trained from.",
+    )
+    names = [name for name in linear if name not in misfits and _FUSED_ON_LOAD not in name]
+    if not names:
+        raise InputError(f"{model.name} and {base.name} have no linear layer in common.")
+    if rank > (most := max(min(model[name].shape) for name in names)):
+        raise InputError(f"No layer of {model.name} can have a rank above {most}, and {rank} is.")
+    return names
+
+
+def measure(
+    model: Checkpoint, base: Checkpoint, linear: Collection[str], rank: int, seed: int
+) -> dict[str, Change]:
+    """The tensors that differ. Each thread holds one linear layer's difference at a time."""
+
+    def change(name: str) -> Change | None:
+        tuned, original = model[name], base.get(name)
+        if name not in linear:
+            return _compared(tuned, original)
+        difference = np.empty(tuned.shape, np.float32)
+        if not (energy := _subtract(tuned, base[name], difference)):
+            return None
+        random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        oriented = difference.T if is_conv1d(name, model.config) else difference
+        return Change(energy, factorize(oriented, rank, random))
+
+    def counted(name: str) -> Change | None:
+        found = change(name)
+        task.advance(model[name].nbytes)
+        return found
+
+    # Threads of BLAS's own would crowd ours, and make the bytes depend on their number.
+    with threadpool_limits(1, "blas"), progress.task("Factorizing", model.nbytes, "bytes") as task:
+        changes = parallel_map(counted, list(model))
+    return {name: change for name, change in zip(model, changes, strict=True) if change}
+
+
+def placeholders(model: Checkpoint, linear: Collection[str], rank: int) -> dict[str, Change]:
+    """For a dry run: the right shapes, as if every linear layer and nothing else had changed."""
+    changes = {}
+    for name in linear:
+        outputs, inputs = model[name].shape[:: -1 if is_conv1d(name, model.config) else 1]
+        left, right = np.zeros((outputs, rank), np.float32), np.zeros((rank, inputs), np.float32)
+        changes[name] = Change(None, Factors(left, right, 0.0))
+    return changes
+
+
+def _compared(tuned: Tensor, original: Tensor | None) -> Change | None:
+    if original is None or original.shape != tuned.shape:
+        return Change(None)
+    if equal(tuned, original):
+        return None
+    return Change(_subtract(tuned, original) if is_float(tuned.dtype) else None)
+
+
+def _subtract(tuned: Tensor, original: Tensor, out: Array | None = None) -> float:
+    """The energy of the difference, which also goes into `out`."""
+
+    def tile(rows: slice) -> float:
+        place = None if out is None else out[rows]
+        difference = np.subtract(tuned.values(rows), original.values(rows), out=place)
+        return float(np.vecdot(difference, difference).sum(dtype=np.float64))
+
+    return sum(tuned.map_tiles(tile))
+
+
+def savable(model: Checkpoint, names: Collection[str]) -> list[str]:
+    """Those of `names` that PEFT can store whole: the tensors of modules with none inside."""
+    parents = {_module(_module(name)) for name in model}
+    return [name for name in names if _module(name) not in parents and _FUSED_ON_LOAD not in name]
+
+
+def assemble(
+    model: Checkpoint, factors: Mapping[str, Factors], whole: Collection[str], rank: int
+) -> tuple[dict[str, Tensor], Json]:
+    """The adapter's tensors and config. Its scale is 1."""
+    model = model.listing(alias for alias, name in model.aliases.items() if name in whole)
+    adapted = {_module(name) for name in factors}
+    shared = {alias for alias, name in model.ties.items() if name in whole}
+    saved = {_module(name) for name in (*whole, *shared)} - adapted
+    biases = [name for name in whole if _module(name) in adapted]
+
+    def loaded(name: str) -> str:
+        name, body = _WRAPPERS.sub("", name), _BODIES.get(model.config.get("model_type", ""), "")
+        is_outside = head_name([name, f"{name}.weight"]) or name.startswith("score")
+        return name if is_outside or name.startswith(body) else body + name
+
+    tensors = {}
+    for name, tensor in model.items():
+        key = KEY_PREFIX + loaded(_module(name))
+        if name in factors:
+            tensors[f"{key}.lora_A.weight"] = Tensor.of(factors[name].right, name)
+            tensors[f"{key}.lora_B.weight"] = Tensor.of(factors[name].left, name)
+        elif name in biases:
+            tensors[f"{key}.base_layer.bias"] = tensor
+        elif _module(name) in saved:
+            tensors[KEY_PREFIX + loaded(name)] = tensor.astype(tensor.dtype)
+
+    config = new_config(
+        base=None,
+        revision=None,
+        rank=rank,
+        alpha=rank,
+        targets=_shortest({loaded(m) for m in adapted}, {loaded(_module(n)) for n in model}),
+        fan_in_fan_out=any(is_conv1d(name, model.config) for name in factors),
+    )
+    return tensors, config | {
+        "task_type": task_type(model),
+        "bias": "lora_only" if biases else "none",
+        "modules_to_save": sorted(map(loaded, saved)) or None,
+    }
+
+
+def task_type(model: Checkpoint) -> str | None:
+    classes = map(str, model.config.get("architectures") or ())
+    return next((_TASKS[end] for name in classes for end in _TASKS if name.endswith(end)), None)
+
+
+def _shortest(targets: set[str], modules: set[str]) -> list[str]:
+    """PEFT matches the ends of names: the last word does, unless another module shares it."""
+    taken = {module.rpartition(".")[2] for module in modules - targets}
+    ends = {target: target.rpartition(".")[2] for target in targets}
+    return sorted({target if end in taken else end for target, end in ends.items()})
+
+
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]

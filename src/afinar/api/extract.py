@@ -1,0 +1,185 @@
+"""Turning a fine-tune into an adapter for its base."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from afinar.adapters import extraction
+from afinar.adapters.extraction import Change
+from afinar.adapters.origin import with_base
+from afinar.analysis import side_by_side
+from afinar.api.load import load
+from afinar.api.options import Model, OptionError, command, options
+from afinar.api.save import WriteOptions
+from afinar.checkpoint import Checkpoint, SideFiles
+from afinar.checkpoint.mapping import derive
+from afinar.checkpoint.names import embedding_name, split_layer
+from afinar.checkpoint.side_files import ADAPTER_CONFIG, CONFIG, dump_json
+from afinar.errors import InputError
+from afinar.formats import atomic, saving
+from afinar.formats.table import FOLDER, has_model_suffix
+from afinar.merging.alignment import align_names
+
+_IDLE_SETTINGS = ("dtype", "use_cache", "architectures", "initializer_range", "_token_id")
+"""The ends of config keys that do not change what a model computes."""
+
+
+@options
+class ExtractOptions(WriteOptions):
+    model: Model
+    """The fine-tune."""
+    _: KW_ONLY
+    base: Model
+    """The model that it was trained from."""
+    rank: PositiveInt
+    """The rank of the update to each linear layer."""
+    output: Path
+    """The folder for the adapter."""
+    save_modules: bool = False
+    """Also store the other tensors that changed, whole: embeddings, heads, norms and biases.
+    PEFT and afinar load such an adapter; llama.cpp does not."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Seeds the randomized SVD."""
+
+    def __post_init__(self) -> None:
+        if has_model_suffix(self.output):
+            raise OptionError({"output": f"an adapter is a folder, not a {self.output.suffix}."})
+
+
+@dataclass(frozen=True)
+class ExtractedTensor:
+    name: str
+    held_as: Literal["lora", "whole"] | None
+    energy: float | None
+    """The sum of its squared changes. None if the base has no tensor to subtract."""
+    energy_kept: float
+    """The share of that which the adapter holds."""
+
+
+@dataclass(frozen=True)
+class ExtractReport:
+    output: str
+    dry_run: bool
+    rank: int
+    parameters: int
+    size_bytes: int
+    """A dry run reads no weights: it counts every linear layer as changed, and nothing else."""
+    energy_kept: float | None
+    """Over all the tensors that changed."""
+    tensors: list[ExtractedTensor]
+    not_carried: list[str]
+    """What differs from the base and is not in the adapter, in words."""
+    seconds: float
+    warnings: list[str]
+
+
+@command(ExtractOptions)
+def extract(options: ExtractOptions) -> ExtractReport:
+    """Write the LoRA adapter that best turns a base into its fine-tune, in PEFT's format."""
+    started = time.perf_counter()
+    model, base = align_names([load(options.model), load(options.base)], 2)
+    inputs = model.sources | base.sources
+    atomic.check_destination(options.output, inputs, is_folder=True, force=options.force)
+    linear = extraction.adaptable(model, base, options.rank)
+    if options.dry_run:
+        changes = extraction.placeholders(model, linear, options.rank)
+    else:
+        changes = extraction.measure(model, base, set(linear), options.rank, options.seed)
+    factors = {name: change.factors for name, change in changes.items() if change.factors}
+    if not factors:
+        raise InputError(f"The linear layers of {model.name} and {base.name} are the same.")
+    savable = extraction.savable(model, [name for name in changes if name not in factors])
+    whole = savable if options.save_modules else []
+
+    tensors, config = extraction.assemble(model, factors, whole, options.rank)
+    files, settings = _side_files(model, base, whole)
+    adapter = derive(
+        "extract",
+        [model, base],
+        {"rank": options.rank, "save_modules": options.save_modules, "seed": options.seed},
+        tensors=tensors,
+        files=files.replacing({ADAPTER_CONFIG: dump_json(config)}),
+        name=str(options.output),
+    )
+    saved = saving.save(
+        with_base(adapter, base, options.output),
+        options.output,
+        format=FOLDER,
+        force=options.force,
+        sync=options.sync,
+        dry_run=options.dry_run,
+    )
+
+    found = [] if options.dry_run else _outcomes(changes, whole)
+    total = sum(tensor.energy or 0 for tensor in found)
+    kept = sum((tensor.energy or 0) * tensor.energy_kept for tensor in found)
+    if left := len(savable) - len(whole):
+        saved.warnings.append(
+            f"{left} tensors that changed are not in the adapter. --save-modules stores them whole."
+        )
+    return ExtractReport(
+        output=saved.output,
+        dry_run=options.dry_run,
+        rank=options.rank,
+        parameters=saved.parameters,
+        size_bytes=saved.size_bytes,
+        energy_kept=kept / total if total else None,
+        tensors=found,
+        not_carried=[*_left_out(found, total), *settings],
+        seconds=time.perf_counter() - started,
+        warnings=saved.warnings,
+    )
+
+
+def _outcomes(changes: Mapping[str, Change], whole: Collection[str]) -> list[ExtractedTensor]:
+    def outcome(name: str, change: Change) -> ExtractedTensor:
+        if change.factors and change.energy:
+            share = min(change.factors.energy / change.energy, 1.0)
+            return ExtractedTensor(name, "lora", change.energy, share)
+        held_as: Literal["whole"] | None = "whole" if name in whole else None
+        return ExtractedTensor(name, held_as, change.energy, float(name in whole))
+
+    return [outcome(name, change) for name, change in changes.items()]
+
+
+def _left_out(tensors: list[ExtractedTensor], total: float) -> list[str]:
+    """A line for each kind of tensor."""
+    kinds: dict[str, list[ExtractedTensor]] = {}
+    for tensor in tensors:
+        if tensor.held_as is None:
+            part = split_layer(tensor.name)
+            kinds.setdefault(f"{part[0]}*{part[2]}" if part else tensor.name, []).append(tensor)
+    lines = []
+    for kind, alike in kinds.items():
+        which = f"{kind} ({len(alike)} tensors)" if len(alike) > 1 else alike[0].name
+        share = 100 * sum(tensor.energy or 0 for tensor in alike) / total
+        how = f"{share:.2g}% of the change" if share else "new, resized or not floats"
+        lines.append(f"{which}: {how}")
+    return lines
+
+
+def _side_files(
+    model: Checkpoint, base: Checkpoint, whole: Collection[str]
+) -> tuple[SideFiles, list[str]]:
+    """The fine-tune's tokenizer if it differs, and the settings that an adapter cannot hold."""
+    lost = [
+        f"{found.key} in {CONFIG}: {found.first}, where the base has {found.second}"
+        for found in side_by_side.configs(model.files, base.files)
+        if found.file == CONFIG and None not in (found.first, found.second)
+        if not found.key.endswith(_IDLE_SETTINGS)
+    ]
+    new_tokens = side_by_side.vocabularies(model.files, base.files)
+    if not (new_tokens or side_by_side.templates(model.files, base.files)):
+        return SideFiles(), lost
+    embedding = embedding_name(model) or ""
+    if (
+        embedding in base
+        and embedding not in whole
+        and model[embedding].size > base[embedding].size
+    ):
+        return SideFiles(), [*lost, "the tokenizer, whose new tokens have no rows in the base"]
+    return SideFiles().with_tokenizer_of(model.files), lost
