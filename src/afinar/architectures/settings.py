@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from afinar.architectures.families import Family, Setting, text_config
+from afinar.architectures.families import FAMILIES, Family, Setting, text_config
 from afinar.architectures.metadata import Metadata, plain, scalar
 from afinar.checkpoint import Json
 from afinar.errors import InputError, refuse_any
@@ -132,6 +132,16 @@ def _global_every(settings: Json, family: Family) -> int | None:
     depth = settings["num_hidden_layers"]
     kinds = settings.get("layer_types") or _layer_types(depth, usual)
     return next((n for n in (usual, *range(1, depth + 2)) if kinds == _layer_types(depth, n)), None)
+
+
+def implied_layer_types(config: Json) -> list[str] | None:
+    """Each layer's kind of attention, where the config leaves that to its family's rule."""
+    config = text_config(config)
+    periods = {family.model_type: family.global_every for family in FAMILIES}
+    usual, depth = periods.get(config.get("model_type", "")), config.get("num_hidden_layers")
+    if not (usual and depth) or config.get("layer_types"):
+        return None
+    return _layer_types(depth, config.get("sliding_window_pattern") or usual)
 
 
 def _layer_types(depth: int, period: int) -> list[str]:

@@ -24,7 +24,11 @@ _COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 def is_linear(name: str, tensor: Tensor) -> bool:
     """Whether this is the weight of a linear layer, other than a head or a router."""
     is_matrix = len(tensor.shape) == 2 and tensor.size > 0 and is_float(tensor.dtype)
-    return is_matrix and name.endswith(".weight") and not _NOT_LINEAR.search(name)
+    return is_matrix and name.endswith(".weight") and not is_table_or_head(name)
+
+
+def is_table_or_head(name: str) -> bool:
+    return bool(_NOT_LINEAR.search(name))
 
 
 def is_conv1d(name: str, config: Json) -> bool:

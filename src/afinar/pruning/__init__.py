@@ -1,0 +1,1 @@
+"""Setting weights to zero, and removing layers and neurons."""

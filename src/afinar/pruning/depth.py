@@ -1,0 +1,70 @@
+"""Removing whole layers."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from afinar.architectures.settings import implied_layer_types
+from afinar.checkpoint import Checkpoint, SideFiles
+from afinar.checkpoint.layers import main_stack, restacked
+from afinar.checkpoint.names import split_layer
+from afinar.checkpoint.side_files import CONFIG, text_config, with_setting
+from afinar.errors import InputError, refuse_any
+
+_LEADING_COUNTS = ("max_window_layers", "first_k_dense_replace")
+"""Settings that say how many of the first layers are of another kind."""
+
+_BY_POSITION = (
+    *("scale_attn_by_inverse_layer_idx", "num_kv_shared_layers", "cross_attention_layers"),
+    *("mlp_only_layers", "attention_types", "attn_layer_period"),
+)
+_PERIODS = ("sliding_window_pattern", "full_attention_interval", "global_attn_every_n_layers")
+"""Settings by which a layer's number decides what it does. `layer_types` overrules a period."""
+
+
+def without_layers(model: Checkpoint, dropped: Collection[int]) -> Checkpoint:
+    """The other layers, renumbered, with a config to match."""
+    stack, depth = main_stack(model)
+    if max(dropped) >= depth:
+        raise InputError(f"{model.name} has layers 0 to {depth - 1}, and no layer {max(dropped)}.")
+    kept = [index for index in range(depth) if index not in dropped]
+    if not kept:
+        raise InputError(f"That would drop all {depth} layers of {model.name}.")
+
+    model = model.listing(filter(split_layer, model.aliases))  # a tie would name the old number
+    tensors = {}
+    for name, tensor in model.items():
+        part = split_layer(name)
+        if not part or part[0] != stack:
+            tensors[name] = tensor
+        elif part[1] in kept:
+            tensors[f"{stack}{kept.index(part[1])}{part[2]}"] = tensor
+    return replace(
+        model, tensors=tensors, files=_config(model, kept), ties=model.aliases, container=None
+    )
+
+
+def layers_are_alike(model: Checkpoint) -> bool:
+    """Whether the result's names, shapes and config are the same whichever layers go."""
+    _, depth = main_stack(model)
+    singles = (without_layers(model, [index]) for index in range(depth))
+    forms = {
+        (m.files.get(CONFIG), *((name, t.shape, t.stored_as) for name, t in sorted(m.items())))
+        for m in singles
+    }
+    return len(forms) == 1
+
+
+def _config(model: Checkpoint, kept: list[int]) -> SideFiles:
+    if kinds := implied_layer_types(model.config):
+        model = replace(model, files=with_setting(model.files, "layer_types", kinds))
+    config = text_config(model.config)
+    fixed = _BY_POSITION if "layer_types" in config else _BY_POSITION + _PERIODS
+    refuse_any(
+        [f"{key}: {config[key]}" for key in fixed if config.get(key)],
+        f"Layers of {model.name} depend on their numbers, so none can be dropped",
+    )
+    files = restacked(model.files, [(model, index) for index in kept])
+    for key in _LEADING_COUNTS:
+        if isinstance(count := config.get(key), int):
+            files = with_setting(files, key, sum(index < count for index in kept))
+    return files

@@ -1,0 +1,86 @@
+"""A pruned checkpoint's account of itself, which fills in as its tensors are read."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from afinar.checkpoint import Array, Checkpoint, Tensor
+from afinar.checkpoint.jit import kernel
+from afinar.formats.saving import SaveReport
+
+_UNREAD = -1
+
+
+@dataclass(frozen=True)
+class PruneReport(SaveReport):
+    """What `save` reports of a model that comes from `prune`."""
+
+    original_parameters: int
+    dropped_layers: list[int] | None
+    """By their old numbers. None in a dry run that leaves the choice to calibration."""
+    mlp_width: int | None
+    """None unless the MLPs were narrowed."""
+    parameters_pruned: int
+    """The size of the tensors that were given zeros."""
+    sparsity: float | None
+    """The share of zeros in those, as counted while they were written. A dry run has none."""
+    tensor_sparsity: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    tensors: Mapping[str, Tensor]
+    """The tensors that it speaks of."""
+    original_parameters: int
+    dropped_layers: list[int] | Callable[[], list[int]]
+    mlp_width: int | None
+    zeros: Mapping[str, Array]
+    """For each row of each tensor that is given zeros."""
+
+    def report(self, saved: SaveReport) -> PruneReport:
+        dropped = self.dropped_layers
+        counted = {name: int(rows.sum()) for name, rows in self.zeros.items() if rows.min() >= 0}
+        size = sum(self.tensors[name].size for name in counted)
+        return PruneReport(
+            **vars(saved),
+            original_parameters=self.original_parameters,
+            dropped_layers=(None if saved.dry_run else dropped()) if callable(dropped) else dropped,
+            mlp_width=self.mlp_width,
+            parameters_pruned=sum(self.tensors[name].size for name in self.zeros),
+            sparsity=sum(counted.values()) / size if size else None,
+            tensor_sparsity={name: n / self.tensors[name].size for name, n in counted.items()},
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pruned(Checkpoint):
+    ledger: Ledger = field(kw_only=True)
+
+
+def ledger_of(model: Checkpoint) -> Ledger | None:
+    """None unless the model's tensors are just as `prune` made them."""
+    if isinstance(model, Pruned) and model.ledger.tensors is model.tensors:
+        return model.ledger
+    return None
+
+
+def counting(tensor: Tensor) -> tuple[Tensor, Array]:
+    """The same tensor, and the number of zeros in each of its rows once that has been read."""
+    zeros = np.full(tensor.height, _UNREAD, np.int64)
+
+    def read(rows: slice) -> Array:
+        values = tensor.values(rows)
+        _count_zeros(values, zeros[rows])
+        return values
+
+    return replace(tensor, read=read), zeros
+
+
+@kernel
+def _count_zeros(values: Array, out: Array) -> None:
+    for row in range(len(values)):
+        count, line = np.int32(0), values[row]
+        for i in range(line.size):
+            count = np.int32(count + (line[i] == 0))
+        out[row] = count

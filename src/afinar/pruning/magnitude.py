@@ -1,0 +1,93 @@
+"""Setting the smallest weights to zero, a tile at a time. Of two equals, the earlier stays."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from afinar.checkpoint import Array, Checkpoint, Tensor
+from afinar.checkpoint.dtypes import FLOAT32
+from afinar.checkpoint.jit import kernel
+from afinar.checkpoint.scheduler import once
+from afinar.checkpoint.selection import NOTHING, Cut, find_cuts, keep_between
+from afinar.checkpoint.views import transposed
+from afinar.codecs import flat
+from afinar.pruning.targets import Amount, Pattern, inputs_run_down
+
+
+def each(model: Checkpoint, names: Sequence[str], amount: Amount) -> dict[str, Tensor]:
+    """Every tensor loses the same share."""
+
+    def pruned(name: str) -> Tensor:
+        tensor = model[name]
+        if not isinstance(amount, Pattern):
+            return _above(tensor, cut_of(replace(tensor, read=tensor.values), amount))
+        if inputs_run_down(name, model):
+            return transposed(_patterned(transposed(tensor), amount))
+        return _patterned(tensor, amount)
+
+    return {name: pruned(name) for name in names}
+
+
+def cut_of(tensor: Tensor, sparsity: float) -> Callable[[], Cut]:
+    return once(lambda: find_cuts(tensor, [tensor.size - round(sparsity * tensor.size)])[0])
+
+
+def together(tensors: Mapping[str, Tensor], cut: Callable[[], Cut]) -> dict[str, Tensor]:
+    """One threshold for all: `cut` is that of the tensors `joined`."""
+    starts = itertools.accumulate((tensor.size for tensor in tensors.values()), initial=0)
+    return {name: _above(tensors[name], cut, at) for name, at in zip(tensors, starts, strict=False)}
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """All their values as one column."""
+    starts = list(itertools.accumulate((tensor.size for tensor in tensors), initial=0))
+
+    def read(rows: slice) -> Array:
+        touched = range(
+            bisect.bisect(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)
+        )
+        pieces = [
+            flat.values(tensors[i])(max(rows.start - starts[i], 0), rows.stop - starts[i])
+            for i in touched
+        ]
+        return (np.concatenate(pieces) if len(pieces) > 1 else pieces[0])[:, None]
+
+    return Tensor((starts[-1], 1), FLOAT32, read, "The weights to prune")
+
+
+def _above(tensor: Tensor, cut: Callable[[], Cut], start: int = 0) -> Tensor:
+    def read(rows: slice) -> Array:
+        return keep_between(tensor.values(rows), start + rows.start * tensor.width, NOTHING, cut())
+
+    return replace(tensor, read=read, encoding=None)
+
+
+def _patterned(tensor: Tensor, pattern: Pattern) -> Tensor:
+    def read(rows: slice) -> Array:
+        # With the groups across the vector lanes, each comparison serves many of them.
+        members = np.ascontiguousarray(tensor.values(rows).reshape(-1, pattern.group).T)
+        kept = np.empty(members.shape[::-1], members.dtype)
+        _keep_largest(members, pattern.kept, kept)
+        return kept.reshape(-1, tensor.width)
+
+    return replace(tensor, read=read, encoding=None)
+
+
+@kernel
+def _keep_largest(members: Array, kept: int, out: Array) -> None:
+    """`members` is [group size, groups], and `out` [groups, group size]."""
+    size, groups = members.shape
+    ahead = np.empty(groups, np.int32)
+    for i in range(size):
+        own = members[i]
+        ahead[:] = 0
+        for j in range(size):
+            other, wins_ties = members[j], j < i
+            for g in range(groups):
+                a, b = abs(other[g]), abs(own[g])
+                ahead[g] += np.int32((a > b) | (wins_ties & (a == b)))
+        for g in range(groups):
+            out[g, i] = own[g] if ahead[g] < kept else np.float32(0)
