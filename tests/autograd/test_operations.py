@@ -39,12 +39,12 @@ def plain_attention(q, k, v):
 
 OPERATIONS = {
     "lora": (
-        lambda x, a1, b1, a2, b2: lora_linear(x, Dense(WEIGHT), [(a1, b1), (a2, b2)], 1.5),
+        lambda x, a1, b1, a2, b2: lora_linear(x, Dense(WEIGHT), [(a1, b1), (a2, b2)], scale=1.5),
         plain_lora,
         [(4, 5), (2, 5), (3, 2), (1, 5), (4, 1)],
     ),
     "frozen linear": (
-        lambda x: lora_linear(x, Dense(WEIGHT), [], 1),
+        lambda x: lora_linear(x, WEIGHT),
         lambda x: x @ WEIGHT.T,
         [(4, 5)],
     ),

@@ -1,16 +1,21 @@
-"""Loss and gradients of packed rows, against transformers on one row at a time."""
+"""Loss and gradients of packed rows, against transformers and PEFT on one row at a time."""
 
 import numpy as np
+import peft
 import pytest
 import torch
 
 import afinar
+from afinar.adapters.method import Method
+from afinar.adapters.origin import with_base
+from afinar.checkpoint import Tensor
 from afinar.data.examples import Example
 from afinar.data.packing import pack
-from afinar.nn import llama, loading, precision
-from afinar.nn.lora import NO_LORA, new_lora
+from afinar.nn import loading
 from afinar.nn.network import build_network
-from afinar.training.loop import accumulate_gradient
+from afinar.nn.peft import stored_key
+from afinar.nn.precision import choose_compute
+from afinar.training.trainee import prepare
 from tests.support import tiny
 
 LLAMA3 = {
@@ -21,15 +26,27 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}
+WINDOW = {"head_dim": 8, "sliding_window": 8}
+GPT2 = {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 MODELS = {
     "llama": ({}, True),
-    "untied, scaled": (
-        {"tie_word_embeddings": False, "head_dim": 16, "rope_parameters": LLAMA3},
-        True,
-    ),
-    "biases": ({"attention_bias": True}, False),
-    "gemma2": ({"model_type": "gemma2", "head_dim": 8, "sliding_window": 8}, False),
-    "gpt2": ({"model_type": "gpt2"}, False),
+    "llama3": ({"tie_word_embeddings": False, "head_dim": 16, "rope_parameters": LLAMA3}, True),
+    "llama with biases": ({"attention_bias": True, "mlp_bias": True}, True),
+    "mistral": ({"model_type": "mistral"}, True),
+    "mistral with a window": ({"model_type": "mistral", **WINDOW}, False),
+    "qwen2": ({"model_type": "qwen2"}, True),
+    "qwen3": ({"model_type": "qwen3", "head_dim": 16}, True),
+    "phi3": ({"model_type": "phi3"}, True),
+    "phi3, partly rotated": ({"model_type": "phi3", "partial_rotary_factor": 0.5}, False),
+    "gemma2": ({"model_type": "gemma2", **WINDOW, **CAPS}, False),
+    "gemma3": ({"model_type": "gemma3_text", **WINDOW, "sliding_window_pattern": 2}, False),
+    "gpt2": (GPT2, False),
+}
+METHODS = {
+    "rslora": {"rslora": True},
+    "some targets": {"targets": ("v_proj", "layers.1.*.up_proj")},
+    "dora": {"dora": True, "targets": ("q_proj", "v_proj", "down_proj")},
 }
 
 
@@ -42,70 +59,194 @@ def examples():
     return made
 
 
-def reference(built, lora):
-    """The mean loss and its gradient, with each update added to its weight."""
-    weights = {}
-    for name, (a, b) in lora.factors.items():
-        update = lora.scale * b @ a
-        original = built.get_parameter(f"{name}.weight").detach()
-        weights[f"{name}.weight"] = original + (update.T if lora.fan_in_fan_out else update)
+def summed_loss(built):
     total = 0
     for example in examples():
         tokens = torch.from_numpy(example.tokens).long()[None]
         labels = tokens.where(torch.from_numpy(example.supervised), -100)
-        loss = torch.func.functional_call(built, weights, (tokens,), {"labels": labels}).loss
-        total = total + loss * int(example.supervised.sum()) / 132
-    return total.item(), torch.autograd.grad(total, lora.parameters)
+        total = total + built(tokens, labels=labels).loss * int(example.supervised.sum())
+    return total
 
 
-def prepare(tmp_path, settings):
+def trained(network):
+    return {name: p for name, p in network.named_parameters() if p.requires_grad}
+
+
+def export(trainee, network, model, path):
+    weights = {name: Tensor.of(p.detach().numpy(), name) for name, p in trained(network).items()}
+    made = trainee.export(weights, {})
+    afinar.save(with_base(made, model, path) if trainee.lora else made, path, sync=False)
+    return path
+
+
+def setup(tmp_path, settings, **method):
+    """A network some way into training, and the same as PEFT loads it from our files."""
     built = tiny.model(**settings)
-    model = afinar.load(tiny.save(built, tmp_path))
-    skeleton = loading.skeleton(loading.load_config(model))
-    lora = new_lora(skeleton, rank=4, alpha=6, seed=0)
-    for _, b in lora.factors.values():
-        torch.nn.init.normal_(b, std=0.05)
-    return built, model, skeleton, lora
+    built.set_attn_implementation("eager")  # the only one that applies soft caps
+    model = afinar.load(tiny.save(built, tmp_path / "base"))
+    trainee = prepare(model, Method(**{"rank": 4, "alpha": 6, "dtype": "float32"} | method), 0)
+    network = trainee.build()
+    with torch.no_grad():
+        for parameter in trained(network).values():
+            parameter += 0.05 * torch.randn_like(parameter)
+    adapter = export(trainee, network, model, tmp_path / "adapter")
+    return trainee, network, built, adapter
 
 
-@pytest.mark.parametrize("budget", [1000, 40])
+def assert_equals_peft(trainee, network, built, adapter, tolerance=1e-4):
+    reference = peft.PeftModel.from_pretrained(built, adapter, is_trainable=True).eval()
+    expected = summed_loss(reference)
+    expected.backward()
+    gradients = {
+        name.replace(".default", "").replace("_vector.weight", "_vector"): parameter.grad
+        for name, parameter in trained(reference).items()
+    }
+    loss = network.train()(pack(examples())).total
+    loss.backward()
+
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    for name, parameter in trained(network).items():
+        wanted = gradients.pop(stored_key(name, list(trainee.lora)))
+        assert (parameter.grad - wanted).norm() < tolerance * wanted.norm(), name
+    assert not gradients
+
+
 @pytest.mark.parametrize(("settings", "fused"), MODELS.values(), ids=MODELS)
-def test_loss_and_gradient_equal_transformers_however_a_batch_is_split(
-    tmp_path, settings, fused, budget
-):
-    built, model, skeleton, lora = prepare(tmp_path, settings)
-    network = build_network(model, skeleton, lora, precision.FLOAT32)
-    loss, gradients = reference(built, lora)
-
-    assert isinstance(network, llama.Llama) == fused
-    assert accumulate_gradient(network, examples(), budget) == pytest.approx(loss, rel=1e-5)
-    for factor, expected in zip(lora.parameters, gradients, strict=True):
-        torch.testing.assert_close(factor.grad, expected, rtol=1e-3, atol=1e-6)
+def test_each_family_equals_peft(tmp_path, settings, fused):
+    trainee, *rest = setup(tmp_path, settings)
+    assert trainee.fused == fused
+    assert_equals_peft(trainee, *rest)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("int16", 1e-3), ("bfloat16", 5e-2)])
-def test_sixteen_bit_arithmetic_stays_close(tmp_path, name, tolerance):
-    if name == "int16" and not torch.cpu.get_capabilities().get("avx2"):
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+@pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+def test_each_method_equals_peft(tmp_path, family, method):
+    assert_equals_peft(*setup(tmp_path, MODELS[family][0], **method))
+
+
+def test_dora_on_transposed_weights_with_biases(tmp_path):
+    assert_equals_peft(*setup(tmp_path, GPT2, dora=True))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_recomputing_activations_still_reaches_the_adapter(tmp_path, family):
+    trainee, network, *rest = setup(tmp_path, MODELS[family][0])
+    network.recompute = True
+    assert_equals_peft(trainee, network, *rest)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("int16", 2e-3), ("float16", 1e-2), ("bfloat16", 8e-2)]
+)
+def test_sixteen_bit_arithmetic_stays_close(tmp_path, dtype, tolerance):
+    if dtype == "int16" and not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("needs AVX2")
-    built, model, skeleton, lora = prepare(tmp_path, {})
-    network = build_network(model, skeleton, lora, precision.choose_precision(name, True))
-    loss, gradients = reference(built, lora)
-
-    assert accumulate_gradient(network, examples()) == pytest.approx(loss, rel=tolerance / 10)
-    for factor, expected in zip(lora.parameters, gradients, strict=True):
-        assert (factor.grad - expected).norm() < tolerance * expected.norm()
+    assert_equals_peft(*setup(tmp_path, {}, dtype=dtype), tolerance)
 
 
-def test_changing_one_packed_row_leaves_the_others_alone(base):
-    model = afinar.load(base)
-    network = build_network(
-        model, loading.skeleton(loading.load_config(model)), NO_LORA, precision.FLOAT32
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_qlora_equals_peft_on_the_weights_that_bitsandbytes_restores(tmp_path, family):
+    from bitsandbytes import functional
+
+    trainee, network, built, adapter = setup(tmp_path, MODELS[family][0], quantize_base="nf4")
+    exact = tiny.logits(peft.PeftModel.from_pretrained(tiny.model(**MODELS[family][0]), adapter))
+    for name in trainee.lora:
+        weight = built.get_parameter(f"{name}.weight").data
+        weight = weight.T if family == "gpt2" else weight
+        packed = functional.quantize_4bit(
+            weight.contiguous(), blocksize=64, quant_type="nf4", compress_statistics=True
+        )
+        weight.copy_(functional.dequantize_4bit(*packed))
+    assert_equals_peft(trainee, network, built, adapter, 1e-3)
+
+    for original_base, expected in [(False, tiny.logits(built)), (True, exact)]:
+        folded = loading.load_module(afinar.load(adapter, original_base=original_base))
+        assert (tiny.logits(folded) - expected).norm() < 0.01 * (tiny.logits(built) - exact).norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_dropout_keeps_the_updates_mean_and_acts_only_in_training(tmp_path, family):
+    _, network, built, adapter = setup(tmp_path, MODELS[family][0], dropout=0.25)
+    reference = peft.PeftModel.from_pretrained(built, adapter)
+    rows = pack(examples())
+    assert reference.peft_config["default"].lora_dropout == 0.25
+    with torch.no_grad():
+        plain = network(rows).total.item()
+        dropped = [network.train()(rows).total.item() for _ in range(8)]
+        assert plain == pytest.approx(summed_loss(reference).item(), rel=1e-5)
+    assert len({plain, *dropped}) == 9
+    assert np.mean(dropped) == pytest.approx(plain, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, GPT2, {"model_type": "mixtral", "num_local_experts": 3}],
+    ids=["llama", "gpt2", "experts that the loader fuses"],
+)
+def test_a_full_fine_tune_has_every_gradient_and_is_written_back(tmp_path, settings):
+    _, network, built, folder = setup(tmp_path, settings, full=True)
+    written = type(built).from_pretrained(folder)
+    expected = summed_loss(written)
+    expected.backward()
+    network(pack(examples())).total.backward()
+
+    assert tiny.weights(folder).keys() == tiny.weights(tmp_path / "base").keys()
+    for name, parameter in written.named_parameters():
+        ours = network.module.get_parameter(name)
+        assert torch.equal(ours, parameter)
+        torch.testing.assert_close(ours.grad, parameter.grad, rtol=1e-3, atol=1e-4)
+
+
+def test_an_adapter_from_peft_is_continued_as_it_is(tmp_path, base):
+    config = peft.LoraConfig(
+        r=4,
+        lora_alpha=6,
+        target_modules=["q_proj", "v_proj", "up_proj"],
+        rank_pattern={"v_proj": 2},
+        alpha_pattern={"up_proj": 3},
+        use_dora=True,
+        init_lora_weights=False,
     )
+    theirs = peft.get_peft_model(loading.load_module(afinar.load(base)), config)
+    theirs.save_pretrained(tmp_path / "theirs")
+    stored = afinar.api.load.open_source(str(tmp_path / "theirs"))
+    trainee = prepare(afinar.load(base), Method(adapter=stored, dtype="float32"), 0)
+    network = trainee.build()
+
+    ours = export(trainee, network, afinar.load(base), tmp_path / "ours")
+    torch.testing.assert_close(tiny.weights(ours), tiny.weights(tmp_path / "theirs"))
+    assert_equals_peft(trainee, network, loading.load_module(afinar.load(base)), ours)
+
+
+def test_a_target_that_matches_nothing_is_refused(base):
+    with pytest.raises(afinar.InputError, match=r"'qproj'. Did you mean 'q_proj'"):
+        prepare(afinar.load(base), Method(targets=("v_proj", "qproj")), 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_changing_one_packed_row_leaves_the_others_alone(tmp_path, family):
+    model = afinar.load(tiny.save(tiny.model(**MODELS[family][0]), tmp_path))
+    network = build_network(model, choose_compute("cpu", "float32"))
+    network.padding = np.inf
     rows, changed = examples(), examples()
     changed[1].tokens[5:] = 77
     before, after = (network(pack(batch)).losses.split([2, 30, 100]) for batch in (rows, changed))
     assert pack(rows).bounds[0] == 5
     assert [torch.equal(*pair) for pair in zip(before, after, strict=True)] == [True, False, True]
+    logits = torch.cat(list(network.logits(pack(rows))))
+    losses = torch.nn.functional.cross_entropy(logits, pack(rows).targets, reduction="none")
+    torch.testing.assert_close(losses, torch.cat(before))
+
+
+def test_hollow_parameters_are_not_read(base):
+    model = afinar.load(base)
+    names = ["model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"]
+    unreadable = {name: Tensor(model[name].shape, model[name].dtype, None, name) for name in names}
+    module = loading.load_module(
+        afinar.Checkpoint({**model, **unreadable}, model.files), hollow=names
+    )
+    assert [name for name, p in module.named_parameters() if p.is_meta] == names
+    assert module.lm_head.weight is module.model.embed_tokens.weight
 
 
 def test_weights_that_do_not_fit_the_config_are_listed(base):

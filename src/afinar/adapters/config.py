@@ -35,6 +35,7 @@ class LoraConfig:
     fan_in_fan_out: bool
     trainable_tokens: Sequence[int] | Mapping[str, Sequence[int]]
     keeps_tie: bool
+    classifies: bool
 
     def rank_of(self, module: str) -> int:
         return int(_by_pattern(self.rank_pattern, module, self.rank))
@@ -74,6 +75,7 @@ def read_config(adapter: Checkpoint) -> LoraConfig:
         fan_in_fan_out=bool(config.get("fan_in_fan_out")),
         trainable_tokens=config.get("trainable_token_indices") or [],
         keeps_tie=bool(config.get("ensure_weight_tying")),
+        classifies=config.get("task_type") == "SEQ_CLS",
     )
 
 

@@ -7,9 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from afinar.adapters.classifiers import with_saved_head
 from afinar.adapters.config import LoraConfig, read_config
 from afinar.adapters.low_rank import Update, updated
+from afinar.adapters.qlora import as_trained_on
 from afinar.checkpoint import Array, Checkpoint, SideFiles, Tensor
+from afinar.checkpoint.layers import CONV1D_MODELS
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, match_prefix
 from afinar.checkpoint.side_files import (
@@ -19,13 +22,12 @@ from afinar.checkpoint.side_files import (
     TOKENIZER,
     TOKENIZER_CONFIG,
 )
-from afinar.checkpoint.tying import HEAD, is_tied, settle_tie, untie
+from afinar.checkpoint.tying import HEAD, settle_tie, untie
 from afinar.checkpoint.views import equal
 from afinar.errors import InputError, refuse_any
 
 KEY_PREFIX = "base_model.model."
 
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _ROLES = {
     "lora_A.weight": "a",
     "lora_B.weight": "b",
@@ -44,13 +46,16 @@ _Parts = dict[str, Tensor]
 """What an adapter holds for one tensor of the base, by role. `whole` replaces that tensor."""
 
 
-def fold(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) -> Checkpoint:
+    """An adapter that was trained on NF4 weights goes onto those, unless `original_base`."""
     config = read_config(adapter)
-    if base.config.get("model_type") in _CONV1D_MODELS:  # whatever the last module left in the flag
+    if base.config.get("model_type") in CONV1D_MODELS:  # whatever the last module left in the flag
         config = replace(config, fan_in_fan_out=True)
-    changes = _changes(adapter)
-    base = settle_tie(base)
-    untied = untie(base)
+    changes = changes_of(adapter)
+    base = settle_tie(base if original_base else as_trained_on(base, adapter))
+    if config.classifies:
+        base = classifier_under(base, adapter)
+    untied = base if config.classifies else untie(base)
     renamed = match_prefix(changes, untied)
     targets = {renamed.get(name, name): name for name in changes}
 
@@ -64,20 +69,30 @@ def fold(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     refuse_any(problems, f"{adapter.name} does not fit {base.name}")
 
     files = untied.files
-    if is_tied(base) and _stays_tied({t: changes[n] for t, n in targets.items()}, base, config):
+    if untied is not base and _stays_tied(
+        {t: changes[n] for t, n in targets.items()}, base, config
+    ):
         files = base.files
         del tensors[HEAD]
     return derive(
         "fold",
         [base, adapter],
-        {},
+        {"original_base": True} if original_base else {},
         tensors=tensors,
         files=_with_vocabulary(files, adapter.files, base, tensors),
         name=f"{base.name}+{adapter.name}",
     )
 
 
-def _changes(adapter: Checkpoint) -> dict[str, _Parts]:
+def classifier_under(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+    """The base with the head and labels of a classifier's adapter."""
+    changes = changes_of(adapter)
+    saved = {name: parts["whole"] for name, parts in changes.items() if parts.keys() == {"whole"}}
+    body = next((name.partition(".")[0] for name in changes if name not in saved), "")
+    return with_saved_head(base, adapter, f"{body}.", saved)
+
+
+def changes_of(adapter: Checkpoint) -> dict[str, _Parts]:
     """The adapter's tensors, grouped under the name of the tensor that they change."""
     changes: dict[str, _Parts] = defaultdict(dict)
     for key, tensor in adapter.items():

@@ -7,6 +7,7 @@ import numpy as np
 from afinar.checkpoint import Array, Tensor
 from afinar.checkpoint.jit import kernel
 from afinar.checkpoint.scheduler import once
+from afinar.checkpoint.tensor import Reader
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,18 @@ class Update:
         return (inputs, outputs) if self.transposed else (outputs, inputs)
 
 
+@dataclass(frozen=True)
+class Folded:
+    """The reader of a tensor that is exactly a weight plus an update, and that shows the two."""
+
+    weight: Tensor
+    update: Update
+    read: Reader
+
+    def __call__(self, rows: slice) -> Array:
+        return self.read(rows)
+
+
 def updated(weight: Tensor, update: Update) -> Tensor:
     @once
     def factors() -> tuple[Array, Array]:
@@ -45,7 +58,7 @@ def updated(weight: Tensor, update: Update) -> Tensor:
         _add_product(values, left[rows], right, out)
         return out
 
-    summed = replace(weight, read=read, encoding=None)
+    summed = replace(weight, read=Folded(weight, update, read), encoding=None)
     return (
         _with_lengths(summed, update.magnitude, update.transposed) if update.magnitude else summed
     )

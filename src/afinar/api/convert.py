@@ -29,6 +29,8 @@ class ConvertOptions(SaveOptions):
     tensors."""
     key: str | None = None
     """Which state dict to take from a PyTorch checkpoint that has several."""
+    original_base: bool = False
+    """Fold a QLoRA adapter onto its base's own weights, and not onto their NF4 rounding."""
     as_adapter: bool = False
     """Write an adapter by itself, to a .gguf file or a folder, and do not fold it into its base."""
     base: Model | None = None
@@ -41,7 +43,7 @@ class ConvertOptions(SaveOptions):
         target = output_format(self.output, self.format)
         if self.as_adapter and target not in _WITH_SIDE_FILES:
             raise OptionError({"as_adapter": "needs a .gguf file or a folder as the output."})
-        for name in ("max_shard_size", "modelfile"):
+        for name in ("max_shard_size", "modelfile", "original_base"):
             if self.as_adapter and getattr(self, name):
                 raise OptionError({name: "applies to a whole model, and not to --as-adapter."})
         if self.base is not None and not (self.as_adapter and target == "gguf"):
@@ -64,9 +66,10 @@ def convert(options: ConvertOptions) -> ConvertReport:
     """Write a model in another format or dtype, and report what was not carried over."""
     started = time.perf_counter()
     target = output_format(options.output, options.format)
-    model = (
-        _adapter(options, target) if options.as_adapter else load(options.model, key=options.key)
-    )
+    if options.as_adapter:
+        model = _adapter(options, target)
+    else:
+        model = load(options.model, key=options.key, original_base=options.original_base)
     if options.dtype:
         cast = model.astype(dtype := parse_float(options.dtype))
         model = derive(

@@ -86,7 +86,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
         from afinar.nn import loading
 
         for model in models:
-            skeleton, chat = loading.skeleton(loading.load_config(model)), Chat.of(model)
+            skeleton, chat = loading.skeleton_of(model), Chat.of(model)
             scores = _scores(model, skeleton, chat, files, options.max_length, warnings)
             answers = _answers(model, chat, [messages for messages, _ in posed], options.max_tokens)
             results.append(ModelResult(model.name, scores, answers))
@@ -110,13 +110,12 @@ def _scores(
 ) -> list[Score]:
     from afinar.data.examples import encode_rows, length_limit
     from afinar.evaluation.scoring import score
-    from afinar.nn.lora import NO_LORA
     from afinar.nn.network import build_network
-    from afinar.nn.precision import FLOAT32
+    from afinar.nn.precision import choose_compute
 
     limit = length_limit(skeleton.config, max_length)
     datasets = {path: encode_rows(rows, chat, limit) for path, rows in files.items()}
-    network = build_network(model, skeleton, NO_LORA, FLOAT32)
+    network = build_network(model, choose_compute("cpu", "float32"))
     scores = []
     for path, data in datasets.items():
         warnings += data.warnings(path, limit)

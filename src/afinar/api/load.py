@@ -11,6 +11,7 @@ import numpy as np
 
 from afinar.adapters.config import is_adapter
 from afinar.adapters.folding import fold
+from afinar.adapters.qlora import quantized_base
 from afinar.api.options import Model
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
@@ -23,25 +24,34 @@ _NARROW_FLOATS = {
 """The torch types that NumPy cannot take directly."""
 
 
-def load(model: Model, *, key: str | None = None) -> Checkpoint:
+def load(model: Model, *, key: str | None = None, original_base: bool = False) -> Checkpoint:
     """Open a model lazily: only headers are read.
 
     `model` is a file, a folder, a hub id with an optional `@revision`, `MODEL+ADAPTER`, a bare
     adapter (its recorded base with itself folded in), or a mapping of arrays or torch tensors.
-    `key` chooses among the state dicts of a PyTorch training checkpoint.
+    `key` chooses among the state dicts of a PyTorch training checkpoint. An adapter that was
+    trained on a quantized base is folded onto those rounded weights, unless `original_base`.
     """
     if key is not None and isinstance(model, Mapping):
         raise InputError("key chooses a part of a PyTorch file, and this model is in memory.")
+    if original_base and isinstance(model, Mapping):
+        raise InputError("original_base is for folding an adapter, and this model is in memory.")
     if isinstance(model, Checkpoint):
         return model
     if isinstance(model, Mapping):
         return _from_mapping(model)
-    first, *adapters = split_reference(os.fspath(model))
+    first, *others = split_reference(os.fspath(model))
     opened = open_source(first, key)
+    adapters = [open_source(name) for name in others]
+    if original_base and not any(is_adapter(a) and quantized_base(a) for a in (opened, *adapters)):
+        raise InputError(
+            f"original_base has no effect: {model} has no adapter that was trained on NF4 weights."
+        )
     if is_adapter(opened):
-        opened = replace(fold(load(recorded_base(first, opened)), opened), name=first)
+        base = load(recorded_base(first, opened))
+        opened = replace(fold(base, opened, original_base=original_base), name=first)
     for adapter in adapters:
-        opened = fold(opened, open_source(adapter))
+        opened = fold(opened, adapter, original_base=original_base)
     return opened
 
 

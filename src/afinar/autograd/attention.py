@@ -19,12 +19,13 @@ _QUERIES = 96  # a block of queries skips all keys after its last, and its score
 
 
 def packed_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float
+    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float | None = None
 ) -> Tensor:
     """Attention for q of [tokens, heads, d] and k, v of [tokens, KV heads, d], shaped like q.
 
     Tokens before bounds[0] are a prefix that every row sees. Row i is bounds[i]:bounds[i + 1].
     """
+    scale = q.shape[2] ** -0.5 if scale is None else scale
     operation = FusedAttention if fits_kernels(q, q.shape[2]) else _PackedAttention
     result: Tensor = operation.apply(q, k, v, bounds, scale)
     return result

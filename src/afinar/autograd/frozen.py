@@ -32,3 +32,11 @@ class Dense:
 
     def backward(self, grad: Tensor) -> Tensor:
         return grad @ self.weight
+
+
+def as_frozen(weight: Tensor | Frozen) -> Frozen:
+    if not isinstance(weight, Tensor):
+        return weight
+    if weight.requires_grad:
+        raise ValueError("this operation gives its weight no gradient: pass weight.detach()")
+    return Dense(weight)

@@ -6,6 +6,8 @@ is scaled to a length of at most √(2³¹), so by Cauchy-Schwarz no int32 sum c
 result's relative error is about 3e-4, an eighth of bfloat16's.
 """
 
+from functools import cached_property
+
 import numba
 import numpy as np
 import torch
@@ -32,7 +34,17 @@ class Int16:
     def __init__(self, weight: Tensor) -> None:
         self.outputs, self.inputs = weight.shape
         self._by_output = _pack(weight.contiguous().numpy())
-        self._by_input = _pack(weight.T.contiguous().numpy())
+
+    @cached_property
+    def _by_input(self) -> tuple[Array, Array]:
+        """Made when first needed, since evaluation never goes backward."""
+        panels, scales = self._by_output
+        codes = torch.from_numpy(panels.view(np.int16)).unflatten(3, (COLUMNS, 2))
+        values = (
+            codes.permute(0, 2, 4, 1, 3).flatten(3).flatten(1, 2)
+            * torch.from_numpy(scales)[:, None]
+        )
+        return _pack(values.flatten(0, 1)[: self.inputs, : self.outputs].contiguous().numpy())
 
     def forward(self, x: Tensor) -> Tensor:
         return _multiply(x, self._by_output, self.inputs, self.outputs)

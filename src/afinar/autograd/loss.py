@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from afinar.autograd.frozen import Frozen
+from afinar.autograd.frozen import Frozen, as_frozen
 
 _CHUNK_LOGITS = 7_500_000  # as float32, still small enough for the heap to recycle
+_GPU_CHUNK_LOGITS = 1 << 27
 
 
 class Scores(NamedTuple):
@@ -19,9 +20,15 @@ class Scores(NamedTuple):
     """[tokens]: whether the target was the likeliest token."""
 
 
-def linear_cross_entropy(hidden: Tensor, head: Frozen, targets: Tensor) -> Scores:
-    """Cross-entropy of the logits hidden·Wᵀ, for hidden of [tokens, width]."""
-    return Scores(*_LinearCrossEntropy.apply(hidden, head, targets))
+def linear_cross_entropy(hidden: Tensor, head: Tensor | Frozen, targets: Tensor) -> Scores:
+    """Cross-entropy of the logits hidden·Wᵀ, for hidden of [tokens, width] and a frozen W."""
+    return Scores(*_LinearCrossEntropy.apply(hidden, as_frozen(head), targets))
+
+
+def chunks(rows: Tensor, vocabulary: int) -> tuple[Tensor, ...]:
+    """Even parts of `rows`, each of which has few enough logits to hold at once."""
+    limit = _CHUNK_LOGITS if rows.is_cpu else _GPU_CHUNK_LOGITS
+    return rows.chunk(max(1, -(-len(rows) * vocabulary // limit)))
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Scores:
@@ -39,9 +46,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Frozen, targets: Tensor) -> tuple[Tensor, ...]:
-        chunks = -(-len(hidden) * head.outputs // _CHUNK_LOGITS)
+        parts = chunks(hidden, head.outputs), chunks(targets[:, None], head.outputs)
         losses, hits, gradients = [], [], []
-        for part, wanted in zip(hidden.chunk(chunks), targets[:, None].chunk(chunks), strict=True):
+        for part, wanted in zip(*parts, strict=True):
             logits = head.forward(part).to(torch.promote_types(part.dtype, torch.float32))
             logits -= logits.amax(1, keepdim=True)
             chosen = logits.gather(1, wanted)
@@ -50,6 +57,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             hits.append(chosen == 0)
             if ctx.needs_input_grad[0]:
                 logits.scatter_add_(1, wanted, -norms)  # norm·(softmax − onehot)
+                if part.dtype == torch.float16:  # which cannot hold a large vocabulary's norm
+                    logits, norms = logits.div_(norms), torch.ones_like(norms)
                 gradients.append(head.backward(logits.to(part.dtype)).div_(norms))
         if gradients:
             ctx.save_for_backward(torch.cat(gradients))

@@ -155,6 +155,17 @@ def decode(
     return replace(result, encoding=Encoding(scheme.name, parts))
 
 
+def codes_and_scales(tensor: Tensor, scheme: Nf4) -> tuple[Array, Array]:
+    """An encoded tensor's packed codes, and each block's scale as float32."""
+    assert tensor.encoding
+    parts = {name: part.numpy().ravel() for name, part in tensor.encoding.parts.items()}
+    scales = parts[SCALES]
+    if scheme.double:
+        nested = parts[NESTED_SCALES].repeat(NESTED_BLOCK)[: scales.size]
+        scales = NESTED_LEVELS[scales] * nested + parts[OFFSET]
+    return parts[CODES], scales
+
+
 def _magnitudes(values: Array, length: int) -> Array:
     lowest, highest = runs.extremes(values, length)
     return np.asarray(np.maximum(np.abs(lowest), np.abs(highest)))

@@ -1,7 +1,7 @@
 """From a checkpoint to transformers' config, tokenizer and model."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from afinar.adapters.classifiers import is_classifier
 from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT32
 from afinar.checkpoint.scheduler import chosen_threads
 from afinar.checkpoint.side_files import TOKENIZER_FILES
 from afinar.errors import InputError, refuse_any
 
+CLASSIFIERS: Any = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 _CAUSAL_MODELS: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+_MASKED_MODELS: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING
 
 
 @contextmanager
@@ -44,10 +49,7 @@ def load_config(model: Checkpoint) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know {model.name}'s architecture, {model_type}.")
     with _blaming(f"{model.name}'s config"):
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(dict(model.config))
-    if type(config) not in _CAUSAL_MODELS:
-        raise InputError(f"{model.name} is a {model_type}, which is not a causal language model.")
-    return config
+        return transformers.CONFIG_MAPPING[model_type].from_dict(dict(model.config))
 
 
 def load_tokenizer(model: Checkpoint) -> Any:
@@ -69,32 +71,98 @@ def _blaming(culprit: str) -> Iterator[None]:
         raise InputError(f"transformers cannot load {culprit}: {cause}") from None
 
 
-def skeleton(config: Any) -> Any:
+def skeleton_of(model: Checkpoint) -> Any:
     """The model's modules and shapes, with no memory behind them."""
-    with torch.device("meta"):
-        return _CAUSAL_MODELS[type(config)](config)
-
-
-def load_module(model: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
-    """The transformers model, through its own loader, which renames and ties as it needs."""
     config = load_config(model)
-    module, found = _CAUSAL_MODELS[type(config)].from_pretrained(
+    with torch.device("meta"), _blaming(f"{model.name}'s config"):
+        return _model_class(model, config)(config)
+
+
+def _model_class(model: Checkpoint, config: Any) -> Any:
+    classes = CLASSIFIERS if is_classifier(model) else _CAUSAL_MODELS
+    # transformers can run BERT as a decoder too, but then each token would see its own target.
+    is_encoder = type(config) in _MASKED_MODELS and not getattr(config, "is_decoder", False)
+    if type(config) not in classes or (is_encoder and classes is _CAUSAL_MODELS):
+        hint = " Train it with --task classify." if type(config) in CLASSIFIERS else ""
+        raise InputError(
+            f"{model.name} is a {config.model_type}, and neither a causal language model nor a "
+            f"sequence classifier.{hint}"
+        )
+    return classes[type(config)]
+
+
+def stored_names(model: Checkpoint, skeleton: Any) -> dict[str, str]:
+    """The checkpoint's name for each parameter that transformers' loader at most renames.
+
+    Left out are those that it fuses or reshapes, and a tied head that is not stored.
+    """
+    places, prefix = skeleton.state_dict(), skeleton.base_model_prefix
+    transforms = get_model_conversion_mapping(skeleton)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    names = {}
+    for stored in model:
+        name, converted = rename_source_key(stored, renamings, converters, prefix, places)
+        if name in places and not converted:
+            names[name] = stored
+        elif name not in places and stored in places:
+            names[stored] = stored
+    return names
+
+
+def load_module(
+    model: Checkpoint, dtype: torch.dtype = torch.float32, *, hollow: Collection[str] = ()
+) -> Any:
+    """The transformers model, through its own loader, which renames and ties as it needs.
+
+    The parameters named in `hollow` are not read, and are left on the meta device. They must be
+    among the `stored_names`.
+    """
+    config = load_config(model)
+    stored = stored_names(model, skeleton_of(model)) if hollow else {}
+    unread = {stored[name] for name in hollow}
+    module, found = _model_class(model, config).from_pretrained(
         None,
         config=config,
-        state_dict={name: to_torch(tensor, dtype) for name, tensor in model.items()},
+        state_dict={
+            name: _stand_in(tensor, dtype) if name in unread else to_torch(tensor, dtype)
+            for name, tensor in model.items()
+        },
         dtype=dtype,
         ignore_mismatched_sizes=True,  # to list them below with the rest
         output_loading_info=True,
     )
+    # RoBERTa's checkpoints have a pooler, which its classifier does not use.
+    strays = sorted(name for name in found["unexpected_keys"] if ".pooler." not in name)
     refuse_any(
         [
             *(f"{name} is missing" for name in sorted(found["missing_keys"])),
             *(f"{name} has another shape" for name, *_ in sorted(found["mismatched_keys"])),
-            *(f"{name} has no place in it" for name in sorted(found["unexpected_keys"])),
+            *(f"{name} has no place in it" for name in strays),
         ],
         f"{model.name} does not fit {type(module).__name__} as its config describes it",
     )
+    _empty(module, hollow)
     return module.eval().requires_grad_(False)
+
+
+def _stand_in(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """One element in the tensor's shape, which is enough for the loader's checks."""
+    return torch.zeros((), dtype=dtype).expand(tensor.shape)
+
+
+def _empty(module: torch.nn.Module, names: Collection[str]) -> None:
+    """Move these parameters to the meta device, with any that are tied to them."""
+    everything = dict(module.named_parameters(remove_duplicate=False))
+    chosen = [everything[name] for name in names if name in everything]
+    emptied = {
+        id(old): torch.nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), False)
+        for old in chosen
+    }
+    for name, old in everything.items():
+        if id(old) in emptied:
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, emptied[id(old)])
 
 
 def to_torch(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -102,4 +170,5 @@ def to_torch(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
     array = tensor.astype(BFLOAT16 if dtype == torch.bfloat16 else FLOAT32).numpy()
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    values = torch.from_numpy(array)
+    return values.to(dtype) if values.is_floating_point() else values

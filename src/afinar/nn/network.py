@@ -1,21 +1,22 @@
 """Choosing how a model is run."""
 
-from collections.abc import Callable
-from typing import Any
-
-from afinar.autograd.loss import Scores
 from afinar.checkpoint import Checkpoint
-from afinar.nn import llama
-from afinar.nn.generic import Generic
+from afinar.nn import decoder
+from afinar.nn.base import Network
+from afinar.nn.generic import own_code
+from afinar.nn.loading import skeleton_of
 from afinar.nn.lora import Lora
-from afinar.nn.pack import Pack
-from afinar.nn.precision import Precision
+from afinar.nn.precision import Compute
 
-Network = Callable[[Pack], Scores]
+__all__ = ["Network", "build_network"]
 
 
-def build_network(model: Checkpoint, skeleton: Any, lora: Lora, precision: Precision) -> Network:
-    """Our own decoder where it is known to be equal, and the model's own code elsewhere."""
-    if llama.fits(model, skeleton):
-        return llama.Llama(model, skeleton, lora, precision)
-    return Generic(model, lora, precision)
+def build_network(model: Checkpoint, compute: Compute, lora: Lora | None = None) -> Network:
+    """Our own decoder where it is known to be equal, and the model's own code elsewhere.
+
+    The network starts in evaluation mode.
+    """
+    skeleton = skeleton_of(model)
+    if decoder.fits(model, skeleton):
+        return decoder.Decoder(model, skeleton, compute, lora or {}).eval()
+    return own_code(model, compute, lora or {})

@@ -1,8 +1,12 @@
 """The input of one pass through a network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor
+
+from afinar.autograd.devices import send
 
 
 @dataclass(frozen=True)
@@ -17,4 +21,9 @@ class Pack:
     predictors: Tensor
     """Indices of the tokens whose next token is supervised, in order. None is in the prefix."""
     targets: Tensor
-    """Those next tokens."""
+    """Those next tokens. For a classifier, each row's label."""
+
+    def to(self, device: torch.device) -> "Pack":
+        tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        moved: dict[str, Any] = {name: send(x, device) for name, x in tensors.items()}
+        return replace(self, **moved)

@@ -1,7 +1,6 @@
-"""The arithmetic that a frozen network runs in."""
+"""Where a network runs, and in what arithmetic."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,27 +8,78 @@ from afinar.autograd import int16
 from afinar.autograd.frozen import Dense, Frozen
 from afinar.errors import InputError, choose
 
+_ACTIVATIONS = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "int16": torch.float32,  # only the products are in integers
+}
+
 
 @dataclass(frozen=True)
-class Precision:
+class Compute:
+    device: torch.device
     name: str
-    activations: torch.dtype
-    freeze: Callable[[torch.Tensor], Frozen]
+    """The arithmetic of the frozen weights' products."""
+    automatic: bool = False
+    """Whether afinar chose it, and so may choose again for a model that cannot use it."""
+
+    @property
+    def activations(self) -> torch.dtype:
+        return _ACTIVATIONS[self.name]
+
+    def freeze(self, weight: torch.Tensor) -> Frozen:
+        if self.name == "int16":
+            return int16.Int16(weight)
+        return Dense(weight.to(self.device, self.activations))
+
+    def for_own_code(self) -> "Compute":
+        """The same for a model that runs its own code, which has no integer products."""
+        if self.name != "int16":
+            return self
+        if not self.automatic:
+            raise InputError(
+                "int16 is for the models that afinar's decoder runs, and this run needs the "
+                "model's own code. Use --dtype auto or float32."
+            )
+        return replace(self, name="float32")
 
 
-FLOAT32 = Precision("float32", torch.float32, Dense)
-BFLOAT16 = Precision("bfloat16", torch.bfloat16, Dense)
-INT16 = Precision("int16", torch.float32, int16.Int16)
+def choose_compute(device: str = "auto", dtype: str = "auto") -> Compute:
+    """`auto` is the fastest that is here: CUDA, then MPS, then the CPU, and its best arithmetic."""
+    place = _device(device)
+    if dtype == "auto":
+        return Compute(place, _fastest(place), automatic=True)
+    choose(_ACTIVATIONS, dtype, "dtype")
+    if dtype == "int16" and not (place.type == "cpu" and torch.cpu.get_capabilities().get("avx2")):
+        raise InputError("int16 products run only on a CPU with AVX2.")
+    if dtype == "bfloat16" and place.type == "cuda" and _fastest(place) != dtype:
+        raise InputError("This GPU has no bfloat16 arithmetic. Use --dtype float16 or auto.")
+    return Compute(place, dtype)
 
 
-def choose_precision(name: str, own_decoder: bool) -> Precision:
-    """The precision of that name; `auto` is the fastest on this processor."""
-    abilities = torch.cpu.get_capabilities()
+def _device(name: str) -> torch.device:
+    counts = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
     if name == "auto":
-        if any(abilities.get(feature) for feature in ("avx512_bf16", "amx_bf16")):
-            return BFLOAT16
-        return INT16 if own_decoder and int16.is_fastest() else FLOAT32
-    precision = choose({row.name: row for row in (FLOAT32, BFLOAT16, INT16)}, name, "dtype")
-    if precision is INT16 and not (own_decoder and abilities.get("avx2")):
-        raise InputError("int16 products need a processor with AVX2 and a Llama-family model.")
-    return precision
+        name = next(kind for kind, count in counts.items() if count)
+    kind, _, index = name.partition(":")
+    count = choose(counts, kind, "device")
+    if not (index or "0").isdecimal() or int(index or 0) >= count:
+        raise InputError(f"There is no device {name}: torch finds {count} of type {kind} here.")
+    if kind != "cuda":
+        return torch.device(kind)
+    return torch.device(kind, int(index) if index else torch.cuda.current_device())
+
+
+def _fastest(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+    if device.type == "mps":
+        return "float32"
+    if any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")):
+        return "bfloat16"
+    return "int16" if int16.is_fastest() else "float32"

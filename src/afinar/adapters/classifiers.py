@@ -1,0 +1,67 @@
+"""A pretrained model as a sequence classifier: its body, a new head, and a config that says so."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from afinar.checkpoint import Checkpoint, Tensor
+from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, SideFiles, dump_json
+from afinar.errors import InputError
+
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
+
+_TASK = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
+_LAST_LAYER = re.compile(r"(classifier|score|classification_head)(\.out_proj)?\.weight")
+
+
+def is_classifier(model: Checkpoint) -> bool:
+    return any(name.endswith(CLASSIFIER_SUFFIX) for name in model.config.get("architectures") or ())
+
+
+def labels_of(model: Checkpoint) -> list[str]:
+    """A classifier's labels, in the order of its outputs; none if its config names none."""
+    named = model.config.get("id2label") or {}
+    return [str(named[index]) for index in sorted(named, key=int)] if is_classifier(model) else []
+
+
+def with_saved_head(
+    base: Checkpoint, adapter: Checkpoint, body: str, saved: Mapping[str, Tensor]
+) -> Checkpoint:
+    """The classifier that an adapter was trained as. `saved` are the tensors that it has whole."""
+    last = next((tensor for name, tensor in saved.items() if _LAST_LAYER.fullmatch(name)), None)
+    labels = adapter.provenance.get("made", {}).get("labels") or labels_of(base)
+    if last is None and not labels:
+        raise InputError(f"{adapter.name} is for a classifier, but has no head to put on its base.")
+    if (
+        is_classifier(base)
+        and labels == labels_of(base)
+        and (not last or last.height == len(labels))
+    ):
+        return base
+    if last and last.height != len(labels):  # PEFT records no labels
+        labels = [f"LABEL_{index}" for index in range(last.height)]
+    kept = {n: t for n, t in base.items() if is_classifier(base) and not n.startswith(body)}
+    return as_classifier(base, body, kept | dict(saved), labels)
+
+
+def as_classifier(
+    model: Checkpoint, body: str, head: Mapping[str, Tensor], labels: Sequence[str]
+) -> Checkpoint:
+    """`body` is the prefix of the tensors that stay, such as `distilbert.`. A head that the model
+    was pretrained with lies outside it, and is dropped."""
+    has_prefix = any(name.startswith(body) for name in model)
+    tensors = {
+        name if has_prefix else body + name: tensor
+        for name, tensor in model.items()
+        if name.startswith(body) or not (has_prefix or name in head)
+    }
+    family = _TASK.sub("", next(iter(model.config.get("architectures") or ()), ""))
+    outdated = ("num_labels", "_num_labels", "problem_type")
+    config = {key: value for key, value in model.config.items() if key not in outdated} | {
+        "architectures": [family + CLASSIFIER_SUFFIX],
+        "id2label": {str(index): label for index, label in enumerate(labels)},
+        "label2id": {label: index for index, label in enumerate(labels)},
+    }
+    kept = {name: model.files[name] for name in model.files if name != GENERATION_CONFIG}
+    files = SideFiles(kept | {CONFIG: dump_json(config)})
+    return replace(model, tensors={**tensors, **head}, files=files, ties={}, container=None)

@@ -1,0 +1,59 @@
+"""The NF4 base that a QLoRA adapter is trained on, and that it is later folded onto."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint.layers import is_conv1d
+from afinar.checkpoint.names import match_prefix
+from afinar.checkpoint.views import transposed
+from afinar.codecs import nf4, schemes
+from afinar.errors import InputError, refuse_any
+
+RECORD = "quantized_base"
+"""The key in an adapter's provenance."""
+
+_SCHEME = nf4.Nf4()
+
+
+def record(names: Iterable[str]) -> Json:
+    return {"scheme": _SCHEME.name, "tensors": list(names)}
+
+
+def quantized_base(adapter: Checkpoint) -> Json:
+    """A stored adapter's record; empty if its base was not quantized."""
+    return adapter.provenance.get("made", {}).get(RECORD) or {}
+
+
+def quantized(base: Checkpoint, how: Json) -> Checkpoint:
+    """`base` with the tensors of a `record` in NF4, each encoded when it is read."""
+    match how:
+        case {"scheme": str(name), "tensors": list(names)} if scheme := nf4.Nf4.named(name):
+            names = [str(name) for name in names]
+        case _:
+            raise InputError(f"The adapter's record of its {RECORD} is not one that afinar knows.")
+    renamed = match_prefix(names, base)
+    names = [renamed.get(name, name) for name in names]
+    refuse_any(
+        [name for name in names if name not in base or len(base[name].shape) != 2],
+        f"The adapter was trained with these matrices in NF4, and {base.name} lacks them",
+    )
+    encoded = {name: _encoded(base[name], scheme, is_conv1d(name, base.config)) for name in names}
+    return replace(base, tensors={**base, **encoded})
+
+
+def as_trained_on(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+    """`base` with the rounding that the adapter learnt to live with, as plain floats."""
+    if not (how := quantized_base(adapter)):
+        return base
+    rounded = quantized(base, how)
+    tensors = {name: t if t is base[name] else t.astype(t.dtype) for name, t in rounded.items()}
+    return replace(base, tensors=tensors)
+
+
+def _encoded(tensor: Tensor, scheme: nf4.Nf4, across: bool) -> Tensor:
+    if tensor.stored_as == scheme.name:
+        return tensor
+    if across:  # blocks run along the inputs, as bitsandbytes has them
+        return transposed(schemes.encode(transposed(tensor), scheme))
+    return schemes.encode(tensor, scheme)

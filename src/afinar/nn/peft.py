@@ -1,0 +1,86 @@
+"""A trainable adapter, to and from PEFT's files."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from afinar.adapters.config import new_config, read_config
+from afinar.adapters.folding import KEY_PREFIX, changes_of
+from afinar.adapters.method import Method
+from afinar.checkpoint import Checkpoint, Json
+from afinar.checkpoint.names import match_prefix
+from afinar.errors import refuse_any
+from afinar.nn.loading import to_torch
+from afinar.nn.lora import Lora, Update, is_transposed, linear_shapes
+
+_KEYS = {
+    "lora_A": "lora_A.weight",
+    "lora_B": "lora_B.weight",
+    "magnitude": "lora_magnitude_vector",
+}
+
+
+def stored_key(parameter: str, modules: Sequence[str]) -> str:
+    """PEFT's name for a network's parameter. `modules` are those that its updates change."""
+    owner, _, name = parameter.partition(".")
+    if owner == "lora":
+        index, _, part = name.partition(".")
+        name = f"{modules[int(index)]}.{_KEYS[part]}"
+    return KEY_PREFIX + name
+
+
+def config_of(method: Method, lora: Lora, skeleton: Any, head: Collection[str]) -> Json:
+    """The adapter_config.json of a new adapter, whose base is filled in when it is written."""
+    config = new_config(
+        base=None,
+        revision=None,
+        rank=method.rank,
+        alpha=method.alpha,
+        targets=_shortest(list(lora), [name for name, _ in skeleton.named_modules()]),
+        fan_in_fan_out=any(is_transposed(skeleton, name) for name in lora),
+    )
+    config |= {"use_rslora": method.rslora, "use_dora": method.dora}
+    if head:
+        saved = {
+            name.rpartition(".")[0] if "pooler" in name else name.split(".")[0] for name in head
+        }
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": sorted(saved)}
+    return config
+
+
+def _shortest(targets: list[str], modules: list[str]) -> list[str]:
+    """Last names such as q_proj, if they pick out just these modules; or else the whole names."""
+    endings = {name.rpartition(".")[2] for name in targets}
+    picked = [name for name in modules if name.rpartition(".")[2] in endings]
+    return sorted(endings) if set(picked) == set(targets) else targets
+
+
+def read_lora(
+    adapter: Checkpoint, skeleton: Any, head: Collection[str], dropout: float
+) -> tuple[Lora, dict[str, torch.Tensor]]:
+    """A stored adapter's updates, and DoRA's magnitudes by module."""
+    config, shapes = read_config(adapter), linear_shapes(skeleton)
+    changes = {name: parts for name, parts in changes_of(adapter).items() if name not in head}
+    renamed = match_prefix(changes, {f"{module}.weight" for module in shapes})
+    lora, magnitudes, problems = {}, {}, []
+    for name, stored in changes.items():
+        module, own_name = (each.rpartition(".")[0] for each in (renamed.get(name, name), name))
+        if module not in shapes or stored.keys() - {"magnitude"} != {"a", "b"}:
+            problems.append(f"{name} is not changed by LoRA factors of a linear layer")
+            continue
+        parts = {role: to_torch(tensor, torch.float32) for role, tensor in stored.items()}
+        (outputs, inputs), rank = shapes[module], config.rank_of(own_name)
+        expected = {"a": (rank, inputs), "b": (outputs, rank), "magnitude": (outputs,)}
+        if any(part.shape != expected[role] for role, part in parts.items()):
+            problems.append(f"{name}'s factors are not of rank {rank} for {[outputs, inputs]}")
+            continue
+        lora[module] = Update(parts["a"], parts["b"], config.scale_of(own_name), dropout)
+        if "magnitude" in parts:
+            magnitudes[module] = parts["magnitude"]
+    refuse_any(
+        problems,
+        f"{adapter.name} cannot be trained further on this model",
+        "If it fits the model, fold it in and train a new adapter: afinar train MODEL+ADAPTER.",
+    )
+    return lora, magnitudes

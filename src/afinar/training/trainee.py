@@ -1,0 +1,182 @@
+"""What a run trains: planned from headers, built when needed, and turned back into a checkpoint."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+
+from afinar.adapters import qlora
+from afinar.adapters.classifiers import is_classifier, labels_of
+from afinar.adapters.config import read_config
+from afinar.adapters.folding import classifier_under
+from afinar.adapters.method import Method
+from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
+from afinar.checkpoint.dtypes import FLOAT32
+from afinar.checkpoint.mapping import derive
+from afinar.checkpoint.side_files import ADAPTER_CONFIG, dump_json
+from afinar.checkpoint.tying import settle_tie
+from afinar.errors import InputError, refuse_any
+from afinar.nn import decoder, peft
+from afinar.nn.generic import own_code
+from afinar.nn.heads import with_head
+from afinar.nn.loading import skeleton_of, stored_names, to_torch
+from afinar.nn.lora import Lora, is_transposed, linear_shapes, matching, new_lora
+from afinar.nn.network import Network
+from afinar.nn.precision import Compute, choose_compute
+
+
+@dataclass(frozen=True)
+class Trainee:
+    model: Checkpoint
+    """As it is trained: with a classifier's head, or in NF4."""
+    skeleton: Any
+    compute: Compute
+    fused: bool
+    """Whether afinar's decoder runs it."""
+    sharded: bool
+    """Whether `build` leaves the weights for each process to read its share of."""
+    whole: list[str]
+    """The model's own parameters that are trained."""
+    lora: Lora = field(default_factory=dict)
+    magnitudes: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    """The modules with DoRA, each with its magnitude if it has been trained before."""
+    adapter_config: Json = field(default_factory=dict)
+    record: Json = field(default_factory=dict)
+    """What folding the adapter must know, and PEFT's config has no place for."""
+
+    @property
+    def description(self) -> str:
+        code = "afinar's fused decoder" if self.fused else "the model's own code"
+        return f"{code}, in {self.compute.name} on {self.compute.device}"
+
+    @property
+    def trainable_parameters(self) -> int:
+        updates = self.lora.values()
+        return (
+            sum(update.lora_A.numel() + update.lora_B.numel() for update in updates)
+            + sum(len(self.lora[name].lora_B) for name in self.magnitudes)
+            + sum(self.skeleton.get_parameter(name).numel() for name in self.whole)
+        )
+
+    def build(self) -> Network:
+        stored = stored_names(self.model, self.skeleton) if self.magnitudes else {}
+        for name, magnitude in self.magnitudes.items():
+            weight = to_torch(self.model[stored[f"{name}.weight"]], torch.float32)
+            across = is_transposed(self.skeleton, name)
+            self.lora[name].decompose(weight.T if across else weight, magnitude)
+        if self.fused:
+            return decoder.Decoder(self.model, self.skeleton, self.compute, self.lora).eval()
+        return own_code(self.model, self.compute, self.lora, self.whole, hollow=self.sharded)
+
+    def export(self, weights: Mapping[str, Tensor], settings: Json) -> Checkpoint:
+        """The adapter as PEFT stores it, or the whole model in float32.
+
+        `weights` are the network's trained parameters, by their names in it.
+        """
+        if self.lora:
+            modules = list(self.lora)
+            tensors = {peft.stored_key(name, modules): weight for name, weight in weights.items()}
+            files = SideFiles({ADAPTER_CONFIG: dump_json(self.adapter_config)})
+        else:
+            base = self.model.astype(FLOAT32)
+            tensors, files = {**base, **self._as_stored(weights)}, base.files
+        name = f"{self.model.name}, trained"
+        made = derive("train", [self.model], settings, tensors=tensors, files=files, name=name)
+        return replace(made, provenance=made.provenance | self.record, container=None)
+
+    def _as_stored(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Undo the renaming and fusing of transformers' loader."""
+        stored = stored_names(self.model, self.skeleton)
+        own = {name: weights[f"module.{name}"] for name in self.whole}
+        fused = {name: to_torch(t, torch.float32) for name, t in own.items() if name not in stored}
+        split = revert_weight_conversion(self.skeleton, fused)
+        return {stored[name]: tensor for name, tensor in own.items() if name in stored} | {
+            name: Tensor.of(weight.numpy(), name) for name, weight in split.items()
+        }
+
+
+def prepare(
+    model: Checkpoint,
+    method: Method,
+    seed: int,
+    labels: Sequence[str] | None = None,
+    *,
+    sharded: bool = False,
+) -> Trainee:
+    """With `labels` it is a classifier."""
+    compute = choose_compute(method.device, method.dtype)
+    model, head = _for_task(settle_tie(model), method.adapter, labels, seed)
+    skeleton = skeleton_of(model)
+    if method.full:
+        whole = [name for name, _ in skeleton.named_parameters()]
+        return Trainee(model, skeleton, compute.for_own_code(), False, sharded, whole)
+
+    shapes = {n: shape for n, shape in linear_shapes(skeleton).items() if f"{n}.weight" not in head}
+    record: Json = {"labels": list(labels)} if labels else {}
+    if how := _quantization(method, model, skeleton, list(shapes)):
+        if sharded:
+            raise InputError("--shard cannot split a base that is held in NF4.")
+        model, record = qlora.quantized(model, how), record | {qlora.RECORD: how}
+
+    magnitudes: dict[str, Any]
+    if method.adapter:
+        config = method.adapter.files.json(ADAPTER_CONFIG)
+        dropout = config.get("lora_dropout") or 0.0 if method.dropout is None else method.dropout
+        lora, magnitudes = peft.read_lora(method.adapter, skeleton, head, dropout)
+    else:
+        targets = matching(list(shapes), method.targets) if method.targets else list(shapes)
+        scale = method.alpha / (math.sqrt(method.rank) if method.rslora else method.rank)
+        dropout = method.dropout or 0.0
+        lora = new_lora({name: shapes[name] for name in targets}, method.rank, scale, seed, dropout)
+        magnitudes = dict.fromkeys(lora if method.dora else ())
+        config = peft.config_of(method, lora, skeleton, head)
+    if not lora:
+        raise InputError(f"{model.name} has no linear layer for an adapter. Use --full.")
+    _stored_as_is(model, skeleton, list(magnitudes), "DoRA")
+
+    fused = not sharded and decoder.fits(model, skeleton)
+    compute = compute if fused else compute.for_own_code()
+    config |= {"lora_dropout": dropout}
+    return Trainee(model, skeleton, compute, fused, sharded, head, lora, magnitudes, config, record)
+
+
+def _for_task(
+    model: Checkpoint, adapter: Checkpoint | None, labels: Sequence[str] | None, seed: int
+) -> tuple[Checkpoint, list[str]]:
+    """The model with the head that the task needs, and that head's parameters if it is trained."""
+    if adapter and read_config(adapter).classifies != bool(labels):
+        raise InputError(f"{adapter.name} was trained for another --task than this run's.")
+    if not labels:
+        if is_classifier(model):
+            raise InputError(f"{model.name} is a classifier. Train it with --task classify.")
+        return model, []
+    if adapter:
+        model = classifier_under(model, adapter)
+        if sorted(labels_of(model)) != sorted(labels):
+            raise InputError(
+                f"{adapter.name} tells {', '.join(labels_of(model))} apart, and the data has the "
+                f"labels {', '.join(labels)}."
+            )
+    return with_head(model, labels, seed)
+
+
+def _quantization(method: Method, model: Checkpoint, skeleton: Any, linears: list[str]) -> Json:
+    """An adapter that is continued keeps the base that it has learnt on."""
+    if method.adapter and (how := qlora.quantized_base(method.adapter)):
+        return how
+    if method.quantize_base:
+        return qlora.record(_stored_as_is(model, skeleton, linears, "--quantize-base"))
+    return {}
+
+
+def _stored_as_is(model: Checkpoint, skeleton: Any, linears: list[str], user: str) -> list[str]:
+    """The checkpoint's names for these layers' weights."""
+    stored = stored_names(model, skeleton) if linears else {}
+    refuse_any(
+        [name for name in linears if f"{name}.weight" not in stored],
+        f"{user} needs each layer's weight as {model.name} stores it, and does not find",
+    )
+    return [stored[f"{name}.weight"] for name in linears]
