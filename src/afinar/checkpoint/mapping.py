@@ -1,6 +1,6 @@
 """The one type that every reader returns, every operation maps and every writer takes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +45,9 @@ class Checkpoint(Mapping[str, Tensor]):
     container: Container | None = None
     left_out: tuple[str, ...] = ()
     """What its files hold that was not read, such as an optimizer's state, in words."""
+    groundwork: tuple[Callable[[], object], ...] = ()
+    """Slow work, such as calibration, that the first read would start and that keeps its result.
+    A writer does it beforehand, where it has every thread and Ctrl-C reaches it."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -117,6 +120,7 @@ def derive(
     files: SideFiles,
     name: str,
     warnings: Iterable[str] = (),
+    groundwork: Iterable[Callable[[], object]] = (),
 ) -> Checkpoint:
     """The result of an operation, which inherits all but its inputs' tensors and side files."""
     inputs = list(inputs)
@@ -135,4 +139,5 @@ def derive(
         ties={alias: name for model in inputs for alias, name in model.aliases.items()},
         container=next((model.container for model in inputs if model.container), None),
         left_out=tuple(dict.fromkeys(part for model in inputs for part in model.left_out)),
+        groundwork=(*(work for model in inputs for work in model.groundwork), *groundwork),
     )

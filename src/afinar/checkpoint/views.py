@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -63,6 +64,24 @@ def transposed(tensor: Tensor) -> Tensor:
     if encoding := tensor.encoding:
         return replace(result, encoding=replace(encoding, transposed=not encoding.transposed))
     return result
+
+
+def deferred(like: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    """The tensor that `compute` gives, called at each read. `like` has its form and encoding.
+
+    Pass the slow work behind `compute` to `derive` as groundwork.
+    """
+
+    def part(key: str) -> Tensor:
+        encoding = compute().encoding
+        assert encoding, "it is encoded as `like` is"
+        return encoding.parts[key]
+
+    encoding = like.encoding
+    if encoding:
+        parts = {key: deferred(t, partial(part, key)) for key, t in encoding.parts.items()}
+        encoding = replace(encoding, parts=parts)
+    return replace(like, read=lambda rows: compute().read(rows), encoding=encoding)
 
 
 def whole(shape: tuple[int, ...], dtype: DType, compute: Callable[[], Array], label: str) -> Tensor:

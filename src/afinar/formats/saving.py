@@ -81,6 +81,8 @@ def save(
         text = FilePlan.of(modelfile_text(model, path.name))
         output = replace(output, destinations={**output.destinations, beside: text})
     if not dry_run:
+        for work in model.groundwork:
+            work()
         output.write(sync=sync)
     if kind == "gguf" and not is_adapter(model):
         model = _as_gguf_holds(model)

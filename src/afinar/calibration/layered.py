@@ -1,0 +1,119 @@
+"""A transformers model that has the weights of only one decoder layer in memory."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from transformers.pytorch_utils import Conv1D
+
+from afinar.checkpoint import Checkpoint
+from afinar.nn.loading import load_module, skeleton_of, stored_names, to_torch
+from afinar.nn.precision import Compute
+
+_LINEAR = (torch.nn.Linear, Conv1D)
+_PLAIN = [kind.forward for kind in _LINEAR]
+
+
+class Layered:
+    """Activations are float32, and only the linear layers' products take `compute`'s arithmetic.
+
+    What transformers fuses on loading, such as a mixture's experts, stays in memory throughout.
+    """
+
+    def __init__(self, model: Checkpoint, compute: Compute) -> None:
+        self._model, self._compute = model, compute
+        skeleton = skeleton_of(model)
+        stored = stored_names(model, skeleton)
+        late = [*_stages(skeleton), skeleton.get_output_embeddings()]
+        staged = {id(weight) for stage in late for weight in stage.parameters()}
+        places = skeleton.named_parameters(remove_duplicate=False)
+        hollow = [name for name, weight in places if id(weight) in staged and name in stored]
+        self.module = load_module(model, hollow=hollow)
+        self.stages = _stages(self.module)
+        """The embedding and then each decoder layer, whose weights `load` reads."""
+        self.head = self.module.get_output_embeddings()
+
+        self._sources = _sources(self.module, stored)
+        self.linears = {
+            owner: name
+            for (owner, key), name in self._sources.items()
+            if key == "weight" and isinstance(owner, _LINEAR)
+        }
+        """Each linear layer, with its weight's name in the checkpoint."""
+        for linear in self.linears:
+            if type(linear).forward in _PLAIN:
+                linear.forward = partial(self._multiply, linear)
+        self._product: tuple[Module | None, Any] = None, None
+        self._hollows: dict[tuple[Module, str], Parameter] = {}
+        self.module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(compute.device))
+
+    def weight_name(self, owner: Module) -> str:
+        return self._sources[owner, "weight"]
+
+    def read(self, name: str) -> Tensor:
+        return to_torch(self._model[name], torch.float32).to(self._compute.device)
+
+    def load(self, stage: Module) -> None:
+        """Read this stage's weights in place of the last one's."""
+        for (owner, key), hollow in self._hollows.items():
+            setattr(owner, key, hollow)
+        self._hollows = {
+            (owner, key): weight
+            for owner in stage.modules()
+            for key, weight in owner.named_parameters(recurse=False)
+            if weight.is_meta
+        }
+        for owner, key in self._hollows:
+            setattr(owner, key, Parameter(self.read(self._sources[owner, key]), False))
+
+    def use(self, linear: Module, weight: Tensor) -> None:
+        """Have a linear layer multiply by a weight of [outputs, inputs], until the next call."""
+        if type(linear).forward in _PLAIN:
+            self._product = linear, self._compute.freeze(weight)
+        else:
+            linear.weight = Parameter(weight, False)
+
+    def _multiply(self, linear: Any, x: Tensor) -> Tensor:
+        owner, frozen = self._product
+        if owner is not linear:
+            return cast(Tensor, type(linear).forward(linear, x))
+        y = frozen.forward(x.flatten(0, -2).to(self._compute.activations)).float().contiguous()
+        return (y if linear.bias is None else y + linear.bias).unflatten(0, x.shape[:-1])
+
+    def run(self, tokens: Tensor) -> Tensor:
+        """A window's logits."""
+        logits: Tensor = self.module(tokens[None].to(self._compute.device), use_cache=False).logits
+        return logits[0]
+
+
+def weights_by_use(model: Checkpoint) -> tuple[frozenset[str], frozenset[str]]:
+    """The checkpoint's names of the language model's linear layers, and of its lookup tables."""
+    skeleton = skeleton_of(model)
+    sources = _sources(skeleton, stored_names(model, skeleton))
+    owners = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
+    weights = {owner: sources[owner, "weight"] for owner in owners if (owner, "weight") in sources}
+    return (
+        frozenset(name for owner, name in weights.items() if isinstance(owner, _LINEAR)),
+        frozenset(name for owner, name in weights.items() if isinstance(owner, torch.nn.Embedding)),
+    )
+
+
+def _sources(module: Module, stored: Mapping[str, str]) -> dict[tuple[Module, str], str]:
+    """The checkpoint's name for each parameter of each module, through any tie."""
+    weights = module.named_parameters(remove_duplicate=False)
+    names = {id(weight): stored[name] for name, weight in weights if name in stored}
+    return {
+        (owner, key): names[id(weight)]
+        for owner in module.modules()
+        for key, weight in owner.named_parameters(recurse=False)
+        if id(weight) in names
+    }
+
+
+def _stages(module: Any) -> list[Module]:
+    stacks = [each for each in module.get_decoder().modules() if type(each) is torch.nn.ModuleList]
+    layers = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=())
+    return [module.get_input_embeddings(), *layers]

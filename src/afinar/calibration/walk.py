@@ -1,0 +1,105 @@
+"""One forward pass over all the calibration windows, which stops at each linear layer.
+
+Each window runs the model's own code, and waits at a linear layer until all have come. The caller
+then sees the layer's inputs, and may replace its weight before they go on. So each weight is
+fitted to the changed model before it, no layer runs twice, and no architecture needs its own code.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from afinar import progress
+from afinar.calibration.layered import Layered
+from afinar.calibration.lockstep import Lockstep, wait
+from afinar.calibration.statistics import STRIDE, Inputs
+from afinar.calibration.windows import Calibration
+from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.heap import keeping_freed_memory
+from afinar.errors import InputError
+
+Watcher = Callable[[int, Tensor, Tensor], None]
+"""Takes a decoder layer's number, and one window's hidden states before and after it."""
+
+
+@dataclass
+class Linear:
+    """A linear layer that is about to run."""
+
+    name: str
+    """Its weight's name in the checkpoint. For a tied head, that is the embedding's."""
+    inputs: Inputs
+    transposed: bool
+    """Whether the checkpoint holds [inputs, outputs], as GPT-2's does."""
+    is_head: bool
+    _read: Callable[[], Tensor] = field(repr=False)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """float32 [outputs, inputs]. Assign a new tensor to it, and all that follows sees that."""
+        return self._read().T if self.transposed else self._read()
+
+
+def walk(
+    model: Checkpoint,
+    calibration: Calibration,
+    *,
+    watch: Watcher | None = None,
+    beside_original: bool = False,
+) -> Iterator[Linear]:
+    """The linear layers in the order that they run, with the head last.
+
+    `beside_original` runs the unchanged model too, for `Inputs.drift`. The matrices that
+    transformers fuses on loading, such as a mixture's experts, are passed over.
+    """
+    layered = Layered(model, calibration.compute)
+    stages, unseen = layered.stages, dict(layered.linears)
+    for stop in {*stages, *unseen}:
+        stop.register_forward_pre_hook(lambda module, given: wait(module, *given[:1]))
+    if watch:
+        for index, layer in enumerate(stages[1:]):
+            layer.register_forward_hook(partial(_show, watch, index))
+    runs = [partial(layered.run, window) for window in calibration.windows]
+    with (
+        keeping_freed_memory(),
+        Lockstep(runs[::STRIDE] if beside_original else []) as original,
+        Lockstep(runs) as changed,
+        progress.task("Calibrating", len(stages) - 1, "layers") as task,
+    ):
+        inputs = None
+        original.advance()
+        changed.advance()
+        while (stop := changed.place) in stages or stop in unseen:
+            if stop in stages:
+                task.advance(stop in stages[2:])
+                layered.load(stop)
+                original.advance()
+                changed.advance()
+                continue
+            name, is_head = unseen.pop(stop), stop is layered.head
+            if inputs is None or inputs.windows[0] is not changed.values[0]:
+                inputs = Inputs(changed.values, original.values, calibration.compute, name)
+            read = partial(layered.read, name) if is_head else stop.weight.detach
+            linear = Linear(name, inputs, isinstance(stop, Conv1D), is_head, read)
+            if is_head:
+                task.advance()
+                yield linear
+                return
+            unchanged = linear.weight
+            yield linear
+            for windows, weight in ((original, unchanged), (changed, linear.weight)):
+                if windows.values:
+                    layered.use(stop, weight)
+                    windows.advance()
+    raise InputError(
+        f"{model.name} cannot be calibrated: it does not take every window through each of its "
+        "linear layers once."
+    )
+
+
+def _show(watch: Watcher, index: int, _: Any, given: tuple[Tensor, ...], result: Any) -> None:
+    watch(index, given[0], result[0] if isinstance(result, tuple) else result)
