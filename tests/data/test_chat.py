@@ -32,6 +32,14 @@ def reader(template, adds_bos=False):
     return Chat(tokenizer, [tokenizer.eos_token_id])
 
 
+def encode(model, messages):
+    return next(model.encode([Row(messages, "line 1")]))
+
+
+def rows_of(folder, *conversations):
+    return read_rows(write(folder / "rows", [{"messages": chat(*c)} for c in conversations]))
+
+
 @pytest.mark.parametrize(
     ("template", "texts", "expected"),
     [
@@ -50,38 +58,37 @@ def reader(template, adds_bos=False):
 )
 def test_the_answers_and_their_end_tokens_are_supervised(template, texts, expected):
     model = reader(template)
-    tokens, supervised = model.encode(chat(*texts))
+    tokens, supervised = encode(model, chat(*texts))
     assert model.tokenizer.decode(tokens[supervised]) == expected
 
 
 @pytest.mark.parametrize("template", [INSTRUCT, None])
 def test_there_is_exactly_one_bos_in_training_and_generation(template):
     model = reader(template, adds_bos=True)
-    for tokens in (model.encode(chat("Who?", "dog"))[0].tolist(), model.prompt(chat("Who?"))):
+    for tokens in (encode(model, chat("Who?", "dog"))[0].tolist(), model.prompt(chat("Who?"))):
         assert (tokens[0], tokens.count(1)) == (1, 1)
 
 
 def test_tokens_are_transformers_own():
     model, messages = reader(tiny.CHAT_TEMPLATE), chat("the quick", "brown fox")
     expected = model.tokenizer.apply_chat_template(messages)["input_ids"]
-    assert model.encode(messages)[0].tolist() == expected
+    assert encode(model, messages)[0].tolist() == expected
 
 
-def test_rows_beyond_the_limit_are_cut_or_dropped_and_counted():
+def test_rows_beyond_the_limit_are_cut_or_dropped_and_counted(tmp_path):
     model = reader(None)
     texts = [("dog", " fox"), ("dog", " fox" * 20), ("dog" * 20, " fox")]
-    rows = [Row(chat(*pair), f"line {i}") for i, pair in enumerate(texts, 1)]
-    data = encode_rows(rows, model, 12)
+    data = encode_rows(rows_of(tmp_path, *texts), model, 12)
     assert (len(data.examples), data.cut, data.dropped) == (2, 1, 1)
     assert len(data.examples[1].tokens) == 12
-    with pytest.raises(InputError, match="No row has any answer"):
-        encode_rows(rows[2:], model, 12)
+    with pytest.raises(InputError, match="has any answer"):
+        encode_rows(rows_of(tmp_path, texts[2]), model, 12)
 
 
-def test_a_templates_refusal_names_the_row():
+def test_a_templates_refusal_names_the_row(tmp_path):
     model = reader("{{ raise_exception('no turns today') }}")
-    with pytest.raises(InputError, match=r"line 7: .*no turns today"):
-        encode_rows([Row(chat("a", "b"), "line 7")], model, 12)
+    with pytest.raises(InputError, match=r"line 1: .*no turns today"):
+        encode_rows(rows_of(tmp_path, ("a", "b")), model, 12)
 
 
 def test_answers_inside_a_prompt_or_of_weight_0_are_only_context(tmp_path):
@@ -90,5 +97,5 @@ def test_answers_inside_a_prompt_or_of_weight_0_are_only_context(tmp_path):
     rows = [{"prompt": turns[:3], "completion": "dog"}, {"messages": weighted}]
     model = reader(tiny.CHAT_TEMPLATE)
     for row in read_rows(write(tmp_path / "rows", rows)):
-        tokens, supervised = model.encode(row.messages)
+        tokens, supervised = encode(model, row.messages)
         assert model.tokenizer.decode(tokens[supervised]) == "dog<|im_end|>"

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from afinar import InputError
-from afinar.data.rows import read_rows
+from afinar.data.rows import Columns, read_rows
 from tests.support.rows import chat, write
 
 
@@ -22,13 +22,15 @@ def test_each_layout_and_encoding_gives_the_same_conversation(tmp_path, encoding
 
 def test_named_columns(tmp_path):
     path = write(tmp_path / "rows", [{"q": "Who?", "a": "Me", "prompt": "no", "completion": "no"}])
-    assert read_rows(path, ("q", "a"))[0].messages == chat("Who?", "Me")
+    assert next(iter(read_rows(path, Columns(prompt="q", completion="a")))).messages == chat(
+        "Who?", "Me"
+    )
 
 
 def test_every_bad_row_is_named_by_its_line(tmp_path):
     rows = [
         {"prompt": "fine", "completion": "fine"},
-        {"Prompt": "a", "completion": "b"},
+        {"promt": "a", "completion": "b"},
         {"prompt": "a", "completion": None},
         {"messages": chat("no answer")},
         {"messages": [{"role": "bot", "content": "a"}]},
@@ -39,7 +41,7 @@ def test_every_bad_row_is_named_by_its_line(tmp_path):
     with pytest.raises(InputError) as caught:
         read_rows(path)
     causes = [
-        "Did you mean 'Prompt'",
+        "Did you mean 'promt'",
         "null",
         "no assistant answer",
         "'bot'",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,7 @@ from afinar.api.load import load
 from afinar.api.model_half import DataOptions, model_half
 from afinar.api.options import SEVERAL, InputPath, Models, OptionError, command, options
 from afinar.checkpoint import Checkpoint
-from afinar.data.rows import Message, Row, is_answer, read_rows
+from afinar.data.rows import Message, Row, Rows, is_answer
 
 if TYPE_CHECKING:
     from afinar.data.chat import Chat
@@ -75,9 +76,9 @@ class EvaluateReport:
 @command(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> EvaluateReport:
     """Measure loss and exact match on each file's answers, with one model in memory at a time."""
-    files = {path: read_rows(path, options.columns) for path in options.data}
+    files = {path: options.read(path) for path in options.data}
     models = [load(model) for model in options.models]
-    posed = [_pose(row) for rows in files.values() for row in rows[: options.show]]
+    posed = [_pose(row) for rows in files.values() for row in islice(rows, options.show)]
     posed += [([{"role": "user", "content": prompt}], None) for prompt in options.ask]
     warnings = [warning for model in models for warning in model.warnings]
     results = []
@@ -104,7 +105,7 @@ def _scores(
     model: Checkpoint,
     skeleton: Any,
     chat: "Chat",
-    files: dict[Path, list[Row]],
+    files: dict[Path, Rows],
     max_length: int | None,
     warnings: list[str],
 ) -> list[Score]:

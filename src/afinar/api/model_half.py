@@ -4,10 +4,13 @@ import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import Literal
 
 from pydantic import PositiveInt
 
 from afinar.api.options import OptionError, options
+from afinar.data.rows import Columns, Rows, read_rows
 from afinar.errors import InputError, install_hint
 
 
@@ -17,20 +20,41 @@ class DataOptions:
 
     _: KW_ONLY
     prompt_column: str | None = None
-    """The key that holds a row's prompt, if it is not `prompt`."""
+    """The column that holds a row's prompt, if its name is not a usual one."""
     completion_column: str | None = None
-    """The key that holds a row's answer, if it is not `completion`."""
+    """The column that holds a row's answer, if its name is not a usual one."""
+    text_column: str | None = None
+    """The column that holds a row's plain text, if it is not `text`."""
     max_length: PositiveInt | None = None
     """Cut rows to this many tokens. The default is 2048, or the model's context if shorter."""
 
-    @property
-    def columns(self) -> tuple[str, str] | None:
-        if self.prompt_column is None and self.completion_column is None:
-            return None
-        columns = self.prompt_column or "prompt", self.completion_column or "completion"
-        if columns[0] == columns[1]:
+    def read(self, path: Path) -> Rows:
+        prompt, completion = self.prompt_column, self.completion_column
+        if self.text_column and (prompt or completion):
+            raise OptionError({"text_column": "cannot go with a prompt or completion column."})
+        if (prompt or "prompt") == (completion or "completion"):
             raise OptionError({"completion_column": "must differ from the prompt's column."})
-        return columns
+        return read_rows(path, Columns("generate", prompt, completion, self.text_column))
+
+
+@options
+class TaskOptions(DataOptions):
+    """How rows are read by a command that also takes classifiers."""
+
+    _: KW_ONLY
+    task: Literal["generate", "classify"] | None = None
+    """Whether rows are text to write, or text with a label. By default, as the model is made."""
+    label_column: str | None = None
+    """The column that holds the class of a row to classify, if it is not `label`."""
+
+    def read(self, path: Path, classifier: bool = False) -> Rows:
+        if not (self.task == "classify" if self.task else classifier):
+            if self.label_column:
+                raise OptionError({"label_column": "has no effect unless the task is classify."})
+            return super().read(path)
+        if unused := [n for n in ("prompt_column", "completion_column") if getattr(self, n)]:
+            raise OptionError(dict.fromkeys(unused, "has no effect on rows to classify."))
+        return read_rows(path, Columns("classify", text=self.text_column, label=self.label_column))
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from afinar.api.options import InputPath, Model, OptionError, command, option_na
 from afinar.api.save import WriteOptions
 from afinar.api.train_method import MethodOptions
 from afinar.checkpoint import Tensor
-from afinar.data.rows import read_rows
 from afinar.formats import atomic, saving
 from afinar.formats.table import FOLDER, has_model_suffix
 from afinar.optim import Scheduler, warmup_cosine
@@ -82,7 +81,7 @@ class TrainReport:
 @command(TrainOptions)
 def train(options: TrainOptions) -> TrainReport:
     """Train a LoRA adapter on all linear layers, with loss on the answers, in PEFT's format."""
-    rows = read_rows(options.data, options.columns)
+    rows = options.read(options.data)
     model = load(options.model)
     inputs = [*model.sources, options.data]
     atomic.check_destination(options.output, inputs, is_folder=True, force=options.force)

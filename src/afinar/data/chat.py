@@ -1,14 +1,16 @@
 """Rendering conversations with a model's chat template, and finding the answers in the result."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from afinar.checkpoint import Array, Checkpoint
-from afinar.data.rows import Message, is_answer
+from afinar.data.rows import Message, Row, is_answer
 from afinar.errors import InputError
 from afinar.nn.loading import load_tokenizer
 
@@ -20,46 +22,62 @@ class Chat:
     """How one model reads a conversation. Without a template, it is the texts end to end."""
 
     tokenizer: Any
-    stop_tokens: list[int]
+    known_stops: list[int]
+    """An encoder has none, and needs none."""
 
     @staticmethod
     def of(model: Checkpoint) -> "Chat":
         tokenizer = load_tokenizer(model)
         stops = dict.fromkeys([tokenizer.eos_token_id, *model.files.stop_tokens])
-        if not (known := [token for token in stops if token is not None]):
-            raise InputError(f"{model.name} has no end token in its tokenizer or its config.")
-        return Chat(tokenizer, known)
+        return Chat(tokenizer, [token for token in stops if token is not None])
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        if not self.known_stops:
+            raise InputError("The model has no end token in its tokenizer or its config.")
+        return self.known_stops
+
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        """The BOS, if the tokenizer puts one before a text."""
+        first = self.tokenizer.encode("a")[:1]
+        return first if first == [self.tokenizer.bos_token_id] else []
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The tokens from which the model is to write the next answer."""
-        return list(self._tokenize(self._render(messages, opening_answer=True))["input_ids"])
+        return list(self._tokenize([self._render(messages, opening_answer=True)])["input_ids"][0])
 
-    def encode(self, messages: list[Message]) -> tuple[Array, Array]:
-        """A conversation's tokens, and which are supervised: the answers and their end tokens."""
-        text = self._render(messages)
-        encoded = self._tokenize(text)
-        tokens, offsets = list(encoded["input_ids"]), encoded["offset_mapping"]
-        supervised = np.zeros(len(tokens) + 1, np.bool_)
-        for turn, message in enumerate(messages):
-            if not is_answer(message):
-                continue
-            start, stop = self._answer_span(messages, turn, text)
-            # A token may reach back into the space before an answer, but not into other text.
-            own = [
-                index
-                for index, (begin, end) in enumerate(offsets)
-                if begin < stop
-                and (begin >= start or (end > start and text[begin:start].isspace()))
-            ]
-            if not own:
-                continue
-            last = self._end_of_turn(tokens, own[-1])
-            if last is None and turn == len(messages) - 1:
-                tokens[own[-1] + 1 :] = self.stop_tokens[:1]
-                last = own[-1] + 1
-            supervised[own[0] : (last or own[-1]) + 1] = True
-        supervised[0] = False  # nothing predicts the first token
-        return np.array(tokens, np.int32), supervised[: len(tokens)]
+    def encode(self, rows: Sequence[Row]) -> Iterator[tuple[Array, Array]]:
+        """Each row's tokens, and which are supervised: the answers and their end tokens."""
+        drafts = [self._draft(row) for row in rows]
+        found = self._tokenize([text for text, _ in drafts])
+        for row, (text, spans), tokens, offsets in zip(
+            rows, drafts, found["input_ids"], found["offset_mapping"], strict=True
+        ):
+            begins, ends = np.fromiter(chain.from_iterable(offsets), np.int64).reshape(-1, 2).T
+            supervised = np.zeros(len(tokens) + 1, np.bool_)
+            for turn, (start, stop) in spans.items():
+                # A token may reach back into the space before an answer, but not into other text.
+                reach = len(text[:start].rstrip())
+                inside = (begins >= start) | ((begins >= reach) & (ends > start))
+                if not (own := np.flatnonzero(inside & (begins < stop))).size:
+                    continue
+                last = self._end_of_turn(tokens, own[-1])
+                if last is None and turn == len(row.messages) - 1:
+                    tokens[own[-1] + 1 :] = self.stop_tokens[:1]
+                    last = own[-1] + 1
+                supervised[own[0] : (last or own[-1]) + 1] = True
+            supervised[0] = False  # nothing predicts the first token
+            yield np.array(tokens, np.int32), supervised[: len(tokens)]
+
+    def _draft(self, row: Row) -> tuple[str, dict[int, tuple[int, int]]]:
+        """A conversation's text, and the span in it of each turn that is an answer."""
+        turns = [turn for turn, message in enumerate(row.messages) if is_answer(message)]
+        try:
+            text = self._render(row.messages)
+            return text, {turn: self._answer_span(row.messages, turn, text) for turn in turns}
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from None
 
     def _answer_span(self, messages: list[Message], turn: int, text: str) -> tuple[int, int]:
         """Where an answer is in the final text, even if the template trims or rewrites it."""
@@ -98,13 +116,15 @@ class Chat:
             raise InputError(f"the chat template refuses this conversation: {error}") from None
         return text
 
-    def _tokenize(self, text: str) -> Any:
+    def _tokenize(self, texts: list[str]) -> Any:
         # A template writes its own BOS, so the tokenizer must not add a second one.
         plain = not self.tokenizer.chat_template
-        return self.tokenizer(text, add_special_tokens=plain, return_offsets_mapping=True)
+        return self.tokenizer(texts, add_special_tokens=plain, return_offsets_mapping=True)
 
 
 def _common_length(first: str, second: str) -> int:
     """How many characters two texts begin with in common."""
+    if second.startswith(first):
+        return len(first)
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

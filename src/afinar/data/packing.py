@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from afinar.data.examples import Example
+from afinar.data.store import Example, Examples
 from afinar.nn.pack import Pack
 
 PASS_TOKENS = 1024
@@ -15,15 +15,19 @@ PASS_TOKENS = 1024
 
 def passes(examples: Sequence[Example], budget: int = PASS_TOKENS) -> Iterator[Sequence[Example]]:
     """Consecutive groups of about equal size, of about `budget` tokens or fewer."""
-    lengths = np.array([len(example.tokens) for example in examples])
+    stored = isinstance(examples, Examples) and examples
+    lengths = stored.lengths if stored else np.array([len(e.tokens) for e in examples])
     count = -(-lengths.sum() // budget)
     group_of = (np.cumsum(lengths) - lengths / 2) * count // lengths.sum()
     edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(examples)]
     return (examples[start:stop] for start, stop in itertools.pairwise(edges))
 
 
-def pack(examples: Sequence[Example]) -> Pack:
-    shared = _shared_prefix(examples)
+def pack(examples: Sequence[Example], share_prefix: bool = True) -> Pack:
+    examples = list(examples)  # so that stored ones are read once
+    if examples[0].label is not None:
+        return _pack_whole(examples)
+    shared = _shared_prefix(examples) if share_prefix else 0
     # A row's last token is only a target: nothing is predicted from it.
     parts = [examples[0].tokens[:shared], *(example.tokens[shared:-1] for example in examples)]
     positions = [np.arange(shared), *(np.arange(shared, len(e.tokens) - 1) for e in examples)]
@@ -35,6 +39,18 @@ def pack(examples: Sequence[Example]) -> Pack:
         bounds=list(itertools.accumulate(map(len, parts))),
         predictors=torch.from_numpy(shared + np.flatnonzero(predicts)),
         targets=torch.from_numpy(targets).long(),
+    )
+
+
+def _pack_whole(examples: Sequence[Example]) -> Pack:
+    """Rows to classify share nothing: in an encoder, a row's first tokens see its last."""
+    bounds = [0, *itertools.accumulate(len(example.tokens) for example in examples)]
+    return Pack(
+        tokens=torch.from_numpy(np.concatenate([example.tokens for example in examples])).long(),
+        positions=torch.cat([torch.arange(len(example.tokens)) for example in examples]),
+        bounds=bounds,
+        predictors=torch.tensor(bounds[1:]) - 1,
+        targets=torch.tensor([example.label for example in examples]),
     )
 
 

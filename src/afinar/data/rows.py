@@ -1,96 +1,156 @@
-"""Reading conversations from JSON Lines."""
+"""The rows of a data file, checked once and then read again whenever they are wanted."""
 
-import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from afinar.errors import InputError, refuse_any, suggestion
+from afinar.data import tables
+from afinar.data.decoding import WINDOWS, TextFile
+from afinar.data.json_files import read_json
+from afinar.data.labels import in_order
+from afinar.data.layouts import Columns, Kind, Message, Row, find_layout, is_answer, make_row
+from afinar.data.records import Record
+from afinar.errors import InputError, refuse_any
 
-Message = dict[str, Any]
+__all__ = ["Columns", "Message", "Row", "Rows", "is_answer", "read_rows"]
 
-_ROLES = ("system", "user", "assistant", "tool")
-_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
-_DEFAULT_COLUMNS = ("prompt", "completion")
+_BINARY_FORMATS = {
+    b"PAR1": tables.read_parquet,
+    b"PK\x03\x04": tables.read_workbook,  # xlsx and ods
+    b"\xd0\xcf\x11\xe0": tables.read_workbook,  # xls
+}
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
+_PIECE = 1 << 16
+_MOST_PROBLEMS = 1000
+_LAST_WORD_END = re.compile(r".*[^\W\d_](?= \w)", re.DOTALL)
+
+Reader = Callable[[], Iterator[Row | str]]
+"""Gives each row of a file, or what is wrong with it."""
 
 
 @dataclass(frozen=True)
-class Row:
-    messages: list[Message]
-    place: str
-    """Its file and line."""
+class Rows:
+    """None is held in memory. A text file's rows are the consecutive pieces of its text."""
+
+    path: Path
+    kind: Kind
+    count: int
+    labels: tuple[str, ...]
+    """The labels that occur, in an order that does not depend on that of the rows."""
+    warnings: list[str]
+    reader: Reader
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Row]:
+        for row in self.reader():
+            if isinstance(row, str):
+                raise InputError(f"{self.path} changed while it was being read.")
+            yield row
 
 
-def is_answer(message: Message) -> bool:
-    """An assistant's turn with a `weight` of 0 is only context."""
-    return message.get("role") == "assistant" and message.get("weight") != 0
-
-
-def read_rows(path: Path, columns: tuple[str, str] | None = None) -> list[Row]:
-    """Each line holds `messages`, or a prompt and a completion under the names in `columns`."""
-    rows, problems = [], []
-    for number, line in _lines(path):
-        try:
-            rows.append(Row(_messages(json.loads(line), columns), f"{path}, line {number}"))
-        except json.JSONDecodeError as error:
-            problems.append(f"line {number}: not a JSON object on one line ({error.msg})")
-        except InputError as error:
-            problems.append(f"line {number}: {error}")
+def read_rows(path: Path, columns: Columns | None = None) -> Rows:
+    """Check a whole file, and list its bad rows together."""
+    columns = columns or Columns()
+    reader, warnings = _reader(path, columns)
+    problems: list[str] = []
+    labels: Counter[str | None] = Counter()
+    first = None
+    for row in reader():
+        if not isinstance(row, str):
+            first = first or row
+            labels[row.label] += 1
+        if problem := row if isinstance(row, str) else _mismatch(row, first or row, path):
+            problems.append(problem)
+        if len(problems) == _MOST_PROBLEMS:
+            break
+    if first is None and len({problem.partition(": ")[2] for problem in problems}) == 1:
+        raise InputError(f"{path}, {problems[0]}.")
     refuse_any(problems, f"{path} has rows that cannot be used")
-    if not rows:
+    if first is None:
         raise InputError(f"{path} has no rows.")
-    return rows
+    kind: Kind = "classify" if columns.task != "generate" else "chat" if first.messages else "text"
+    names = in_order(label for label in labels if label is not None)
+    return Rows(path, kind, labels.total(), names, warnings, reader)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
+def _mismatch(row: Row, first: Row, path: Path) -> str:
+    if bool(row.messages) == bool(first.messages):
+        return ""
+    here, there = (r.place.removeprefix(f"{path}, ") for r in (row, first))
+    return f"{here}: it is {'a conversation' if row.messages else 'plain text'}, unlike {there}"
+
+
+def _reader(path: Path, columns: Columns) -> tuple[Reader, list[str]]:
+    """The content tells the format where it can, and the suffix tells a table from prose."""
+
+    def of(records: Callable[[], Iterator[Record]]) -> Reader:
+        return lambda: (_row(record, columns, path) for record in records())
+
     with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
+        if binary := _BINARY_FORMATS.get(file.read(4)):
+            return of(partial(binary, path, columns)), []
+    source = TextFile.at(path)
+    with source.open() as text:
+        start = text.read(_PIECE).lstrip()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    _check_is_data(path, start, suffix)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'(\[\s*)?\{\s*"', start):
+        reader = of(partial(read_json, source))
+    elif suffix not in _TEXT_SUFFIXES or tables.has_tabbed_header(source, columns):
+        reader = of(partial(tables.read_delimited, source, columns))
+    elif columns == Columns("predict"):
+        reader = of(partial(_text_lines, source))
+    elif columns == Columns():
+        reader = partial(_text_pieces, source)
+    else:
+        raise InputError(f"{path} is plain text, which has no columns or labels.")
+    guessed = source.encoding == WINDOWS
+    return reader, [f"{path} is not UTF-8, and was read as Windows-1252."] * guessed
+
+
+def _check_is_data(path: Path, start: str, suffix: str) -> None:
+    if "\0" in start:
+        raise InputError(f"{path} is not text, a spreadsheet or Parquet.")
+    if start.startswith("version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if suffix not in _TEXT_SUFFIXES and re.match(r"<!doctype html|<html", start, re.IGNORECASE):
+        raise InputError(f"{path} is a web page, not the data. Download the raw file.")
+
+
+def _row(record: Record, columns: Columns, path: Path) -> Row | str:
+    if record.problem:
+        return f"{record.place}: {record.problem}"
     try:
-        with path.open(encoding=encoding) as file:
-            yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 JSON Lines.") from None
+        layout = find_layout(tuple(record.values), columns)
+        row = make_row(record.values, layout, f"{path}, {record.place}")
+    except InputError as error:
+        return f"{record.place}: {error}"
+    if row.label is None and columns.task == "classify":
+        return f"{record.place}: the label is empty"
+    return row
 
 
-def _messages(record: Any, columns: tuple[str, str] | None) -> list[Message]:
-    if not isinstance(record, dict):
-        raise InputError("not a JSON object")
-    if columns is None and "messages" in record:
-        return _checked(record["messages"])
-    for column in columns or _DEFAULT_COLUMNS:
-        if column not in record:
-            wanted = f"'{column}'" if columns else f"'messages' or '{column}'"
-            hint = suggestion(column, record) or " See --prompt-column and --completion-column."
-            raise InputError(f"no {wanted} among {list(record)}.{hint}")
-    prompt, completion = (record[column] for column in columns or _DEFAULT_COLUMNS)
-    context = [
-        turn | {"weight": 0} if isinstance(turn, dict) and is_answer(turn) else turn
-        for turn in _turns("user", prompt)
-    ]
-    return _checked([*context, *_turns("assistant", completion)])
+def _text_lines(source: TextFile) -> Iterator[Record]:
+    with source.open() as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield Record(f"line {number}", {"text": line.removesuffix("\n")})
 
 
-def _turns(role: str, value: Any) -> list[Message]:
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-
-def _checked(messages: Any) -> list[Message]:
-    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
-        raise InputError("'messages' is not a list of objects with a role and a content")
-    for message in messages:
-        role, content = message.get("role"), message.get("content")
-        if role not in _ROLES:
-            raise InputError(f"role {role!r} is not one of {', '.join(_ROLES)}")
-        if not isinstance(content, str):
-            raise InputError(f"the {role}'s text is {json.dumps(content)[:40]}, not a string")
-        if _LONE_SURROGATE.search(content):
-            raise InputError(f"the {role}'s text has half of a character, such as a cut emoji")
-        if message.get("weight", 1) not in (0, 1):
-            raise InputError(f"a turn's weight is {message['weight']!r}, and can be only 0 or 1")
-        if is_answer(message) and not content.strip():
-            raise InputError("an answer is empty")
-    if not any(map(is_answer, messages[1:])):
-        raise InputError("it has no assistant answer that follows a prompt")
-    return messages
+def _text_pieces(source: TextFile) -> Iterator[Row]:
+    """Pieces end where a word does, since no token crosses from there into the next word."""
+    line = 1
+    with source.open() as file:
+        text = file.read(_PIECE)
+        while more := file.read(_PIECE):
+            word = _LAST_WORD_END.match(text)
+            end = word.end() if word else len(text)
+            yield Row([], f"{source.path}, line {line}", text[:end], continued=True)
+            line, text = line + text.count("\n", 0, end), text[end:] + more
+    if text.strip() or line > 1:
+        yield Row([], f"{source.path}, line {line}", text)

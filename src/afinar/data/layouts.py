@@ -1,0 +1,223 @@
+"""Which columns of a record hold what, and the row that they make."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+from afinar.errors import InputError, suggestion
+
+Message = dict[str, Any]
+Kind = Literal["chat", "text", "classify"]
+
+Layout = Mapping[str, str]
+"""From a part of a row, such as its prompt, to the column that holds it."""
+
+_USUAL_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "question", "instruction"),
+    "completion": ("completion", "answer", "output", "response"),
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "text": ("text", "sentence"),
+    "label": ("label",),
+}
+_ROLES = ("system", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What is wanted of a file, and the columns that the user named."""
+
+    task: Literal["generate", "classify", "predict"] = "generate"
+    """Rows to predict for may come without labels."""
+    prompt: str | None = None
+    completion: str | None = None
+    text: str | None = None
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    messages: list[Message]
+    """A conversation, or nothing if the row is a text."""
+    place: str
+    """Its file and line."""
+    text: str = ""
+    label: str | None = None
+    continued: bool = False
+    """Whether the next row holds more of the same text."""
+
+
+class MissingColumnError(InputError):
+    """The names make no layout at all, so they may not be a header."""
+
+
+def is_answer(message: Message) -> bool:
+    """An assistant's turn with a `weight` of 0 is only context."""
+    return message.get("role") == "assistant" and message.get("weight") != 0
+
+
+@lru_cache(maxsize=64)
+def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
+    def find(*parts: str) -> dict[str, str]:
+        found = {part: _column(part, names, getattr(columns, part, None)) for part in parts}
+        return {part: name for part, name in found.items() if name is not None}
+
+    def needs(*parts: str) -> dict[str, str]:
+        found = find(*parts)
+        for part in parts:
+            if part not in found:
+                raise _missing(getattr(columns, part) or part, names, f"--{part}-column")
+        return found
+
+    if columns.task != "generate":
+        labelled = columns.task == "classify" or columns.label
+        return needs("text", "label") if labelled else needs("text") | find("label")
+    if columns.text:
+        return needs("text")
+    if columns.prompt or columns.completion:
+        return needs("prompt", "completion")
+    if find("messages"):
+        return find("messages", "system")
+    pair = find("input", "prompt", "completion")
+    if "prompt" not in pair and "input" in pair:
+        pair["prompt"] = pair.pop("input")
+    if "prompt" in pair and "completion" in pair:
+        return pair | find("system", "history")
+    if not pair and find("text"):
+        return find("text")
+    wanted = "completion" if "prompt" in pair else "prompt"
+    raise _missing(wanted, names, "--prompt-column and --completion-column, or --text-column")
+
+
+def plain(name: str) -> str:
+    """A name without the differences that people do not see."""
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
+def _column(part: str, names: tuple[str, ...], named: str | None) -> str | None:
+    """The one column for a part. Its own name wins over the other usual ones."""
+    if named and names.count(named) == 1:
+        return named
+    for wanted in [(named,)] if named else [(part,), _USUAL_NAMES[part]]:
+        found = [name for name in names if plain(name) in map(plain, wanted)]
+        if len(found) > 1:
+            choice = len(set(found)) > 1 and hasattr(Columns, part)
+            remedy = f"Choose one with --{part}-column" if choice else "Rename all but one"
+            raise InputError(f"each of the columns {found} could be the {part}. {remedy}")
+        if found:
+            return found[0]
+    return None
+
+
+def _missing(wanted: str, names: tuple[str, ...], flags: str) -> MissingColumnError:
+    shown = [name[:30] for name in names[:12]]
+    return MissingColumnError(
+        f"no '{wanted}' among the columns {shown}.{suggestion(wanted, names)} See {flags}"
+    )
+
+
+def make_row(record: Mapping[str, Any], layout: Layout, place: str) -> Row:
+    parts = {part: record[name] for part, name in layout.items()}
+    if "text" not in parts:
+        return Row(_checked(_conversation(parts)), place)
+    text = _filled(parts["text"], "the text")
+    if _is_blank(parts.get("label")):
+        return Row([], place, text)
+    return Row([], place, text, _text(parts["label"], "the label").strip())
+
+
+def _conversation(parts: dict[str, Any]) -> list[Message]:
+    if "messages" in parts:
+        turns = _turns(_parsed(parts["messages"]))
+    else:
+        prompt, completion = parts["prompt"], parts["completion"]
+        if not isinstance(prompt, list):
+            texts = [prompt, parts.get("input")]
+            given = [_text(text, "the prompt") for text in texts if not _is_blank(text)]
+            prompt = [{"role": "user", "content": _filled("\n\n".join(given), "the prompt")}]
+        if not isinstance(completion, list):
+            completion = [{"role": "assistant", "content": completion}]
+        context = [turn | {"weight": 0} if is_answer(turn) else turn for turn in _turns(prompt)]
+        turns = [*_history(parts.get("history")), *context, *_turns(completion)]
+    if _is_blank(parts.get("system")) or any(turn["role"] == "system" for turn in turns):
+        return turns
+    return [*_turns([{"role": "system", "content": parts["system"]}]), *turns]
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier exchanges."""
+    pairs = [] if _is_blank(value) else _parsed(value)
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise InputError("the history is not a list of [prompt, answer] pairs")
+    roles = ("user", "assistant")
+    return _turns([{"role": roles[i], "content": pair[i]} for pair in pairs for i in (0, 1)])
+
+
+def _parsed(value: Any) -> Any:
+    """A table's cell can hold a list only as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _turns(value: Any) -> list[Message]:
+    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        raise InputError("the conversation is not a list of objects with a role and a content")
+    return [_turn(turn) for turn in value]
+
+
+def _turn(given: Mapping[str, Any]) -> Message:
+    # Parquet gives every turn the keys that any of them has.
+    turn = {key.strip().lower(): value for key, value in given.items() if value is not None}
+    name = turn.pop("role", None) or turn.pop("from", None)
+    role = _SHAREGPT_ROLES.get(plain(str(name)), plain(str(name)))
+    if role not in _ROLES:
+        raise InputError(f"role {name!r} is not one of {', '.join([*_ROLES, *_SHAREGPT_ROLES])}")
+    if turn.get("weight", 1) not in (0, 1):
+        raise InputError(f"a turn's weight is {turn['weight']!r}, and can be only 0 or 1")
+    content = turn.pop("content" if "content" in turn else "value", None)
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "".join(part["text"] for part in content)
+    return {"role": role, "content": _text(content, f"the {role}'s text"), **turn}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _checked(messages: list[Message]) -> list[Message]:
+    if any(is_answer(message) and _is_blank(message["content"]) for message in messages):
+        raise InputError("an answer is empty")
+    if not any(map(is_answer, messages[1:])):
+        raise InputError("it has no assistant answer that follows a prompt")
+    return messages
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _filled(value: Any, what: str) -> str:
+    if _is_blank(value):
+        raise InputError(f"{what} is empty")
+    return _text(value, what)
+
+
+def _text(value: Any, what: str) -> str:
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | float) and value == value:
+        return str(value)
+    if not isinstance(value, str):
+        raise InputError(f"{what} is {json.dumps(value, default=repr)[:40]}, not a string")
+    if not value.isascii() and _LONE_SURROGATE.search(value):
+        raise InputError(f"{what} has half of a character, such as a cut emoji")
+    return value

@@ -1,0 +1,110 @@
+"""Examples in a temporary file, so that a dataset may be larger than memory."""
+
+import hashlib
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import overload
+
+import numpy as np
+
+from afinar.checkpoint import Array
+from afinar.errors import AfinarError
+
+UNLABELLED = -1
+"""The label of a row that is to be classified, and whose class is not known."""
+
+_NO_CLASS = -2
+_ENTRY = np.dtype([("offset", "i8"), ("length", "i4"), ("targets", "i4"), ("label", "i4")])
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: Array
+    supervised: Array
+    """A flag for each token. The last is true: later tokens could teach nothing."""
+    label: int | None = None
+    """The class of a row to classify, which stands in for its one supervised token."""
+
+    @property
+    def targets(self) -> int:
+        """How many terms it adds to the loss."""
+        return int(np.count_nonzero(self.supervised))
+
+
+class _Tokens:
+    """An unnamed file of int32 tokens, in which a supervised one is stored inverted."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115  (closed with the last view of it)
+        weakref.finalize(self, self.file.close)
+
+    def write(self, examples: Iterable[Example]) -> Iterator[tuple[int, int, int, int]]:
+        offset = 0
+        for example in examples:
+            stored = np.where(example.supervised, ~example.tokens, example.tokens).astype(np.int32)
+            try:
+                self.file.write(stored.tobytes())
+                self.file.flush()
+            except OSError as error:
+                raise AfinarError(
+                    f"Cannot keep the tokens in {tempfile.gettempdir()}: {error.strerror}. "
+                    "Set TMPDIR to a folder with more room."
+                ) from None
+            label = _NO_CLASS if example.label is None else example.label
+            yield offset, len(stored), example.targets, label
+            offset += stored.nbytes
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self.file.fileno(), 4 * length, offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Examples(Sequence[Example]):
+    """Only an index of 20 bytes an example stays in memory."""
+
+    _tokens: _Tokens
+    _entries: Array
+
+    @staticmethod
+    def of(examples: Iterable[Example]) -> "Examples":
+        tokens = _Tokens()
+        return Examples(tokens, np.fromiter(tokens.write(examples), _ENTRY))
+
+    @property
+    def lengths(self) -> Array:
+        return self._entries["length"].astype(np.int64)
+
+    @property
+    def targets(self) -> Array:
+        return self._entries["targets"].astype(np.int64)
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all that training sees: tokens, masks and labels, in order."""
+        digest = hashlib.sha256()
+        for entry in self._entries:
+            offset, length, _, label = entry.item()
+            digest.update(b"%d %d " % (length, label) + self._tokens.read(offset, length))
+        return digest.hexdigest()
+
+    def select(self, indices: Sequence[int] | Array) -> "Examples":
+        return replace(self, _entries=self._entries[np.asarray(indices, np.int64)])
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Examples": ...
+    def __getitem__(self, index: int | slice) -> "Example | Examples":
+        if isinstance(index, slice):
+            return replace(self, _entries=self._entries[index])
+        offset, length, _, label = self._entries[index].item()
+        stored = np.frombuffer(self._tokens.read(offset, length), np.int32)
+        return Example(
+            np.maximum(stored, ~stored), stored < 0, None if label == _NO_CLASS else label
+        )
