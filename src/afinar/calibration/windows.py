@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
+from afinar.checkpoint import Checkpoint
+from afinar.data.chat import Chat
+from afinar.data.examples import encode_rows, length_limit
+from afinar.data.rows import Rows
+from afinar.errors import InputError
+from afinar.nn.loading import is_classifier, skeleton_of
 from afinar.nn.precision import Compute
 
 _LENGTH = 512
+_FEW_TOKENS_PER_INPUT = 4
 
 
 @dataclass(frozen=True)
@@ -24,3 +32,28 @@ class Calibration:
     @property
     def tokens(self) -> int:
         return sum(map(len, self.windows))
+
+
+def sample(
+    model: Checkpoint, rows: Rows, budget: int, max_length: int | None, compute: Compute
+) -> Calibration:
+    """Windows of about `budget` tokens in all, from evenly spaced places in the file.
+
+    A window is a conversation as the model's template writes it, or a stretch of a text.
+    """
+    skeleton = skeleton_of(model)
+    config = skeleton.config.get_text_config()
+    if is_classifier(skeleton.config):
+        raise InputError(f"{model.name} is a classifier, and calibration needs a language model.")
+    length = min(length_limit(config, max_length), max_length or _LENGTH)
+    examples = encode_rows(rows, Chat.of(model), length).examples
+    count = min(len(examples), max(1, round(budget / examples.lengths.mean())))
+    chosen = examples.select(np.arange(count) * len(examples) // count)
+    tokens, warnings = int(chosen.lengths.sum()), list(rows.warnings)
+    if tokens < (enough := _FEW_TOKENS_PER_INPUT * config.hidden_size):
+        warnings.append(
+            f"Calibration has only {tokens:,} tokens, and will tell little about {model.name}. "
+            f"Give it {enough:,} at the least."
+        )
+    windows = [torch.from_numpy(example.tokens).long() for example in chosen]
+    return Calibration(windows, compute, length, warnings)
