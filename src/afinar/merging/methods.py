@@ -10,6 +10,7 @@ from afinar.checkpoint import Reader, Tensor
 from afinar.errors import InputError, choose
 from afinar.merging import selective, sparsifiers, spherical, task_vectors
 from afinar.merging.operands import Operands, Parameters, normalised, weighted_sum
+from afinar.merging.task_vectors import Terms
 
 HIERARCHICAL = "hierarchical"
 
@@ -25,6 +26,8 @@ class Method:
     """The fewest and most models that it takes, besides a base that it uses."""
     most: float = math.inf
     random: bool = False
+    terms: Callable[[Operands], Terms] | None = None
+    """For a method that is a weighted sum of fixed terms, and so can have its weights tuned."""
 
     @property
     def parameters(self) -> Parameters:
@@ -41,6 +44,16 @@ def _passthrough(operands: Operands) -> Reader:
     return model.read if own["scale"] == 1 else lambda rows: model.values(rows) * own["scale"]
 
 
+def _summing(
+    terms: Callable[[Operands], Terms], own: Parameters, shared: Parameters, random: bool = False
+) -> Method:
+    def merge(operands: Operands) -> Reader:
+        return task_vectors.combine(terms(operands), operands.weights, operands.shared)
+
+    shared = {**shared, "lambda": 1.0}
+    return Method(merge, "required", {**_WEIGHT, **own}, shared, random=random, terms=terms)
+
+
 def _family(
     sparsify: sparsifiers.Sparsifier,
     own: Parameters,
@@ -49,11 +62,10 @@ def _family(
     normalize: bool = False,
     rescale: bool = False,
 ) -> Method:
-    return Method(
-        partial(task_vectors.merge, sparsify=sparsify, elect=elect),
-        "required",
-        {**_WEIGHT, **own},
-        {"normalize": normalize, "rescale": rescale, "lambda": 1.0},
+    return _summing(
+        partial(task_vectors.sparsified, sparsify=sparsify, elect=elect),
+        own,
+        {"normalize": normalize, "rescale": rescale},
         random=sparsify in (sparsifiers.at_random, sparsifiers.by_rank),
     )
 
@@ -64,7 +76,9 @@ _DELLA = {"density": 0.5, "epsilon": 0.15}
 _BREADCRUMBS = {"density": 0.9, "gamma": 0.01}
 
 METHODS = {
-    "linear": Method(_linear, "unused", _WEIGHT, {"normalize": True}, fewest=2),
+    "linear": Method(
+        _linear, "unused", _WEIGHT, {"normalize": True}, fewest=2, terms=task_vectors.whole_models
+    ),
     "slerp": Method(spherical.slerp, "unused", {}, {"t": 0.5}, fewest=2),
     "nuslerp": Method(
         spherical.nuslerp,
@@ -78,20 +92,11 @@ METHODS = {
         spherical.multislerp, "optional", _WEIGHT, {"normalize_weights": True, "eps": 1e-8}
     ),
     "karcher": Method(spherical.karcher, "unused", {}, {"max_iter": 10, "tol": 1e-5}, fewest=2),
-    "task_arithmetic": Method(
-        partial(task_vectors.merge, sparsify=None, elect=False),
-        "required",
-        _WEIGHT,
-        {"normalize": False, "lambda": 1.0},
+    "task_arithmetic": _summing(
+        partial(task_vectors.sparsified, sparsify=None, elect=False), {}, {"normalize": False}
     ),
     "ties": _family(sparsifiers.largest, {"density": 0.2}, elect=True, normalize=True),
-    "dare": Method(
-        task_vectors.dare,
-        "required",
-        _WEIGHT | _DARE,
-        {"normalize": True, "lambda": 1.0},
-        random=True,
-    ),
+    "dare": _summing(task_vectors.dare, _DARE, {"normalize": True}, random=True),
     "dare_linear": _family(sparsifiers.at_random, _DARE, elect=False, rescale=True),
     "dare_ties": _family(sparsifiers.at_random, _DARE, elect=True, rescale=True),
     "della": _family(sparsifiers.by_rank, _DELLA, elect=True, normalize=True, rescale=True),
@@ -126,6 +131,7 @@ def find_method(name: str, leaf: str | None = None) -> Method:
         shared={key: value for key, value in method.parameters.items() if key != "weight"},
         fewest=2,
         most=math.inf,
+        terms=None,
     )
 
 

@@ -1,19 +1,48 @@
 """The task-vector family: sparsify each delta, weight it, elect a sign, sum, add to the base."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from afinar.checkpoint import Array, Reader, Tensor
 from afinar.checkpoint.jit import kernel
 from afinar.checkpoint.scheduler import once
-from afinar.merging.operands import Operands, add_scaled, normalised
+from afinar.merging.operands import Operands, Parameters, add_scaled, normalised
 from afinar.merging.sparsifiers import Sparsifier, Thinning, at_random, norm_ratio
 
-_CHUNK = 1024  # the election's running sums for this many entries stay in the L1 cache
+CHUNK = 1024  # the election's running sums for this many entries stay in the L1 cache
 
 
-def merge(operands: Operands, *, sparsify: Sparsifier | None, elect: bool) -> Reader:
+@dataclass(frozen=True)
+class Terms:
+    """All of a tensor's merge that does not depend on the weights or on lambda."""
+
+    tiles: Callable[[slice], tuple[Array, list[Array]]]
+    """Some rows of the base, and of each model's thinned delta."""
+    gains: Callable[[], Array]
+    """The factor that makes up for each model's thinning."""
+    elect: bool = False
+    thinned: bool = False
+
+
+def combine(terms: Terms, weights: Array, shared: Parameters) -> Reader:
+    scale, normalize = shared.get("lambda", 1.0), shared["normalize"]
+    if normalize and not terms.elect and weights.any():
+        weights = normalised(weights)
+
+    def read(rows: slice) -> Array:
+        base, tiles = terms.tiles(rows)
+        factors = weights * terms.gains()
+        if terms.elect:
+            return add_elected(base, tiles, factors, factors, weights if normalize else None, scale)
+        return _add_all(base, tiles, scale * factors)
+
+    return read
+
+
+def sparsified(operands: Operands, *, sparsify: Sparsifier | None, elect: bool) -> Terms:
     """As in mergekit, `rescale` restores each delta's L1 norm."""
     deltas, thinnings = operands.deltas, _thinnings(operands, sparsify)
 
@@ -23,28 +52,24 @@ def merge(operands: Operands, *, sparsify: Sparsifier | None, elect: bool) -> Re
         pairs = zip(deltas, thinnings, strict=True)
         return np.array([norm_ratio(d, thin) if thin and rescale else 1.0 for d, thin in pairs])
 
-    weights, scale = operands.weights, operands.shared["lambda"]
-    normalize = operands.shared["normalize"]
-    if normalize and not elect and weights.any():
-        weights = normalised(weights)
-
-    def read(rows: slice) -> Array:
-        base, tiles = _thinned_tiles(operands, thinnings, rows)
-        factors = weights * gains()
-        if elect:
-            return add_elected(base, tiles, factors, factors, weights if normalize else None, scale)
-        return _add_all(base, tiles, scale * factors)
-
-    return read
+    return Terms(partial(_thinned_tiles, operands, thinnings), gains, elect, any(thinnings))
 
 
-def dare(operands: Operands) -> Reader:
-    """DARE as its paper has it: survivors are divided by their chance, then averaged."""
+def dare(operands: Operands) -> Terms:
+    """DARE as its paper has it: survivors are divided by their chance."""
     thinnings = _thinnings(operands, at_random)
-    weights = normalised(operands.weights) if operands.shared["normalize"] else operands.weights
-    chances = np.array([own["density"] or 1.0 for own in operands.own])
-    factors = operands.shared["lambda"] * weights / chances
-    return lambda rows: _add_all(*_thinned_tiles(operands, thinnings, rows), factors)
+    gains = 1 / np.array([own["density"] or 1.0 for own in operands.own])
+    return Terms(partial(_thinned_tiles, operands, thinnings), lambda: gains, False, any(thinnings))
+
+
+def whole_models(operands: Operands) -> Terms:
+    """A linear merge's terms: the models themselves, on a base of zeros."""
+
+    def tiles(rows: slice) -> tuple[Array, list[Array]]:
+        models = [model.values(rows) for model in operands.models]
+        return np.zeros_like(models[0]), models
+
+    return Terms(tiles, lambda: np.ones(len(operands.models)))
 
 
 def _thinnings(operands: Operands, sparsify: Sparsifier | None) -> list[Thinning | None]:
@@ -96,10 +121,10 @@ def add_elected(
 @kernel
 def _add_elected(base: Array, deltas: tuple[Array, ...], table: Array, out: Array) -> None:
     zero, one = np.float32(0), np.float32(1)
-    scratch = np.empty((3, _CHUNK), out.dtype)
+    scratch = np.empty((3, CHUNK), out.dtype)
     tally, sums, shares = scratch[0], scratch[1], scratch[2]
-    for start in range(0, out.size, _CHUNK):
-        size = min(_CHUNK, out.size - start)
+    for start in range(0, out.size, CHUNK):
+        size = min(CHUNK, out.size - start)
         scratch[:] = zero
         for model in range(len(deltas)):
             delta, vote = deltas[model][start:], table[0, model]
