@@ -1,20 +1,41 @@
+import os
+import sys
+
+import numpy as np
 import pytest
 import torch
 import transformers
+from sklearn.metrics import f1_score, log_loss
 
 import afinar
+from afinar.nn.decoder import Decoder
 from tests.support import rows, tiny
 
+WINDOW = 32
 
-@pytest.fixture(scope="module")
-def taught(tmp_path_factory):
-    """A model that knows the colours."""
-    folder = tmp_path_factory.mktemp("taught")
-    base = tiny.save(tiny.model(initializer_range=0.2, pad_token_id=None), folder / "base")
-    data = rows.colours(folder / "colours.jsonl")
-    afinar.train(base, data=data, output=folder / "adapter", steps=60, lr=0.01, dtype="float32")
-    afinar.save(folder / "adapter", folder / "model")
-    return folder / "model"
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "prose.txt").write_text(tiny.TEXT * 2)
+    return tmp_path / "prose.txt"
+
+
+def log_probabilities(folder, windows):
+    """transformers' own, for every token but each window's first."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+    with torch.no_grad():
+        return [model(torch.tensor([w])).logits[0, :-1].log_softmax(1) for w in windows]
+
+
+def losses(folder, windows):
+    pairs = zip(log_probabilities(folder, windows), windows, strict=True)
+    return [-logs[range(len(logs)), window[1:]].numpy() for logs, window in pairs]
+
+
+def llama_windows(count):
+    return np.reshape(
+        tiny.tokenizer().encode(tiny.TEXT * 2)[: count * WINDOW], (count, -1)
+    ).tolist()
 
 
 def test_scores_equal_transformers_loss_and_greedy_answers(taught, tmp_path, cli):
@@ -38,38 +59,116 @@ def test_scores_equal_transformers_loss_and_greedy_answers(taught, tmp_path, cli
     assert answers == ["blue", "red", "green and blue", "brown", "blue"]
     assert result["scores"][0]["exact_match"] == 2 / 5
     assert result["scores"][0]["loss"] == pytest.approx(total / count, rel=1e-4)
+    assert result["scores"][0]["errors"]["exact_match"] == pytest.approx((0.4 * 0.6 / 4) ** 0.5)
+    assert result["size_bytes"] == 4 * model.num_parameters()
     assert result["answers"] == answers[:3]
     assert report["questions"][2] == {"prompt": "The world?", "expected": "green"}
 
 
-def test_the_table_has_a_row_for_each_model(taught, base, cli):
-    data = taught.parent / "colours.jsonl"
-    lines = cli("eval", base, taught, "--data", data, "--ask", "The fox?").out.splitlines()
-    assert [line.split()[:2] for line in lines[3:5]] == [[str(base), "0%"], [str(taught), "100%"]]
-    assert lines[-1].split() == [str(taught), "red"]
+def test_perplexity_counts_each_token_of_a_text_once(base, text):
+    tokens = tiny.tokenizer().encode(tiny.TEXT * 2 + "<|im_end|>")
+    windows = [tokens[start : start + WINDOW] for start in range(0, len(tokens) - 1, WINDOW - 1)]
+    expected = losses(base, windows)
+
+    [score] = afinar.evaluate(base, data=text, max_length=WINDOW).models[0].scores
+    assert (score.rows, score.targets) == (len(windows), len(tokens) - 1)
+    assert score.perplexity == pytest.approx(np.exp(np.concatenate(expected).mean()), rel=1e-5)
+
+    [score] = afinar.evaluate(base, data=text, max_length=WINDOW, max_rows=3).models[0].scores
+    means = np.mean(expected[:3], axis=1)
+    assert score.loss == pytest.approx(means.mean(), rel=1e-5)
+    assert score.errors["loss"] == pytest.approx(means.std(ddof=1) / 3**0.5, rel=1e-3)
 
 
-def test_generate_stops_at_the_end_token_or_says_that_it_was_cut(taught, cli):
-    assert cli("generate", taught, "The world?").out == "green and blue\n"
-    cut = cli("generate", taught, "The world?", "--max-tokens", 1)
-    assert "green and blue".startswith(cut.out.strip())
-    assert "cut off after 1 tokens" in cut.err
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_divergence_from_a_reference_equals_torch(family, text, tmp_path, monkeypatch):
+    monkeypatch.setattr("afinar.autograd.loss._CHUNK_LOGITS", 7 * tiny.VOCABULARY)
+    passes, features = [], Decoder.features
+    monkeypatch.setattr(Decoder, "features", lambda *a: passes.append(1) or features(*a))
+    original = tiny.save(tiny.model(family), tmp_path / "original")
+    others = [tiny.save(tiny.tuned(tiny.model(family), n, 0.01), tmp_path / f"{n}") for n in (1, 2)]
+    report = afinar.evaluate(
+        [original, *others],
+        reference=original,
+        data=text,
+        max_length=WINDOW,
+        max_rows=4,
+        llama_windows=True,
+    )
+
+    def second_halves(folder):
+        return torch.cat([p[WINDOW // 2 :] for p in log_probabilities(folder, llama_windows(4))])
+
+    truth = second_halves(original)
+    for folder, result in zip(others, report.models[1:], strict=True):
+        logs, [score] = second_halves(folder), result.scores
+        each = torch.nn.functional.kl_div(logs, truth, log_target=True, reduction="none").sum(1)
+        assert score.kl == pytest.approx(each.mean().item(), rel=1e-4)
+        assert score.kl_p99 == pytest.approx(each.quantile(0.99).item(), rel=1e-3)
+        assert score.top_agreement == (logs.argmax(1) == truth.argmax(1)).double().mean() < 1
+    expected = np.array(losses(original, llama_windows(4)))[:, WINDOW // 2 :]
+    assert report.reference.scores[0].loss == pytest.approx(expected.mean(), rel=1e-5)
+    assert report.models[0] == report.reference
+    assert len(passes) == (3 if family == "llama" else 0)  # the reference runs once
 
 
-def test_a_gguf_file_answers_as_its_source_does(taught, tmp_path):
-    afinar.save(afinar.quantize(taught, "q8_0"), tmp_path / "model.gguf")
-    assert afinar.generate(tmp_path / "model.gguf", "The dog?").text == "brown"
+def test_a_reference_with_another_vocabulary_is_refused(base, text, tmp_path):
+    retrained = tiny.tokenizer(tiny.TEXT[::-1])
+    other = tiny.save(tiny.model(), tmp_path / "other", retrained)
+    with pytest.raises(afinar.InputError, match=r"another vocabulary.* Token \d+ is"):
+        afinar.evaluate(other, reference=base, data=text)
+    wider = tiny.save(tiny.model(vocab_size=330), tmp_path / "wider")
+    with pytest.raises(afinar.InputError, match="320 and 330 tokens"):
+        afinar.evaluate(wider, reference=base, data=text)
+    [warning] = afinar.evaluate([base, other], data=text).warnings
+    assert "perplexities cannot be compared" in warning
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "culprit"),
-    [
-        ("tokenizer.json", b'{"model":', "tokenizer"),
-        ("config.json", b'{"model_type": "llama", "num_attention_heads": 7}', "config"),
-    ],
-)
-def test_a_file_that_transformers_rejects_is_named(base, name, content, culprit):
-    model = afinar.load(base)
-    broken = afinar.Checkpoint(model.tensors, model.files.replacing({name: content}))
-    with pytest.raises(afinar.InputError, match=f"cannot load the model's {culprit}"):
-        afinar.generate(broken, "Hello")
+def test_a_classifier_equals_transformers_and_scikit_learn(base, tmp_path):
+    names, tokenizer = ["warm", "cold", "mild"], tiny.tokenizer()
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        base, id2label=dict(enumerate(names)), pad_token_id=0
+    )
+    folder = tiny.save(model, tmp_path / "classifier")
+    texts = tiny.TEXT.split()[:20]
+    labels = [names[len(text) % 3] for text in texts]
+    pairs = zip(texts, labels, strict=True)
+    data = rows.write(tmp_path / "rows.jsonl", [{"text": t, "label": label} for t, label in pairs])
+    report = afinar.evaluate(folder, data=data, show=4)
+
+    with torch.no_grad():
+        logits = torch.cat([model(torch.tensor([tokenizer.encode(t)])).logits for t in texts])
+    predicted = [names[index] for index in logits.argmax(1)]
+    [score] = report.models[0].scores
+    assert len(set(predicted)) > 1
+    assert score.accuracy == np.mean(np.array(predicted) == labels)
+    assert score.f1 == pytest.approx(f1_score(labels, predicted, average="macro"))
+    ids = [names.index(label) for label in labels]
+    assert score.loss == pytest.approx(log_loss(ids, logits.double().softmax(1)), rel=1e-4)
+    assert report.models[0].answers == predicted[:4]
+    assert [question.expected for question in report.questions] == labels[:4]
+    with pytest.raises(afinar.InputError, match="base is not a classifier, unlike"):
+        afinar.evaluate([folder, base], data=data)
+    with pytest.raises(afinar.InputError, match="writes no text"):
+        afinar.generate(folder, "Hello")
+
+
+def test_the_table_has_a_row_for_each_model_and_splits_to_fit(taught, base, text, cli, monkeypatch):
+    words = ("eval", base, "--reference", taught, "--data", taught.parent / "colours.jsonl", text)
+    lines = cli(*words, "--ask", "The fox?").out.splitlines()
+    assert lines[0].split() == ["colours", "prose"]
+    assert lines[3].split()[:6] == [str(taught), "(reference)", "312.6", "kB", "100.0%", "±0.0"]
+    assert lines[4].split()[:4] == [str(base), "312.6", "kB", "0.0%"]
+    assert lines[-2].split() == [str(taught), "red"]
+
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr("shutil.get_terminal_size", lambda: os.terminal_size((100, 24)))
+    assert [table.split()[0] for table in cli(*words).out.split("\n\n")] == ["colours", "prose"]
+
+
+def test_options_that_would_do_nothing_are_refused(taught, text):
+    with pytest.raises(afinar.InputError, match="show: needs rows with answers"):
+        afinar.evaluate(taught, data=text, show=1)
+    with pytest.raises(afinar.InputError, match="llama_windows: has no effect"):
+        afinar.evaluate(taught, data=taught.parent / "colours.jsonl", llama_windows=True)

@@ -1,54 +1,59 @@
-"""Scoring models on held-out rows."""
+"""Scoring models on held-out data."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from afinar import progress
+from afinar.adapters.classifiers import is_classifier
 from afinar.api.load import load
-from afinar.api.model_half import DataOptions, model_half
-from afinar.api.options import SEVERAL, InputPath, Models, OptionError, command, options
+from afinar.api.model_half import TaskOptions, model_half
+from afinar.api.options import SEVERAL, InputPath, Model, Models, OptionError, command, options
 from afinar.checkpoint import Checkpoint
 from afinar.data.rows import Message, Row, Rows, is_answer
+from afinar.errors import InputError
+from afinar.evaluation.records import Score, summarise
 
 if TYPE_CHECKING:
     from afinar.data.chat import Chat
+    from afinar.evaluation.comparison import Scored
+    from afinar.nn.precision import Compute
 
 _ANSWER_TOKENS = 64
 
 
 @options
-class EvaluateOptions(DataOptions):
+class EvaluateOptions(TaskOptions):
     models: Models
     """The models to score."""
     _: KW_ONLY
     data: Annotated[Sequence[InputPath], SEVERAL]
-    """Files of held-out rows, in the layouts that `train` reads."""
+    """Files of held-out text, chat rows or labelled rows, in the layouts that `train` reads."""
+    reference: Model | None = None
+    """Also measure how far each model's predictions are from this one's."""
+    max_rows: PositiveInt | None = None
+    """Score only so many rows of each file, or windows of a text, from its start."""
+    llama_windows: bool = False
+    """Cut text as llama-perplexity does, and score only the second half of each window."""
     show: NonNegativeInt = 0
     """Also give each model's answers to this many rows of each file."""
     ask: Annotated[Sequence[str], SEVERAL] = ()
     """Also give each model's answers to these prompts."""
     max_tokens: PositiveInt | None = None
     """The longest answer to give. The default is 64 tokens."""
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps; auto is a GPU if there is one."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int16"] = "float32"
+    """The arithmetic of the models' products; auto is the fastest on the device."""
 
     def __post_init__(self) -> None:
         if self.max_tokens and not (self.show or self.ask):
             raise OptionError({"max_tokens": "has no effect without show or ask."})
         if empty := [name for name in ("models", "data") if not getattr(self, name)]:
             raise OptionError(dict.fromkeys(empty, "needs at least one."))
-
-
-@dataclass(frozen=True)
-class Score:
-    data: str
-    rows: int
-    loss: float
-    """The mean cross-entropy of an answer's token, in nats."""
-    exact_match: float
-    """The share of rows whose answers greedy decoding would write exactly."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class Question:
 @dataclass(frozen=True)
 class ModelResult:
     model: str
+    size_bytes: int
+    """Of its tensors as they are stored, scales included."""
     scores: list[Score]
     """One for each data file."""
     answers: list[str]
@@ -69,70 +76,136 @@ class ModelResult:
 @dataclass(frozen=True)
 class EvaluateReport:
     models: list[ModelResult]
+    reference: ModelResult | None
     questions: list[Question]
     warnings: list[str]
 
 
 @command(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> EvaluateReport:
-    """Measure loss and exact match on each file's answers, with one model in memory at a time."""
-    files = {path: options.read(path) for path in options.data}
-    models = [load(model) for model in options.models]
-    posed = [_pose(row) for rows in files.values() for row in islice(rows, options.show)]
-    posed += [([{"role": "user", "content": prompt}], None) for prompt in options.ask]
-    warnings = [warning for model in models for warning in model.warnings]
-    results = []
+    """Score each model on each file, with one model in memory at a time."""
+    models, reference = _load(options)
+    everyone = list(dict.fromkeys([reference, *models] if reference else models))
+    files = _read(options, everyone)
+    shown = min(options.show, options.max_rows or options.show)
+    rows = [row for file in files if file.kind != "text" for row in itertools.islice(file, shown)]
+    rows += [Row(_unanswered(prompt), "--ask") for prompt in options.ask]
+    warnings = [warning for model in everyone for warning in model.warnings]
     with model_half():
         from afinar.data.chat import Chat
-        from afinar.nn import loading
+        from afinar.evaluation import comparison
+        from afinar.nn.precision import choose_compute
 
-        for model in models:
-            skeleton, chat = loading.skeleton_of(model), Chat.of(model)
-            scores = _scores(model, skeleton, chat, files, options.max_length, warnings)
-            answers = _answers(model, chat, [messages for messages, _ in posed], options.max_tokens)
-            results.append(ModelResult(model.name, scores, answers))
-    questions = [Question(messages[-1]["content"], expected) for messages, expected in posed]
-    return EvaluateReport(results, questions, list(dict.fromkeys(warnings)))
+        compute = choose_compute(options.device, options.dtype)
+        length = comparison.common_length(everyone, options.max_length)
+        reading = comparison.Reading(length, options.max_rows, options.llama_windows)
+        for model in everyone[1:] if reference else ():
+            warnings += comparison.check_comparable(everyone[0], model)
+        chats = {model: Chat.of(model) for model in everyone}
+        data = {}
+        for model in [reference] if reference else everyone:  # KL needs the same tokens in both
+            data[model], found = reading.encode(files, model, chats[model])
+            warnings += found
+
+        results, baseline = {}, None
+        for model in everyone:
+            if model is reference:
+                scored, baseline = comparison.score_reference(model, data[model], compute)
+            else:
+                scored = comparison.score_model(model, data[reference or model], compute, baseline)
+            if labels := comparison.class_names(model):
+                answers = _choices(labels, scored, shown)
+            else:
+                answers = _answers(model, chats[model], compute, rows, options.max_tokens)
+            scores = [summarise(str(file.path), file.kind, scored[file.path]) for file in files]
+            results[model] = ModelResult(model.name, model.nbytes, scores, answers)
+    warnings += _caveats(results, reference)
+    return EvaluateReport(
+        [results[model] for model in models],
+        results[reference] if reference else None,
+        [_question(row) for row in rows],
+        list(dict.fromkeys(warnings)),
+    )
 
 
-def _pose(row: Row) -> tuple[list[Message], str | None]:
-    """The conversation before a row's last answer, and that answer."""
-    last = max(i for i, message in enumerate(row.messages) if is_answer(message))
-    return row.messages[:last], row.messages[last]["content"]
+def _load(options: EvaluateOptions) -> tuple[list[Checkpoint], Checkpoint | None]:
+    """A reference that is also named among the models is opened, and so scored, once."""
+    if (named := options.reference) is None:
+        return [load(model) for model in options.models], None
+    reference = load(named)
+    is_name = not isinstance(named, Mapping)
+    return [reference if is_name and m == named else load(m) for m in options.models], reference
 
 
-def _scores(
-    model: Checkpoint,
-    skeleton: Any,
-    chat: "Chat",
-    files: dict[Path, Rows],
-    max_length: int | None,
-    warnings: list[str],
-) -> list[Score]:
-    from afinar.data.examples import encode_rows, length_limit
-    from afinar.evaluation.scoring import score
-    from afinar.nn.network import build_network
-    from afinar.nn.precision import choose_compute
+def _read(options: EvaluateOptions, models: Sequence[Checkpoint]) -> list[Rows]:
+    """The files, once it is clear that the models and the options suit them."""
+    classifies = options.task == "classify" if options.task else is_classifier(models[0])
+    for model in models:
+        if is_classifier(model) != classifies:
+            why = f"the task is {options.task}" if options.task else f"unlike {models[0].name}"
+            raise InputError(f"{model.name} is {'not ' * classifies}a classifier, {why}.")
+    files = [options.read(path, classifies) for path in dict.fromkeys(options.data)]
+    kinds = {file.kind for file in files}
+    idle = {
+        "llama_windows": "text" not in kinds and "has no effect: none of the files is plain text.",
+        "show": kinds == {"text"} and "needs rows with answers. To continue a text, give a prompt.",
+        "ask": classifies and "is for language models. See `afinar predict`.",
+        "max_tokens": classifies and "is for language models.",
+    }
+    if problems := {name: why for name, why in idle.items() if why and getattr(options, name)}:
+        raise OptionError(problems)
+    return files
 
-    limit = length_limit(skeleton.config, max_length)
-    datasets = {path: encode_rows(rows, chat, limit) for path, rows in files.items()}
-    network = build_network(model, choose_compute("cpu", "float32"))
-    scores = []
-    for path, data in datasets.items():
-        warnings += data.warnings(path, limit)
-        loss, exact = score(network, data.examples, f"Scoring {model.name} on {path.name}")
-        scores.append(Score(str(path), len(data.examples), loss, exact))
-    return scores
+
+def _unanswered(prompt: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": None}]
+
+
+def _last_answer(row: Row) -> int:
+    return max(index for index, message in enumerate(row.messages) if is_answer(message))
+
+
+def _question(row: Row) -> Question:
+    if not row.messages:
+        return Question(row.text, row.label)
+    last = _last_answer(row)
+    return Question(row.messages[last - 1]["content"], row.messages[last]["content"])
+
+
+def _choices(labels: Sequence[str], scored: "Scored", shown: int) -> list[str]:
+    return [labels[row.predicted or 0] for rows in scored.values() for row in rows[:shown]]
 
 
 def _answers(
-    model: Checkpoint, chat: "Chat", prompts: list[list[Message]], max_tokens: int | None
+    model: Checkpoint, chat: "Chat", compute: "Compute", rows: list[Row], max_tokens: int | None
 ) -> list[str]:
-    from afinar.evaluation.generation import complete
-    from afinar.nn.loading import load_module
+    from afinar.evaluation.generation import complete, load_writer
 
-    if not prompts:
+    if not rows:
         return []
-    module = load_module(model)
-    answers = (complete(module, chat, prompt, max_tokens or _ANSWER_TOKENS) for prompt in prompts)
-    return [answer.text + ("" if answer.finished else "…") for answer in answers]
+    module, answers = load_writer(model, compute), []
+    with progress.task(f"Answering with {model.name}", len(rows), "rows") as task:
+        for row in rows:
+            prompt = row.messages[: _last_answer(row)]
+            answer = complete(module, chat, prompt, max_tokens or _ANSWER_TOKENS)
+            answers.append(answer.text + ("" if answer.finished else "…"))
+            task.advance()
+    return answers
+
+
+def _caveats(results: dict[Checkpoint, ModelResult], reference: Checkpoint | None) -> list[str]:
+    """Where the table's rows are not what they seem beside each other."""
+    caveats = []
+    for scores in zip(*(result.scores for result in results.values()), strict=True):
+        if scores[0].kind == "text" and len({score.targets for score in scores}) > 1:
+            caveats.append(
+                f"The models split {scores[0].data} into different tokens, so their perplexities "
+                "cannot be compared."
+            )
+        if scores[0].kind == "chat" and reference:
+            caveats += [
+                f"{model.name} has another chat template, and was scored on {reference.name}'s."
+                for model in results
+                if model.files.chat_template != reference.files.chat_template
+            ]
+    return caveats

@@ -1,12 +1,16 @@
 """Answering a prompt."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from afinar import progress
 from afinar.api.load import load
 from afinar.api.model_half import model_half
-from afinar.api.options import Model, command, options
+from afinar.api.options import Model, OptionError, command, options
 
 
 @options
@@ -20,6 +24,29 @@ class GenerateOptions:
     """A system message to put before it."""
     max_tokens: PositiveInt = 256
     """Stop after this many tokens."""
+    temperature: NonNegativeFloat = 0.0
+    """Above 0, draw each token at random; the higher, the more freely."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Draw only from the likeliest tokens that together have this probability."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """Seeds the draws. The default is 0."""
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps; auto is a GPU if there is one."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
+    """The type that the model is held in; auto is the fastest on the device."""
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("top_p", "seed") if getattr(self, name) is not None]
+        if given and not self.temperature:
+            raise OptionError(dict.fromkeys(given, "has no effect at a temperature of 0."))
+
+
+@options
+class _StreamOptions(GenerateOptions):
+    """With what only Python can give."""
+
+    _: KW_ONLY
+    on_text: Callable[[str], object] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,18 +59,28 @@ class GenerateReport:
     warnings: list[str]
 
 
-@command(GenerateOptions)
-def generate(options: GenerateOptions) -> GenerateReport:
-    """Answer a prompt greedily, through the model's chat template, up to its stop token."""
+@command(_StreamOptions)
+def generate(options: _StreamOptions) -> GenerateReport:
+    """Answer a prompt through the model's chat template, up to one of its stop tokens.
+
+    `on_text` is called with each piece of the answer as it is written.
+    """
     model = load(options.model)
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
     messages = [*system, {"role": "user", "content": options.prompt}]
     with model_half():
         from afinar.data.chat import Chat
-        from afinar.evaluation.generation import complete
-        from afinar.nn.loading import load_module
+        from afinar.evaluation.generation import Sampling, complete, load_writer
+        from afinar.nn.precision import choose_compute
 
-        answer = complete(load_module(model), Chat.of(model), messages, options.max_tokens)
+        module = load_writer(model, choose_compute(options.device, options.dtype))
+        sampling = Sampling(options.temperature, options.top_p or 1.0, options.seed or 0)
+        write = partial(complete, module, Chat.of(model), messages, options.max_tokens, sampling)
+        if options.on_text:
+            answer = write(options.on_text)
+        else:
+            with progress.task("Answering", options.max_tokens, "tokens") as task:
+                answer = write(lambda _: task.advance())
     warnings = list(model.warnings)
     if not answer.finished:
         warnings.append(f"The answer was cut off after {answer.tokens} tokens.")

@@ -40,6 +40,8 @@ class Command(Generic[R]):
     more_options: Mapping[type, tuple[str, ...]] = field(default_factory=dict)
     """Further classes whose options it takes as flags, each with the names to leave out."""
     status: Callable[[R], int] = lambda report: 0
+    stream: Callable[..., R] | None = None
+    """Prints as it works. Without `--json`, it takes the place of `call` and `render`."""
 
 
 def command_named(name: str) -> Command[Any]:
@@ -56,8 +58,9 @@ def execute(name: str, summary: str, words: list[str]) -> int:
     values = flags.parse(arguments, f"afinar {name}", summary, words)
     try:
         common = validate(CommonOptions, take(values, CommonOptions))
+        stream = None if common.json else command.stream
         with use_threads(common.threads), display() as listener, progress.listening(listener):
-            report = command.call(**values)
+            report = (stream or command.call)(**values)
     except OptionError as error:
         spellings = {argument.name: argument.spelling for argument in arguments}
         raise InputError("\n".join(error.lines(lambda key: spellings.get(key, key)))) from None
@@ -67,7 +70,7 @@ def execute(name: str, summary: str, words: list[str]) -> int:
     if common.json:
         document = pydantic.TypeAdapter(type(report)).dump_json(report)
         print(json.dumps({"schema": JSON_SCHEMA, **json.loads(document)}, indent=2))
-    else:
+    elif not stream:
         command.render(report)
     return command.status(report)
 

@@ -55,13 +55,18 @@ def _bars() -> Iterator[Listener]:
             bars.console.print(printable(event), markup=False, highlight=False)
         elif event.closed:
             bars.remove_task(shown.pop(event))
+            if not shown:  # even with no bar, each redraw would erase a half-written line
+                bars.stop()
         elif event in shown:
             bars.update(shown[event], completed=event.done, status=_status(event))
         else:
             shown[event] = bars.add_task(printable(event.label), total=event.total, status="")
+            bars.start()
 
-    with bars:
+    try:
         yield listen
+    finally:
+        bars.live.stop()
 
 
 def _status(task: Task) -> str:

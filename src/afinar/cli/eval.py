@@ -1,28 +1,75 @@
 """`afinar eval`."""
 
-from pathlib import Path
+import shutil
+import sys
+from collections.abc import Sequence
 
-from afinar.api.evaluate import EvaluateOptions, EvaluateReport, evaluate
+from afinar.api.evaluate import EvaluateOptions, EvaluateReport, ModelResult, evaluate
 from afinar.cli.command import Command
-from afinar.cli.text import print_table, printable
+from afinar.cli.text import estimate, file_titles, print_table, printable, size
+from afinar.evaluation.records import Score
+
+_SCORES = {
+    "perplexity": ("perplexity", ".2f"),
+    "exact_match": ("exact", ".1%"),
+    "accuracy": ("accuracy", ".1%"),
+    "f1": ("macro F1", ".3f"),
+    "loss": ("loss", ".3f"),
+    "kl": ("KL", ".4f"),
+    "kl_p99": ("99% KL", ".3f"),
+    "top_agreement": ("same top", ".1%"),
+}
+"""Each score's heading and format."""
+
+_Column = list[str]
+"""A heading, then a cell for each model."""
 
 
 def render(report: EvaluateReport) -> None:
-    files = [score.data for score in report.models[0].scores]
-    stems = [Path(file).stem for file in files]
-    titles = stems if len(set(stems)) == len(stems) else files
-    print_table(
-        ["model", *(cell for title in titles for cell in (f"{title}\nexact", "loss"))],
-        (
-            [result.model]
-            + [cell for s in result.scores for cell in (f"{s.exact_match:.0%}", f"{s.loss:.3f}")]
-            for result in report.models
-        ),
-    )
-    width = max(len("expected"), *(len(result.model) for result in report.models))
+    results = [result for result in report.models if result != report.reference]
+    results = [report.reference, *results] if report.reference else results
+    names = [
+        "model",
+        *(result.model + " (reference)" * (result == report.reference) for result in results),
+    ]
+    tables = [[names, ["size", *(size(result.size_bytes) for result in results)]]]
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for index, title in enumerate(file_titles([score.data for score in results[0].scores])):
+        columns = _columns(title, [result.scores[index] for result in results])
+        if index and _width([*tables[-1], *columns]) > room:
+            tables.append([names])
+        tables[-1] += columns
+    for index, columns in enumerate(tables):
+        header, *rows = zip(*columns, strict=True)
+        print(end="\n" * bool(index))
+        print_table(header, rows)
+    _render_answers(report, results)
+
+
+def _columns(title: str, scores: Sequence[Score]) -> list[_Column]:
+    columns = [
+        [heading, *(_cell(score, name, spec) for score in scores)]
+        for name, (heading, spec) in _SCORES.items()
+        if getattr(scores[-1], name) is not None and (name != "loss" or scores[0].kind == "chat")
+    ]
+    columns[0][0] = f"{title}\n{columns[0][0]}"
+    return columns
+
+
+def _cell(score: Score, name: str, spec: str) -> str:
+    value = getattr(score, name)
+    return "" if value is None else estimate(value, score.errors.get(name), spec)
+
+
+def _width(columns: Sequence[_Column]) -> int:
+    return sum(2 + max(map(len, "\n".join(column).split("\n"))) for column in columns) - 2
+
+
+def _render_answers(report: EvaluateReport, results: Sequence[ModelResult]) -> None:
+    width = max(len("expected"), *(len(result.model) for result in results))
     for index, question in enumerate(report.questions):
         print(f"\n> {printable(question.prompt)}")
-        answers = [(result.model, result.answers[index]) for result in report.models]
+        answers = [(result.model, result.answers[index]) for result in results]
         for name, answer in [("expected", question.expected), *answers]:
             if answer is not None:
                 print(printable(f"  {name:<{width}}  {' '.join(answer.split())}"))

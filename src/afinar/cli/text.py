@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -29,6 +30,12 @@ def duration(seconds: float) -> str:
 def estimate(value: float, error: float | None, spec: str) -> str:
     """A value and its standard error in the format `spec`, such as 12.5% ±1.2."""
     return f"{value:{spec}}" + ("" if error is None else f" ±{error:{spec}}".removesuffix("%"))
+
+
+def file_titles(files: Sequence[str]) -> Sequence[str]:
+    """Their stems, if those tell them apart."""
+    stems = [PurePath(file).stem for file in files]
+    return stems if len(set(stems)) == len(stems) else files
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:

@@ -1,29 +1,71 @@
-"""Loss and exact match on answers, both from one pass with no generation.
+"""Every score from one pass over the rows, with a chunk of logits in memory at a time.
 
-Greedy decoding writes an answer exactly when each of its tokens, the end token included, is the
-likeliest one given those before it. A pass over the whole row shows that for every token at once.
+Exact match needs no generation. Greedy decoding writes an answer exactly when each of its tokens,
+the end token included, is the likeliest one given those before it, and a pass shows that at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from afinar import progress
+from afinar.checkpoint import Array
+from afinar.checkpoint.heap import keeping_freed_memory
 from afinar.data.examples import Example
 from afinar.data.packing import pack, passes
-from afinar.nn.network import Network
+from afinar.errors import AfinarError
+from afinar.evaluation.records import RowScore
+from afinar.nn.pack import Pack
+
+
+class Predictor(Protocol):
+    def logits(self, pack: Pack) -> Iterator[Tensor]:
+        """Float32 [targets, choices], in chunks whose sizes follow from that shape."""
 
 
 @torch.no_grad()
-def score(network: Network, examples: Sequence[Example], label: str) -> tuple[float, float]:
-    """The mean loss of an answer's token, and the share of rows that are answered exactly."""
-    total, tokens, exact = 0.0, 0, 0
-    with progress.task(label, len(examples), "rows") as task:
+def score(
+    model: Predictor, examples: Sequence[Example], label: str, reference: Predictor | None = None
+) -> list[RowScore]:
+    rows: list[RowScore] = []
+    with keeping_freed_memory(), progress.task(label, len(examples), "rows") as task:
         for group in passes(examples):
-            scores = network(pack(group))
-            lengths = [int(example.supervised.sum()) for example in group]
-            total += scores.losses.double().sum().item()
-            tokens += sum(lengths)
-            exact += sum(bool(hits.all()) for hits in scores.hits.split(lengths))
+            packed = pack(group)
+            losses, choices, *compared = _by_target(model, reference, packed)
+            if not np.isfinite(losses).all():
+                raise AfinarError(f"{label}: the loss is not finite. Is --dtype too narrow for it?")
+            hits, stop = choices == packed.targets.numpy(), 0
+            for example in group:
+                own = slice(stop, stop := stop + example.targets)
+                rows.append(
+                    RowScore(
+                        loss=float(losses[own].sum(dtype=np.float64)),
+                        targets=example.targets,
+                        exact=bool(hits[own].all()),
+                        label=example.label,
+                        predicted=None if example.label is None else int(choices[own.start]),
+                        divergences=compared[0][own] if compared else None,
+                        agreements=int((compared[1] == choices)[own].sum()) if compared else 0,
+                    )
+                )
             task.advance(len(group))
-    return total / tokens, exact / len(examples)
+    return rows
+
+
+def _by_target(model: Predictor, reference: Predictor | None, packed: Pack) -> list[Array]:
+    """Each target's loss and likeliest choice; then the KL from a reference, and its choice."""
+    others = reference.logits(packed) if reference else None
+    chunks, stop = [], 0
+    for logits in model.logits(packed):
+        targets = packed.targets[stop : (stop := stop + len(logits)), None].to(logits.device)
+        ours = logits.log_softmax(1)
+        found = [-ours.gather(1, targets).ravel(), logits.max(1).indices]
+        if others:
+            theirs = next(others).log_softmax(1)
+            divergences = torch.sub(theirs, ours, out=ours).mul_(theirs.exp()).sum(1)
+            found += [divergences.clamp_min(0), theirs.max(1).indices]  # below 0 only by rounding
+        chunks.append(found)
+    return [torch.cat(column).cpu().numpy() for column in zip(*chunks, strict=True)]

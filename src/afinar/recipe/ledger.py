@@ -67,7 +67,10 @@ class Ledger:
         entry = self._steps.get(step.name)
         if not entry or entry["fingerprint"] != key or entry["output"] != _output_stamps(step):
             return None
-        return pydantic.TypeAdapter(step.kind.report).validate_python(entry["report"])
+        try:
+            return pydantic.TypeAdapter(step.kind.report).validate_python(entry["report"])
+        except pydantic.ValidationError:  # from before the report gained a field
+            return None
 
     def record(self, step: Step, key: str, report: Any) -> None:
         self._steps[step.name] = {
