@@ -94,14 +94,14 @@ class Chat:
     def _end_of_turn(self, tokens: list[int], last: int) -> int | None:
         """The index of the special token that closes an answer, perhaps after some space."""
         for index in range(last + 1, len(tokens)):
-            if tokens[index] in self._closers:
+            if tokens[index] in self.closers:
                 return index
             if self.tokenizer.decode(tokens[index]).strip():
                 break
         return None
 
     @cached_property
-    def _closers(self) -> set[int]:
+    def closers(self) -> set[int]:
         added = self.tokenizer.added_tokens_decoder
         return {*self.stop_tokens, *(index for index, token in added.items() if token.special)}
 

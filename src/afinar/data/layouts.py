@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -52,6 +52,8 @@ class Row:
     label: str | None = None
     continued: bool = False
     """Whether the next row holds more of the same text."""
+    columns: Mapping[str, bool] = field(default_factory=dict)
+    """The names that its record has, and whether each was read."""
 
 
 class MissingColumnError(InputError):
@@ -125,12 +127,11 @@ def _missing(wanted: str, names: tuple[str, ...], flags: str) -> MissingColumnEr
 
 def make_row(record: Mapping[str, Any], layout: Layout, place: str) -> Row:
     parts = {part: record[name] for part, name in layout.items()}
+    columns = {name: name in layout.values() for name in record}
     if "text" not in parts:
-        return Row(_checked(_conversation(parts)), place)
-    text = _filled(parts["text"], "the text")
-    if _is_blank(parts.get("label")):
-        return Row([], place, text)
-    return Row([], place, text, _text(parts["label"], "the label").strip())
+        return Row(_checked(_conversation(parts)), place, columns=columns)
+    label = None if _is_blank(parts.get("label")) else _text(parts["label"], "the label").strip()
+    return Row([], place, _filled(parts["text"], "the text"), label, columns=columns)
 
 
 def _conversation(parts: dict[str, Any]) -> list[Message]:

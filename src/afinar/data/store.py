@@ -82,6 +82,10 @@ class Examples(Sequence[Example]):
         return self._entries["targets"].astype(np.int64)
 
     @property
+    def labels(self) -> Array:
+        return self._entries["label"].astype(np.int64)
+
+    @property
     def fingerprint(self) -> str:
         """A digest of all that training sees: tokens, masks and labels, in order."""
         digest = hashlib.sha256()

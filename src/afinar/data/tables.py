@@ -109,10 +109,12 @@ def read_parquet(path: Path, columns: Columns) -> Iterator[Record]:
         _blaming(path, "Parquet"),
         parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file,
     ):
-        names = _used(("its columns", file.schema_arrow.names), columns, path)
-        batches = file.iter_batches(_PARQUET_ROWS, columns=names, use_threads=False)
+        names = file.schema_arrow.names
+        used = _used(("its columns", names), columns, path)
+        batches = file.iter_batches(_PARQUET_ROWS, columns=used, use_threads=False)
         values = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-        yield from (Record(f"row {number}", row) for number, row in enumerate(values, 1))
+        for number, row in enumerate(values, 1):
+            yield Record(f"row {number}", dict.fromkeys(names) | row)
 
 
 def _library(name: str, path: Path) -> Any:
