@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from afinar.adapters.classifiers import is_classifier
 from afinar.checkpoint import Checkpoint
 from afinar.data.chat import Chat
 from afinar.data.examples import encode_rows, length_limit
 from afinar.data.rows import Rows
 from afinar.errors import InputError
-from afinar.nn.loading import is_classifier, skeleton_of
+from afinar.nn.loading import skeleton_of
 from afinar.nn.precision import Compute
 
 _LENGTH = 512
@@ -43,7 +44,7 @@ def sample(
     """
     skeleton = skeleton_of(model)
     config = skeleton.config.get_text_config()
-    if is_classifier(skeleton.config):
+    if is_classifier(model):
         raise InputError(f"{model.name} is a classifier, and calibration needs a language model.")
     length = min(length_limit(config, max_length), max_length or _LENGTH)
     examples = encode_rows(rows, Chat.of(model), length).examples
