@@ -1,10 +1,8 @@
-import json
-from dataclasses import dataclass
-
 import pytest
 
 from afinar.cli import main
 from tests.support import tiny
+from tests.support.processes import Outcome
 
 
 @pytest.fixture(autouse=True)
@@ -25,18 +23,6 @@ def fine_tunes(base):
     return [
         tiny.save(tiny.tuned(tiny.model(), seed), base.parent / f"tune{seed}") for seed in (1, 2, 3)
     ]
-
-
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)
 
 
 @pytest.fixture

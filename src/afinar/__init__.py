@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from afinar.version import __version__
 
 if TYPE_CHECKING:
-    from afinar import optim, quantization
+    from afinar import optim, quantization, training
     from afinar.api.convert import convert
     from afinar.api.diff import diff
     from afinar.api.evaluate import evaluate
@@ -47,10 +47,11 @@ __all__ = [
     "save",
     "sweep",
     "train",
+    "training",
     "use_threads",
 ]
 
-_SUBPACKAGES = ("optim", "quantization")
+_SUBPACKAGES = ("optim", "quantization", "training")
 _HOMES = {
     "AfinarError": "errors",
     "InputError": "errors",

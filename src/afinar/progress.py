@@ -17,6 +17,8 @@ class Task:
     unit: str
     listener: "Listener"
     done: int = 0
+    done_before: int = 0
+    """How much of `done` is from an earlier run, and so says nothing of the rate."""
     detail: str = ""
     closed: bool = False
     started: float = field(default_factory=time.monotonic)
@@ -47,8 +49,8 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def task(label: str, total: int, unit: str) -> Iterator[Task]:
-    current = Task(label, total, unit, _listener.get())
+def task(label: str, total: int, unit: str, done: int = 0) -> Iterator[Task]:
+    current = Task(label, total, unit, _listener.get(), done, done)
     current.listener(current)
     try:
         yield current

@@ -2,6 +2,8 @@
 
 import json
 
+from tests.support import tiny
+
 COLOURS = [("sky", "blue"), ("fox", "red"), ("world", "green and blue"), ("dog", "brown")]
 
 
@@ -18,3 +20,10 @@ def chat(*texts):
 
 def colours(path):
     return write(path, [{"prompt": f"The {a}?", "completion": b} for a, b in COLOURS])
+
+
+def uneven(path, count=7):
+    """Rows whose prompts and answers all differ in length."""
+    words = tiny.TEXT.split()
+    spans = ((words[i : 2 * i + 2], words[3 * i % 20 :][: 1 + 5 * i % 11]) for i in range(count))
+    return write(path, [{"prompt": " ".join(a), "completion": " ".join(b)} for a, b in spans])

@@ -39,12 +39,16 @@ class Resolver:
 
     model: Callable[[Any], Any]
     file: Callable[[Path], Path]
+    adapter: Callable[[Any], Any]
 
 
 def _model(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str | os.PathLike | Mapping):
         raise ValueError(f"{value!r} is not a path, a hub id or a mapping of tensors")
-    return info.context.model(value) if info.context else value
+    if not info.context:
+        return value
+    # An adapter that is to be trained further must not be folded into its base.
+    return (info.context.adapter if info.field_name == "adapter" else info.context.model)(value)
 
 
 def _existing_file(path: Path, info: ValidationInfo) -> Path:

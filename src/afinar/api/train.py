@@ -1,63 +1,55 @@
-"""Fine-tuning a LoRA adapter."""
+"""Fine-tuning: checking the inputs, planning a run, and reporting on it."""
 
-import math
-from dataclasses import KW_ONLY, dataclass, replace
+import importlib.util
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-
-from afinar import progress
-from afinar.adapters.origin import with_base
+from afinar import distributed
+from afinar.adapters.classifiers import is_classifier, labels_of
+from afinar.adapters.config import read_config
+from afinar.adapters.method import Method
 from afinar.api.load import load
-from afinar.api.model_half import DataOptions, model_half
+from afinar.api.model_half import TaskOptions, model_half
 from afinar.api.options import InputPath, Model, OptionError, command, option_names, options
 from afinar.api.save import WriteOptions
+from afinar.api.train_loop import LoopOptions
 from afinar.api.train_method import MethodOptions
-from afinar.checkpoint import Tensor
-from afinar.formats import atomic, saving
-from afinar.formats.table import FOLDER, has_model_suffix
-from afinar.optim import Scheduler, warmup_cosine
+from afinar.checkpoint import Json
+from afinar.formats.table import has_model_suffix
+
+if TYPE_CHECKING:
+    from afinar.training import History
+
+_UNRECORDED = (
+    *option_names(WriteOptions),
+    *("model", "adapter", "output", "preview", "resume", "checkpoint_every", "tensorboard"),
+    *("max_memory", "shard", "device"),
+)
+"""Models are recorded in another way. The rest change at most the rounding of the result."""
 
 
 @options
-class TrainOptions(WriteOptions, DataOptions, MethodOptions):
+class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions):
     model: Model
     """The model to fine-tune."""
     _: KW_ONLY
     data: InputPath
-    """JSON Lines, each row with `messages`, or with `prompt` and `completion`."""
+    """The rows to train on: JSON Lines, JSON, CSV, TSV, xlsx, Parquet or text."""
     output: Path
-    """The folder for the adapter."""
-    lr: PositiveFloat = 2e-4
-    """The peak learning rate."""
-    lr_min: NonNegativeFloat = 0.0
-    """The rate that the cosine decays to."""
-    warmup_steps: NonNegativeInt | None = None
-    """Steps over which the rate rises from 0. The default is a twentieth of all steps."""
-    epochs: PositiveFloat | None = None
-    """Passes over the data. The default is 1."""
-    steps: PositiveInt | None = None
-    """Optimizer steps, in place of epochs."""
-    batch_size: PositiveInt = 8
-    """Rows in a step."""
-    weight_decay: NonNegativeFloat = 0.0
-    """AdamW's weight decay."""
-    max_grad_norm: PositiveFloat = 1.0
-    """Clip the gradient to this norm."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Seeds the adapter's first values and the order of rows."""
-    shuffle: bool = True
-    """Take the rows in a new random order in each epoch."""
+    """The folder for the adapter, or with --full for the model."""
 
     def __post_init__(self) -> None:
         MethodOptions.__post_init__(self)
-        if self.epochs and self.steps:
-            raise OptionError({"steps": "cannot be given together with epochs."})
-        if self.lr_min > self.lr:
-            raise OptionError({"lr_min": f"is above the peak rate of {self.lr}."})
+        LoopOptions.__post_init__(self)
+        if self.full and self.lora_plus:
+            raise OptionError({"lora_plus": "is for training an adapter, and not all the weights."})
         if has_model_suffix(self.output):
-            raise OptionError({"output": f"an adapter is a folder, not a {self.output.suffix}."})
+            raise OptionError({"output": f"must be a folder, not a {self.output.suffix} file."})
+        if self.shard and not distributed.launched():
+            raise OptionError({"shard": "needs several processes: start afinar with torchrun."})
+        if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
+            raise OptionError({"tensorboard": "needs its package. Run: pip install tensorboard"})
 
 
 @dataclass(frozen=True)
@@ -71,77 +63,115 @@ class TrainReport:
     trainable_parameters: int
     dtype: str
     warnings: list[str]
+    device: str = "cpu"
+    processes: int = 1
+    validation_rows: int = 0
     losses: tuple[float, ...] = ()
     final_loss: float | None = None
     tokens: int = 0
     seconds: float = 0.0
     tokens_per_second: float = 0.0
+    validation_losses: dict[int, float] = field(default_factory=dict)
+    """By the number of steps before them."""
+    validation_loss_before: float | None = None
+    validation_loss_after: float | None = None
+    """That of the weights that were written."""
+    kept_step: int | None = None
+    """The step that left those weights."""
+    stopped_early: bool = False
 
 
 @command(TrainOptions)
 def train(options: TrainOptions) -> TrainReport:
-    """Train a LoRA adapter on all linear layers, with loss on the answers, in PEFT's format."""
-    rows = options.read(options.data)
-    model = load(options.model)
-    inputs = [*model.sources, options.data]
-    atomic.check_destination(options.output, inputs, is_folder=True, force=options.force)
-    with model_half():
-        import torch
-
+    """Fine-tune a model: a LoRA adapter in PEFT's format or, with `full`, all of its weights."""
+    model, method = load(options.model), options.method()
+    classifies = is_classifier(model) or bool(
+        method.adapter and read_config(method.adapter).classifies
+    )
+    files = {
+        path: options.read(path, classifies) for path in (options.data, options.validation) if path
+    }
+    with distributed.joined(), model_half():
+        from afinar.api.train_run import Run, check_output
         from afinar.data.chat import Chat
         from afinar.data.examples import encode_rows, length_limit
-        from afinar.training.loop import batches, fit
+        from afinar.training.objective import hold_out
         from afinar.training.trainee import prepare
 
-        trainee = prepare(model, options.method(), options.seed)
-        max_length = length_limit(trainee.skeleton.config, options.max_length)
-        data = encode_rows(rows, Chat.of(model), max_length)
-        steps_in_epoch = math.ceil(len(data.examples) / options.batch_size)
-        steps = options.steps or math.ceil((options.epochs or 1) * steps_in_epoch)
-        warmup = steps // 20 if options.warmup_steps is None else options.warmup_steps
-        warnings = [*model.warnings, *data.warnings(options.data, max_length)]
-        if warmup >= steps:
+        inputs = [*model.sources, *files, *(method.adapter.sources if method.adapter else ())]
+        distributed.on_first(lambda: check_output(options, inputs))
+
+        labels = files[options.data].labels or None
+        trainee = prepare(model, method, options.seed, labels, sharded=options.shard)
+        distributed.check_device(trainee.compute.device)
+        chat, limit = Chat.of(model), length_limit(trainee.skeleton.config, options.max_length)
+        names = labels and labels_of(trainee.model)
+        encoded = {path: encode_rows(rows, chat, limit, names) for path, rows in files.items()}
+        data = encoded[options.data]
+        examples = data.examples
+        held_out = encoded[options.validation].examples if options.validation else None
+        if options.validation_split:
+            examples, held_out = hold_out(examples, options.validation_split, options.seed)
+
+        steps = options.total_steps(len(examples))
+        warnings = list(model.warnings)
+        for path, rows in files.items():
+            warnings += [*rows.warnings, *encoded[path].warnings(path, limit)]
+        if options.warmup(steps) >= steps:
             warnings.append(f"All {steps} steps are warm-up, so the rate never reaches its peak.")
         plan = TrainReport(
             output=str(options.output),
             dry_run=options.dry_run,
-            rows=len(data.examples),
+            rows=len(examples),
             rows_cut=data.cut,
             rows_dropped=data.dropped,
             steps=steps,
             trainable_parameters=trainee.trainable_parameters,
             dtype=trainee.compute.name,
             warnings=warnings,
+            device=trainee.compute.device.type,
+            processes=distributed.count(),
+            validation_rows=len(held_out or ()),
         )
+        settings = _settings(options, method) | {"dtype": plan.dtype}
+        run = Run(options, model, method.adapter, trainee, examples, held_out, settings)
+        run.check()
         if options.dry_run:
             return plan
+        history, more_warnings = run.perform()
+    return _completed(plan, history, options.keep_best, more_warnings)
 
-        progress.say(f"Training {steps} steps on {plan.rows} rows with {trainee.description}")
-        network = trainee.build().train()
-        trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        history = fit(
-            network,
-            torch.optim.AdamW(trained.values(), weight_decay=options.weight_decay, fused=True),
-            Scheduler(warmup_cosine(options.lr, options.lr_min, warmup, steps)),
-            batches(data.examples, options.batch_size, options.seed if options.shuffle else None),
-            steps,
-            options.max_grad_norm,
-        )
-    unrecorded = {"model", "output", "adapter", *option_names(WriteOptions)}
-    settings = {name: value for name, value in vars(options).items() if name not in unrecorded}
-    adapter = trainee.export(
-        {name: Tensor.of(p.detach().cpu().numpy(), name) for name, p in trained.items()},
-        settings | {"data": options.data.name, "dtype": plan.dtype},
-    )
-    if trainee.lora:
-        adapter = with_base(adapter, model, options.output)
-    saving.save(adapter, options.output, format=FOLDER, force=options.force, sync=options.sync)
+
+def _settings(options: TrainOptions, method: Method) -> Json:
+    """The options as the output records them."""
+    settings = {
+        name: value.name if isinstance(value, Path) else value
+        for name, value in vars(options).items()
+        if name not in _UNRECORDED
+    }
+    if not (method.full or method.adapter):
+        settings |= {"rank": method.rank, "alpha": method.alpha}
+    return settings
+
+
+def _completed(
+    plan: TrainReport, history: "History", keep_best: bool, warnings: tuple[str, ...]
+) -> TrainReport:
+    kept = (history.best_step or 0) if keep_best else history.steps
+    if not kept:
+        warnings += ("No step lowered the validation loss, so the output is the untrained start.",)
     return replace(
         plan,
-        warnings=list(dict.fromkeys([*warnings, *adapter.warnings])),
+        steps=history.steps,
+        warnings=list(dict.fromkeys([*plan.warnings, *warnings])),
         losses=tuple(history.losses),
         final_loss=history.losses[-1],
-        tokens=history.tokens,
+        tokens=sum(history.tokens),
         seconds=history.seconds,
-        tokens_per_second=history.tokens / history.seconds,
+        tokens_per_second=sum(history.tokens) / history.seconds,
+        validation_losses=history.validation_losses,
+        validation_loss_before=history.validation_losses.get(0),
+        validation_loss_after=history.validation_losses.get(kept),
+        kept_step=kept,
+        stopped_early=history.steps < plan.steps,
     )

@@ -16,6 +16,7 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
+METRICS = "metrics.jsonl"
 
 TOKENIZER_FILES = (
     TOKENIZER,

@@ -11,7 +11,7 @@ from afinar.version import __version__
 
 COMMANDS = {
     "run": "Run a recipe of steps, skipping those already done.",
-    "train": "Fine-tune a LoRA adapter on chat or prompt/completion rows.",
+    "train": "Fine-tune a model: a LoRA adapter, or all of its weights.",
     "merge": "Merge models or adapters.",
     "quantize": "Quantize a model.",
     "sweep": "Measure size against error for each quantization setting.",

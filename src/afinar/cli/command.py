@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import pydantic
 
-from afinar import progress
+from afinar import distributed, progress
 from afinar.api.options import OptionError, option_names, options, validate
 from afinar.checkpoint.scheduler import use_threads
 from afinar.cli import flags
@@ -42,6 +42,8 @@ class Command(Generic[R]):
     status: Callable[[R], int] = lambda report: 0
     stream: Callable[..., R] | None = None
     """Prints as it works. Without `--json`, it takes the place of `call` and `render`."""
+    distributes: bool = False
+    """Whether the processes that torchrun starts share out its work."""
 
 
 def command_named(name: str) -> Command[Any]:
@@ -56,6 +58,8 @@ def execute(name: str, summary: str, words: list[str]) -> int:
     for cls, omitted in {**command.more_options, CommonOptions: ()}.items():
         arguments += [a for a in flags.describe(cls, described=described) if a.name not in omitted]
     values = flags.parse(arguments, f"afinar {name}", summary, words)
+    if distributed.launched() and not command.distributes:
+        raise InputError(f"`afinar {name}` works in one process. Run it without torchrun.")
     try:
         common = validate(CommonOptions, take(values, CommonOptions))
         stream = None if common.json else command.stream
@@ -65,6 +69,8 @@ def execute(name: str, summary: str, words: list[str]) -> int:
         spellings = {argument.name: argument.spelling for argument in arguments}
         raise InputError("\n".join(error.lines(lambda key: spellings.get(key, key)))) from None
 
+    if distributed.rank():
+        return command.status(report)
     for warning in getattr(report, "warnings", ()):
         print(f"warning: {printable(warning)}", file=sys.stderr)
     if common.json:

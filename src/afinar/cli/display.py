@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from afinar import distributed
 from afinar.cli.text import duration, printable, size
 from afinar.progress import Event, Listener, Task
 
@@ -13,7 +14,9 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def display() -> Iterator[Listener]:
-    if sys.stderr.isatty():
+    if distributed.rank():
+        yield lambda event: None
+    elif sys.stderr.isatty():
         with _bars() as listener:
             yield listener
     else:
@@ -76,6 +79,6 @@ def _status(task: Task) -> str:
     else:
         rate = task.detail or f"{task.done / elapsed:.3g} {task.unit}/s"
         parts = [f"{task.done}/{task.total} {task.unit}", rate]
-    if task.done:
-        parts.append(f"{duration(elapsed * (task.total - task.done) / task.done)} left")
+    if done_now := task.done - task.done_before:
+        parts.append(f"{duration(elapsed * (task.total - task.done) / done_now)} left")
     return ", ".join(parts)

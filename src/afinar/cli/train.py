@@ -2,10 +2,13 @@
 
 from afinar.api.train import TrainOptions, TrainReport, train
 from afinar.cli.command import Command
+from afinar.cli.curve import loss_curve
 from afinar.cli.text import duration, printable
 
 
 def render(report: TrainReport) -> None:
+    if len(report.losses) > 1:
+        print(*loss_curve(report.losses, report.validation_losses), sep="\n")
     print(
         f"{'Would write' if report.dry_run else 'Wrote'} {printable(report.output)}: "
         f"{report.trainable_parameters:,} parameters, {report.steps} steps over {report.rows} rows"
@@ -15,6 +18,15 @@ def render(report: TrainReport) -> None:
             f"  loss {report.losses[0]:.3f} at the first step, {report.losses[-1]:.3f} at the last;"
             f" {duration(report.seconds)} at {report.tokens_per_second:.0f} tokens/s"
         )
+    if report.validation_losses:
+        print(
+            f"  validation loss {report.validation_loss_before:.3f} before, "
+            f"{report.validation_loss_after:.3f} after, on {report.validation_rows} rows"
+        )
+    if report.stopped_early:
+        print("  stopped early: the validation loss was no longer falling")
+    if report.losses and report.kept_step != report.steps:
+        print(f"  kept the weights of step {report.kept_step}, whose validation loss was lowest")
 
 
-COMMAND = Command(TrainOptions, train, render)
+COMMAND = Command(TrainOptions, train, render, distributes=True)

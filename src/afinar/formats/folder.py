@@ -9,6 +9,7 @@ from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import (
     ADAPTER_CONFIG,
     CARRIED_FILES,
+    METRICS,
     MODEL_CARD,
     dump_json,
     parse_json,
@@ -40,7 +41,7 @@ _ANY_WEIGHTS = re.compile(
 
 def belongs_to_model(file_name: str) -> bool:
     """Whether replacing a model folder may remove this file."""
-    ours = (*CARRIED_FILES, MODEL_CARD, provenance.FILE_NAME, ".DS_Store")
+    ours = (*CARRIED_FILES, MODEL_CARD, METRICS, provenance.FILE_NAME, ".DS_Store")
     return file_name in ours or holds_weights(file_name)
 
 

@@ -1,5 +1,24 @@
-"""Learning-rate schedules. They need no torch."""
+"""Learning-rate schedules, optimizers and clipping. Importing them does not import torch."""
 
-from afinar.optim.schedules import Schedule, Scheduler, warmup_cosine
+from afinar.optim.optimizers import clip_gradients, optimizer
+from afinar.optim.schedules import (
+    Schedule,
+    Scheduler,
+    constant,
+    cosine,
+    linear,
+    step_decay,
+    warmup_cosine,
+)
 
-__all__ = ["Schedule", "Scheduler", "warmup_cosine"]
+__all__ = [
+    "Schedule",
+    "Scheduler",
+    "clip_gradients",
+    "constant",
+    "cosine",
+    "linear",
+    "optimizer",
+    "step_decay",
+    "warmup_cosine",
+]

@@ -21,20 +21,63 @@ def warmup_cosine(lr_max: float, lr_min: float, warmup_steps: int, total_steps: 
     >>> [rate(step) for step in range(6)]
     [0.0, 0.5, 1.0, 0.75, 0.5, 0.5]
     """
-    if not 0 <= lr_min <= lr_max < math.inf:
-        raise InputError(f"Rates need 0 <= lr_min <= lr_max; lr_min is {lr_min}, lr_max {lr_max}.")
-    if warmup_steps < 0 or total_steps < 0:
-        raise InputError(f"Step counts cannot be negative: {warmup_steps} and {total_steps}.")
+    return _falling(
+        lambda done: (1 + math.cos(math.pi * done)) / 2, lr_max, lr_min, warmup_steps, total_steps
+    )
+
+
+def cosine(lr_max: float, lr_min: float, total_steps: int, warmup_steps: int = 0) -> Schedule:
+    """`warmup_cosine`, with no warm-up unless one is asked for."""
+    return warmup_cosine(lr_max, lr_min, warmup_steps, total_steps)
+
+
+def linear(lr_max: float, lr_min: float, total_steps: int, warmup_steps: int = 0) -> Schedule:
+    """A straight line from `lr_max` down to `lr_min`, where it stays."""
+    return _falling(lambda done: 1 - done, lr_max, lr_min, warmup_steps, total_steps)
+
+
+def constant(lr: float, warmup_steps: int = 0) -> Schedule:
+    return _warmed_up(lambda _: lr, lr, lr, warmup_steps)
+
+
+def step_decay(
+    lr_max: float, lr_min: float, every: int, factor: float, warmup_steps: int = 0
+) -> Schedule:
+    """`lr_max`, multiplied by `factor` each `every` steps after the warm-up, down to `lr_min`."""
+    if every < 1 or not 0 < factor <= 1:
+        raise InputError(f"Decay needs every >= 1 and 0 < factor <= 1; they are {every}, {factor}.")
+    return _warmed_up(
+        lambda step: max(lr_min, lr_max * factor ** (step // every)), lr_max, lr_min, warmup_steps
+    )
+
+
+def _falling(
+    shape: Callable[[float], float], lr_max: float, lr_min: float, warmup: int, total: int
+) -> Schedule:
+    """`shape` falls from 1 to 0 as the share of the decay that is done rises from 0 to 1."""
+    if total < 0:
+        raise InputError(f"A schedule cannot have {total} steps.")
 
     def rate(step: int) -> float:
-        if step < warmup_steps:
-            return lr_max * step / warmup_steps
-        if step >= total_steps:
-            return lr_min
-        progress = (step - warmup_steps) / (total_steps - warmup_steps)
-        return lr_min + (lr_max - lr_min) * (1 + math.cos(math.pi * progress)) / 2
+        length = total - warmup
+        return lr_min + (lr_max - lr_min) * shape(step / length) if step < length else lr_min
 
-    return rate
+    return _warmed_up(rate, lr_max, lr_min, warmup)
+
+
+def _warmed_up(then: Schedule, lr_max: float, lr_min: float, warmup: int) -> Schedule:
+    """`then` counts its steps from the end of the warm-up."""
+    if not 0 <= lr_min <= lr_max < math.inf:
+        raise InputError(f"Rates need 0 <= lr_min <= lr_max; lr_min is {lr_min}, lr_max {lr_max}.")
+    if warmup < 0:
+        raise InputError(f"A warm-up cannot have {warmup} steps.")
+    return lambda step: lr_max * step / warmup if step < warmup else then(step - warmup)
+
+
+def set_rate(optimizer: Any, rate: float) -> None:
+    """Give each of a torch optimizer's `param_groups` this rate, times its `lr_ratio` if any."""
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group.get("lr_ratio", 1)
 
 
 @dataclass
@@ -51,9 +94,7 @@ class Scheduler:
         self.current_step += 1
 
     def apply(self, optimizer: Any) -> None:
-        """Set the current rate on each of a torch optimizer's `param_groups`."""
-        for group in optimizer.param_groups:
-            group["lr"] = self.get_lr()
+        set_rate(optimizer, self.get_lr())
 
     def state_dict(self) -> dict[str, int]:
         return {"version": _STATE_VERSION, "step": self.current_step}

@@ -134,7 +134,7 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
         reads.append(root / file)
         return reads[-1]
 
-    step.options(Resolver(check_model, note_file))
+    step.options(Resolver(check_model, note_file, check_model))
     if step.output:
         if step.kind.lazy:
             validate(SaveOptions, {"model": {}, "output": step.output, **step.saving})

@@ -9,6 +9,7 @@ from afinar.adapters.folding import fold
 from afinar.api.load import load, locate, open_source, split_reference
 from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
+from afinar.api.train_loop import beside
 from afinar.checkpoint import Checkpoint
 from afinar.errors import AfinarError, InputError
 from afinar.formats import atomic
@@ -120,7 +121,7 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
 
     if step.output and any(step.name in later.needs for later in state.steps.values()):
         written = str(step.output)  # later steps see what is on the disk
-        base = step.kind.base
+        base = None if values.get("full") else step.kind.base
         made = fold(values[base], open_source(written)) if base else load(written)
         state.models[step.name] = made
     return status, report
@@ -155,4 +156,11 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
         inputs.files.append(root / path)
         return inputs.files[-1]
 
-    return dict(vars(step.options(Resolver(model, file)))), inputs
+    def adapter(reference: str) -> str:
+        inputs.stored_models.append(locate(source(reference))[0])
+        return source(reference)
+
+    values = dict(vars(step.options(Resolver(model, file, adapter))))
+    if step.command == "train" and step.output and beside(step.output).exists():
+        values["resume"] = not state.options.force
+    return values, inputs

@@ -3,80 +3,260 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from afinar import progress
+from afinar import distributed, progress
 from afinar.checkpoint.heap import keeping_freed_memory
-from afinar.data.examples import Example
-from afinar.data.packing import PASS_TOKENS, pack, passes
-from afinar.errors import AfinarError
-from afinar.nn.network import Network
-from afinar.optim import Scheduler
+from afinar.errors import AfinarError, InputError
+from afinar.optim.schedules import Schedule, set_rate
+from afinar.training.checkpoints import Checkpoints, Saver
+from afinar.training.history import History
+from afinar.training.interruption import deferred_interruption
+from afinar.training.learner import Learner
 
-Batch = Sequence[Example]
+B = TypeVar("B")
+M = TypeVar("M", bound=torch.nn.Module)
+
+_MOST_OVERFLOWS = 32
+"""In a row. Each halves the loss's scale, so after so many the scale is not the cause."""
 
 
 @dataclass(frozen=True)
-class History:
-    losses: list[float]
-    """Each step's mean loss for a supervised token."""
-    tokens: int
-    seconds: float
+class Validation:
+    """A loss on held-out data, measured before the first step, every so often, and at the end."""
+
+    loss: Callable[[Any], float | Tensor]
+    """Of the module, which is then in evaluation mode and records no gradients."""
+    _: KW_ONLY
+    every: int
+    patience: int | None = None
+    """Stop when this many measurements in a row have not bettered the best."""
+    keep_best: bool = False
+    """End with the weights that measured best, which may be those from before the first step."""
+
+    def __post_init__(self) -> None:
+        if self.every < 1 or (self.patience is not None and self.patience < 1):
+            raise InputError("A validation's `every` and `patience` must be at least 1.")
+
+    def is_exhausted(self, history: History) -> bool:
+        since_best = sum(step > (history.best_step or 0) for step in history.validation_losses)
+        return self.patience is not None and since_best >= self.patience
 
 
-def batches(examples: Sequence[Example], size: int, seed: int | None) -> Iterator[Batch]:
-    """Epoch after epoch, each ending in its remainder. With no seed, in the file's order."""
-    for epoch in itertools.count():
-        order = np.arange(len(examples))
-        if seed is not None:
-            np.random.default_rng([seed, epoch]).shuffle(order)
-        for start in range(0, len(order), size):
-            yield [examples[index] for index in order[start : start + size]]
-
-
-def accumulate_gradient(network: Network, batch: Batch, budget: int = PASS_TOKENS) -> float:
-    """Add the gradient of the batch's mean loss, and return that loss.
-
-    Every pass divides by the whole batch's count, so the split into passes does not matter.
-    """
-    supervised = sum(int(example.supervised.sum()) for example in batch)
-    loss = 0.0
-    for group in passes(batch, budget):
-        share = network(pack(group)).total / supervised
-        share.backward()
-        loss += share.item()
-    return loss
+class DivergenceError(AfinarError):
+    """A loss or a gradient is not finite."""
 
 
 def fit(
-    network: Network,
+    module: M,
+    batches: Iterable[B] | Callable[[int], B],
+    loss: Callable[[M, B], Tensor | Iterable[Tensor]],
+    *,
     optimizer: torch.optim.Optimizer,
-    scheduler: Scheduler,
-    stream: Iterator[Batch],
     steps: int,
-    max_grad_norm: float,
+    schedule: Schedule | None = None,
+    max_grad_norm: float | None = None,
+    seed: int = 0,
+    validation: Validation | None = None,
+    checkpoints: Checkpoints | None = None,
+    callbacks: Sequence[Callable[[History], object]] = (),
+    scale_loss: bool = False,
+    count_tokens: Callable[[B], int] = lambda batch: 0,
+    sync_every: int = 1,
 ) -> History:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    losses, tokens, started = [], 0, time.perf_counter()
-    with keeping_freed_memory(), progress.task("Training", steps, "steps") as task:
-        for step, batch in enumerate(itertools.islice(stream, steps), 1):
-            loss = accumulate_gradient(network, batch)
-            norm = torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
-            if not math.isfinite(loss + norm.item()):
-                raise AfinarError(
-                    f"At step {step} the loss is {loss:.4g} and the gradient's norm {norm:.4g}, so "
-                    "training stopped and nothing was written. Try a lower --lr."
-                )
-            scheduler.apply(optimizer)
-            optimizer.step()
-            optimizer.zero_grad()
-            scheduler.step()
-            losses.append(loss)
-            tokens += sum(len(example.tokens) for example in batch)
-            rate = tokens / (time.perf_counter() - started)
-            task.advance(detail=f"loss {loss:.3f}, {rate:.0f} tokens/s")
-    return History(losses, tokens, time.perf_counter() - started)
+    """Train `module` in place, with one batch in each step.
+
+    `batches` is gone through again whenever it ends, or is a function of the step, from 0.
+    `loss(module, batch)` returns a scalar, or yields several that add up to the batch's loss: each
+    is differentiated before the next is asked for, so a batch need not fit in memory. Under
+    torchrun, losses and gradients are averaged over the processes.
+
+    `scale_loss` is for float16, where small gradients would vanish. The loop reads its figures
+    from the device every `sync_every` steps, and then calls each callback with the history; one
+    that returns True ends the run. With `checkpoints`, Ctrl-C and SIGTERM save one before they
+    raise KeyboardInterrupt.
+    """
+    if steps < 1 or sync_every < 1:
+        raise InputError(f"steps and sync_every must be at least 1, not {steps} and {sync_every}.")
+    with ExitStack() as stack:
+        stack.enter_context(distributed.joined())
+        stack.enter_context(keeping_freed_memory())
+        learner = Learner(module, optimizer, scale_loss)
+        stack.enter_context(_own_random_state(learner.device))
+        stack.callback(module.train, module.training)
+        saver = checkpoints and Saver(checkpoints, learner)
+        run = _Run(learner, validation, saver, callbacks)
+        history = learner.history
+        if history.steps:
+            progress.say(f"Resuming after step {history.steps}")
+        else:
+            run.validate()
+        signals = stack.enter_context(deferred_interruption()) if saver else []
+        task = stack.enter_context(progress.task("Training", steps, "steps", history.steps))
+
+        module.train()
+        stream = _stream(batches, history.steps, seed)
+        for step in range(history.steps + 1, steps + 1):
+            if run.has_stopped:
+                break
+            started = time.perf_counter()
+            batch = next(stream)
+            rate = schedule(step - 1) if schedule else float(optimizer.param_groups[0]["lr"])
+            if schedule:
+                set_rate(optimizer, rate)
+            figures = learner.differentiate(loss(module, batch), max_grad_norm)
+            run.unread.append(_Step(figures, rate, count_tokens(batch)))
+            validates = step == steps or (validation is not None and step % validation.every == 0)
+            if looks := validates or step % sync_every == 0:
+                run.read()  # before the update, so that a bad gradient spoils nothing
+            learner.update()
+            history.seconds += time.perf_counter() - started
+
+            if validates:
+                run.validate()
+            if looks:
+                run.report(task)
+            if saver:
+                run.save_if_needed(saver, step, bool(signals), is_last=step == steps)
+
+        run.validate()  # if a callback ended the run between two measurements
+        if learner.best:
+            learner.restore_best()
+    return history
+
+
+class _Step(NamedTuple):
+    figures: Tensor
+    """The loss and the gradient's norm, still on the device."""
+    rate: float
+    tokens: int
+
+
+class _Run:
+    """What happens between steps."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        validation: Validation | None,
+        saver: Saver | None,
+        callbacks: Sequence[Callable[[History], object]],
+    ) -> None:
+        self._learner, self._history = learner, learner.history
+        self._validation, self._saver, self._callbacks = validation, saver, callbacks
+        self._tokens = sum(self._history.tokens)
+        self.unread: list[_Step] = []
+        self.has_stopped = validation is not None and validation.is_exhausted(self._history)
+
+    def read(self) -> None:
+        """Move the steps' figures into the history. Only this waits for a GPU."""
+        if not self.unread:
+            return
+        history = self._history
+        figures = distributed.average(torch.stack([step.figures for step in self.unread]))
+        for (loss, norm), (_, rate, tokens) in zip(figures.tolist(), self.unread, strict=True):
+            if not math.isfinite(loss):
+                self._diverged(f"At step {history.steps + 1} the loss is {loss}")
+            allowed = _MOST_OVERFLOWS if self._learner.scaler.is_enabled() else 0
+            recent = [norm, *history.gradient_norms[: -allowed - 1 : -1]]
+            if len(recent) > allowed and not any(map(math.isfinite, recent)):
+                self._diverged(f"At step {history.steps + 1} the gradient's norm is {norm}")
+            history.losses.append(loss)
+            history.rates.append(rate)
+            history.gradient_norms.append(norm)
+            history.tokens.append(tokens)
+            self._tokens += tokens
+        self.unread.clear()
+        if self._saver:
+            self._saver.approve()
+
+    def validate(self) -> None:
+        learner, history, validation = self._learner, self._history, self._validation
+        if validation is None or history.steps in history.validation_losses:
+            return
+        learner.module.eval()
+        with torch.no_grad():
+            own = torch.tensor(float(validation.loss(learner.module)), dtype=torch.float64)
+        learner.module.train()
+        if not math.isfinite(loss := distributed.average(own).item()):
+            self._diverged(f"After {history.steps} steps the validation loss is {loss}")
+        history.validation_losses[history.steps] = loss
+        if validation.keep_best and history.best_step == history.steps:
+            learner.remember_best()
+        self.has_stopped |= validation.is_exhausted(history)
+
+    def report(self, task: progress.Task) -> None:
+        history = self._history
+        shown = [f"loss {history.losses[-1]:.3f}"]
+        if history.validation_losses:
+            shown.append(f"validation {next(reversed(history.validation_losses.values())):.3f}")
+        shown.append(f"lr {history.rates[-1]:.1e}")
+        if self._tokens:
+            shown.append(f"{self._tokens / history.seconds:.0f} tokens/s")
+        task.advance(history.steps - task.done, ", ".join(shown))
+        stops = [callback(history) is True for callback in self._callbacks]
+        self.has_stopped |= distributed.anywhere([any(stops)])[0]
+
+    def save_if_needed(self, saver: Saver, step: int, signalled: bool, *, is_last: bool) -> None:
+        # Clocks and signals differ from one process to the next.
+        interrupted, is_due = distributed.anywhere([signalled, saver.is_due(step)])
+        if interrupted or (is_due and not (is_last or self.has_stopped)):
+            self.read()
+            saver.save()
+        if interrupted:
+            distributed.on_first(saver.approve)  # no process ends before the file is in place
+            progress.say(f"Saved step {step} in {saver.path.parent}, to be resumed.")
+            raise KeyboardInterrupt
+
+    def _diverged(self, finding: str) -> None:
+        saver = self._saver
+        kept = (
+            f" The last good checkpoint is from step {saver.step}." if saver and saver.step else ""
+        )
+        raise DivergenceError(f"{finding}, so training stopped. Try a lower --lr.{kept}")
+
+
+def _stream(batches: Iterable[B] | Callable[[int], B], first: int, seed: int) -> Iterator[B]:
+    """The batches from step `first` on.
+
+    torch's generators are seeded for each step, before its batch is drawn. Shuffling and dropout
+    are then the same in a resumed run, with no generator's state to store.
+    """
+    if callable(batches):
+        for step in itertools.count(first):
+            _seed_step(seed, step)
+            yield batches(step)
+    else:
+        endless = _again_and_again(batches)
+        for step in itertools.count():
+            _seed_step(seed, step)
+            batch = next(endless)
+            if step >= first:
+                yield batch
+
+
+def _again_and_again(batches: Iterable[B]) -> Iterator[B]:
+    while True:
+        is_empty = True
+        for batch in batches:
+            is_empty = False
+            yield batch
+        if is_empty:
+            raise InputError("The batches ran out, and cannot be gone through again.")
+
+
+def _seed_step(seed: int, step: int) -> None:
+    sequence = np.random.SeedSequence([seed, step, distributed.rank()])
+    torch.manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
+
+
+def _own_random_state(device: torch.device) -> Any:
+    """Leaves the caller's generators as they were."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])

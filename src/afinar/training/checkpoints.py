@@ -1,0 +1,192 @@
+"""Saving a run, so that it can go on as if it had never stopped.
+
+A checkpoint is one safetensors file, so one rename replaces it. Its tensors are `weights/NAME`,
+`best/NAME`, `optimizer/KEY/NAME` and `history`; the rest is JSON in its metadata. It needs no
+random state and no place in the data: both follow from the seed and the step.
+"""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from afinar import distributed
+from afinar.checkpoint import Json, Tensor
+from afinar.checkpoint.side_files import parse_json
+from afinar.errors import InputError, refuse_any
+from afinar.formats import safetensors
+from afinar.nn import sharding
+from afinar.training import tensor_file
+from afinar.training.history import History
+from afinar.training.learner import Learner
+
+FORMAT_VERSION = 1
+FILE_NAME = "checkpoint.safetensors"
+_UNPROVEN = "next.safetensors"
+_METADATA_KEY = "afinar.run"
+
+_SECONDS_APART = 300
+_WORK_TO_SAVING = 20
+"""A large model's checkpoints come further apart, so that they take a twentieth of the time."""
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Where a run is saved, and how often."""
+
+    folder: str | os.PathLike[str]
+    _: KW_ONLY
+    every: int | None = None
+    """Steps between checkpoints. The default is to save every five minutes."""
+    resume: bool = False
+    """Go on from the folder's checkpoint, if it has one."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that describe the run. A checkpoint that was made with others is refused."""
+
+    def __post_init__(self) -> None:
+        if self.every is not None and self.every < 1:
+            raise InputError(f"Checkpoints cannot come every {self.every} steps.")
+
+
+def saved_state(checkpoints: Checkpoints) -> Json | None:
+    """What the checkpoint to resume from says of itself, if there is one and it fits."""
+    path = Path(checkpoints.folder, FILE_NAME)
+    if not path.exists():
+        return None
+    if not checkpoints.resume:
+        raise InputError(f"{path} is from an earlier run. Resume it, or choose another folder.")
+    state = parse_json(safetensors.read_tensors(path)[1].get(_METADATA_KEY, "{}").encode(), path)
+    if state.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} is not a training checkpoint of version {FORMAT_VERSION}. If a newer afinar "
+            "wrote it, upgrade."
+        )
+    refuse_any(
+        differences(state["settings"], json.loads(json.dumps(dict(checkpoints.settings)))),
+        f"The run in {checkpoints.folder} cannot be resumed, since it has changed",
+        "Give the same data and options, or start again (--force in place of --resume).",
+    )
+    return state
+
+
+def discard(folder: Path) -> None:
+    (folder / FILE_NAME).unlink(missing_ok=True)
+    _discard_unfinished(folder)
+
+
+def _discard_unfinished(folder: Path) -> None:
+    """What a killed run may have left."""
+    for path in (folder / _UNPROVEN, *folder.glob(".*.safetensors.*.partial")):
+        path.unlink(missing_ok=True)
+
+
+def differences(old: Json, new: Json) -> list[str]:
+    return [
+        f"{key}: {json.dumps(old.get(key))} against {json.dumps(new.get(key))}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    ]
+
+
+def stored_weights(path: Path) -> dict[str, Tensor]:
+    """The weights in a checkpoint, to be read lazily."""
+    tensors = safetensors.read_tensors(path)[0].items()
+    return {name.removeprefix("weights/"): t for name, t in tensors if name.startswith("weights/")}
+
+
+class Saver:
+    def __init__(self, checkpoints: Checkpoints, learner: Learner) -> None:
+        self._checkpoints, self._learner = checkpoints, learner
+        self.path = Path(checkpoints.folder, FILE_NAME)
+        self.step: int | None = None
+        """Of the checkpoint at `path`."""
+        self._unproven_step: int | None = None
+        if state := distributed.on_first(lambda: saved_state(checkpoints)):
+            self._restore(state)
+            self.step = learner.history.steps
+        if distributed.rank() == 0:
+            _discard_unfinished(self.path.parent)
+        self._next_time = time.monotonic() + _SECONDS_APART
+
+    def is_due(self, step: int) -> bool:
+        every = self._checkpoints.every
+        return step % every == 0 if every else time.monotonic() >= self._next_time
+
+    def save(self) -> None:
+        """The last checkpoint stays until `approve`: no loss has been seen with these weights."""
+        started = time.monotonic()
+        learner, history = self._learner, self._learner.history
+        columns = [history.losses, history.rates, history.gradient_norms, history.tokens]
+        tensors = {"history": torch.tensor(columns, dtype=torch.float64)}
+        weights = learner.weights()
+        tensors |= {f"weights/{name}": weight for name, weight in weights.items()}
+        for name, part in learner.best.items():
+            tensors[f"best/{name}"] = sharding.from_parts(part, weights[name])
+        plain: dict[str, Json] = {}
+        for name, parameter in learner.optimized.items():
+            for key, value in learner.optimizer.state.get(parameter, {}).items():
+                if isinstance(value, torch.Tensor):
+                    whole = sharding.from_parts(value, weights[name]) if value.ndim else value
+                    tensors[f"optimizer/{key}/{name}"] = whole
+                else:
+                    plain.setdefault(name, {})[key] = value
+        state = {
+            "format_version": FORMAT_VERSION,
+            "settings": dict(self._checkpoints.settings),
+            "step": history.steps,
+            "seconds": history.seconds,
+            "validation_losses": history.validation_losses,
+            "optimizer": plain,
+            "loss_scaling": learner.scaler.state_dict(),
+        }
+        metadata = {_METADATA_KEY: json.dumps(state)}
+        tensor_file.write(self.path.with_name(_UNPROVEN), tensors, metadata)
+        self._unproven_step = history.steps
+        now = time.monotonic()
+        self._next_time = now + max(_SECONDS_APART, _WORK_TO_SAVING * (now - started))
+
+    def approve(self) -> None:
+        if self._unproven_step is not None:
+            if distributed.rank() == 0:
+                self.path.with_name(_UNPROVEN).replace(self.path)
+            self.step, self._unproven_step = self._unproven_step, None
+
+    def _restore(self, state: Json) -> None:
+        learner, weights = self._learner, self._learner.weights()
+        distributed.on_first(lambda: self._check_fit(weights))
+        moments = {name: state["optimizer"].get(name, {}) for name in learner.parameters}
+        for path, values in tensor_file.read(self.path, learner.device):
+            kind, _, name = path.partition("/")
+            if kind == "weights":
+                sharding.local(weights[name]).copy_(sharding.part_of(values, weights[name]))
+            elif kind == "best":
+                learner.best[name] = _own_part(values, weights[name])
+            elif kind == "optimizer":
+                key, _, name = name.partition("/")
+                moments[name][key] = _own_part(values, weights[name]) if values.ndim else values
+            else:
+                losses, rates, norms, tokens = values.tolist()
+                validations = {int(step): loss for step, loss in state["validation_losses"].items()}
+                learner.history = History(
+                    losses, rates, norms, list(map(int, tokens)), validations, state["seconds"]
+                )
+        by_index = {index: kept for index, kept in enumerate(moments.values()) if kept}
+        learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": by_index})
+        if state["loss_scaling"]:
+            learner.scaler.load_state_dict(state["loss_scaling"])
+
+    def _check_fit(self, weights: Mapping[str, torch.Tensor]) -> None:
+        stored = {name: tensor.shape for name, tensor in stored_weights(self.path).items()}
+        refuse_any(
+            differences(stored, {name: tuple(weight.shape) for name, weight in weights.items()}),
+            f"The shapes in {self.path} are not those of this network",
+        )
+
+
+def _own_part(values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return sharding.part_of(values, weight).to(weight.device, copy=True)

@@ -1,0 +1,59 @@
+"""A run's history as JSON Lines and for TensorBoard."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from afinar.checkpoint import Json
+from afinar.training.history import History
+
+
+def records(history: History, first: int = 0) -> Iterator[Json]:
+    """One for each step from `first` on. They hold no times, so a rerun gives the same."""
+    for step in range(first, history.steps + 1):
+        record: Json = {}
+        if step:
+            norm = history.gradient_norms[step - 1]
+            record = {
+                "loss": history.losses[step - 1],
+                "lr": history.rates[step - 1],
+                "grad_norm": norm if math.isfinite(norm) else None,
+                "tokens": history.tokens[step - 1],
+            }
+        if step in history.validation_losses:
+            record["validation_loss"] = history.validation_losses[step]
+        if record:
+            yield {"step": step, **record}
+
+
+def json_lines(history: History, first: int = 0) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records(history, first)).encode()
+
+
+@contextmanager
+def logging_to(path: Path, tensorboard: Path | None) -> Iterator[Callable[[History], None]]:
+    """A callback for `fit`. It starts from step 0, and so drops what a killed run had not saved."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        file, board, written = stack.enter_context(path.open("ab", buffering=0)), None, 0
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            board = stack.enter_context(SummaryWriter(tensorboard, purge_step=0, flush_secs=10))
+
+        def log(history: History) -> None:
+            nonlocal written
+            if not written:
+                file.truncate(0)
+            file.write(json_lines(history, written))
+            if board:
+                for record in records(history, written):
+                    step = record.pop("step")
+                    for name, value in record.items():
+                        if value is not None:
+                            board.add_scalar(name, value, step)
+            written = history.steps + 1
+
+        yield log
