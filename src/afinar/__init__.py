@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from afinar.api.inspect import inspect
     from afinar.api.load import load
     from afinar.api.merge import merge
+    from afinar.api.predict import predict
     from afinar.api.quantize import quantize
     from afinar.api.save import save
     from afinar.api.sweep import sweep
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from afinar.checkpoint import Checkpoint
     from afinar.checkpoint.scheduler import use_threads
     from afinar.errors import AfinarError, InputError
+    from afinar.merging.voting import vote
     from afinar.recipe.runner import run
 
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "load",
     "merge",
     "optim",
+    "predict",
     "quantization",
     "quantize",
     "run",
@@ -49,6 +52,7 @@ __all__ = [
     "train",
     "training",
     "use_threads",
+    "vote",
 ]
 
 _SUBPACKAGES = ("optim", "quantization", "training")
@@ -58,6 +62,7 @@ _HOMES = {
     "Checkpoint": "checkpoint",
     "use_threads": "checkpoint.scheduler",
     "run": "recipe.runner",
+    "vote": "merging.voting",
 }
 """Where each name lives. The rest are commands, each in the api module of its name."""
 

@@ -36,7 +36,7 @@ class Preview:
     kind: str
     """chat, text or classify."""
     columns: list[str]
-    """Those that are read from the first row."""
+    """Those that are read."""
     unused_columns: list[str]
     examples: int
     """The rows that are kept, or the windows of a text."""
@@ -59,12 +59,11 @@ def preview(
     """The arguments are those of `encode_rows`, and its result."""
     examples, names = data.examples, labels or rows.labels
     counts = np.bincount(examples.labels, minlength=len(names)).tolist() if names else []
-    row = next(iter(rows))
     return Preview(
         data=str(rows.path),
         kind=rows.kind,
-        columns=[name for name, used in row.columns.items() if used],
-        unused_columns=[name for name, used in row.columns.items() if name and not used],
+        columns=[name for name, used in rows.columns.items() if used],
+        unused_columns=[name for name, used in rows.columns.items() if not used],
         examples=len(examples),
         rows_cut=data.cut,
         rows_dropped=data.dropped,

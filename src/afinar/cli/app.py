@@ -21,6 +21,7 @@ COMMANDS = {
     "diff": "Show how two models differ.",
     "eval": "Score models on held-out rows.",
     "generate": "Answer a prompt.",
+    "predict": "Run classifiers or regressors over a data file, and let them vote.",
 }
 """Each is the module of that name in this package, which defines `COMMAND`."""
 

@@ -43,7 +43,7 @@ def check_end_tokens(model: Checkpoint, chat: Chat, examples: Examples) -> None:
 
 
 def _distinctness(head: Tensor, token: int, chat: Chat) -> float:
-    """How far a token's row is from zero, from the added tokens' near it, and from the padding."""
+    """How far a token's row is from those of the added tokens near it, and of the padding."""
     if token >= head.height:
         return 0.0
     added = sorted(chat.tokenizer.added_tokens_decoder, key=lambda other: abs(other - token))
@@ -52,5 +52,5 @@ def _distinctness(head: Tensor, token: int, chat: Chat) -> float:
     usual = np.linspace(0, head.height - 1, _SAMPLE, dtype=np.int64)
     rows = take_rows(head, np.array([token, *others, *usual])).astype(FLOAT32).numpy()
     own, alike, sample = rows[0], rows[1:-_SAMPLE], rows[-_SAMPLE:]
-    nearest = np.linalg.norm(alike - own, axis=1).min(initial=np.linalg.norm(own))
+    nearest = np.linalg.norm(alike - own, axis=1).min(initial=np.inf)
     return float(nearest / np.median(np.linalg.norm(sample - sample.mean(axis=0), axis=1)))

@@ -3,13 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import IO, Any
 
 from afinar.data.decoding import TextFile
+from afinar.data.layouts import Columns, parts_found
 from afinar.data.records import Record
 
 _BLOCK = 1 << 16
-_BETWEEN_ITEMS = re.compile(r"[\s,\ufeff]*")
+# Space, commas, comment lines, the fence around text that was copied from a chat, and the byte
+# order marks of files that were joined end to end.
+_BETWEEN_ITEMS = re.compile(r"(?:[\s,\ufeff]+|```\w*|(?:#|//).*\n)*")
+_WHOLE_LINE = re.compile(r'\{ *".*(?:\},|[^\s,{\[]) *\n\s*\S')
 _LONGEST_WORD = 10  # an error this near the end of a block may only be a cut `false` or escape
 
 
@@ -30,32 +35,35 @@ class _Decimal(float):
 _DECODER = json.JSONDecoder(parse_float=_Decimal, strict=False)
 
 
-def read_json(source: TextFile) -> Iterator[Record]:
+def read_json(source: TextFile, columns: Columns) -> Iterator[Record]:
+    """A file is JSON Lines if its first line opens an object and does not plainly go on."""
     with source.open() as file:
-        start = file.read(_BLOCK).lstrip()
-    first_line, _, rest = start.partition("\n")
-    by_lines = bool(rest.strip()) and bool(re.match(r'\{\s*".*[^\s,{\[]\s*$|.*\},$', first_line))
+        start = file.read(_BLOCK)
+    by_lines = _WHOLE_LINE.match(start, _next_item(start, 0))
     with source.open() as file:
-        yield from _lines(file) if by_lines and start[0] == "{" else _documents(file)
+        yield from _lines(file) if by_lines else _documents(file, columns)
+
+
+def _next_item(text: str, at: int) -> int:
+    gap = _BETWEEN_ITEMS.match(text, at)
+    return gap.end() if gap else at
 
 
 def _lines(file: IO[str]) -> Iterator[Record]:
     for number, line in enumerate(file, 1):
-        # Files that were joined end to end each bring their byte order mark.
-        if text := line.lstrip("\ufeff").strip().removesuffix(","):
+        if text := line[_next_item(line + "\n", 0) :].rstrip().removesuffix(","):
             try:
                 yield _record(f"line {number}", _DECODER.decode(text))
             except (ValueError, RecursionError) as error:
                 yield Record(f"line {number}", {}, f"not a JSON object on one line ({_why(error)})")
 
 
-def _documents(file: IO[str]) -> Iterator[Record]:
+def _documents(file: IO[str], columns: Columns) -> Iterator[Record]:
     """Objects, in a list or not. After an error there is no telling where the next one starts."""
     text, at, line, in_list = "", 0, 1, False
     while True:
-        gap = _BETWEEN_ITEMS.match(text, at)
-        assert gap is not None
-        line, at = line + gap[0].count("\n"), gap.end()
+        end = _next_item(text, at)
+        line, at = line + text.count("\n", at, end), end
         if text[at : at + 1] == ("]" if in_list else "["):
             at, in_list = at + 1, not in_list
             continue
@@ -73,7 +81,7 @@ def _documents(file: IO[str]) -> Iterator[Record]:
                     f"line {line}", {}, "the list has no closing ], so the file is cut off"
                 )
             return
-        if not in_list and (items := _wrapped(value)):
+        if not in_list and (items := _wrapped(value, columns)):
             yield from (_record(f"item {number}", item) for number, item in enumerate(items, 1))
         else:
             yield _record(f"line {line}", value)
@@ -92,16 +100,18 @@ def _why(error: Exception) -> str:
     return "too deep, or a number too long"
 
 
-def _wrapped(value: Any) -> list[Any]:
-    """The rows of a document such as {"version": 1, "data": [...]}, or of pandas' by columns."""
+def _wrapped(value: Any, columns: Columns) -> list[Any]:
+    """The rows of a document such as {"version": 1, "data": [...]}, or of one by columns."""
     if not isinstance(value, dict) or not value:
         return []
-    columns = list(value.values())
-    if all(isinstance(c, dict) and all(map(str.isdigit, c)) for c in columns):
-        return [{name: column.get(key) for name, column in value.items()} for key in columns[0]]
-    lists = [c for c in columns if isinstance(c, list) and c and isinstance(c[0], dict)]
-    is_conversation = any({"role", "from"} & set(map(str.lower, found[0])) for found in lists)
-    return lists[0] if len(lists) == 1 and not is_conversation else []
+    parts = list(value.values())
+    if all(isinstance(part, dict) and all(map(str.isdigit, part)) for part in parts):  # pandas
+        return [{name: part.get(key) for name, part in value.items()} for key in parts[0]]
+    lists = [part for part in parts if isinstance(part, list) and part]
+    tables = [part for part in lists if isinstance(part[0], dict)]
+    if len(lists) == len(parts) and not tables:
+        return [dict(zip(value, row, strict=True)) for row in zip_longest(*lists)]
+    return tables[0] if len(tables) == 1 and not parts_found(value, columns) else []
 
 
 def _record(place: str, value: Any) -> Record:

@@ -1,9 +1,12 @@
 """The names of classes: their order, and matching a file's to a model's."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 from afinar.errors import InputError, suggestion
+
+_WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.0+)?")  # not a code such as 007 or 1.10
 
 
 def number_in(label: str) -> float | None:
@@ -24,20 +27,31 @@ def in_order(labels: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(labels, key=key))
 
 
+def meaning(label: str) -> float | str:
+    """What stays the same from "Spam" to "spam", and from "1" to "1.0"."""
+    return float(label) if _WHOLE_NUMBER.fullmatch(label) else label.casefold()
+
+
+def respellings(labels: Iterable[str]) -> list[tuple[str, str]]:
+    """Pairs that would make two classes of one."""
+    first: dict[float | str, str] = {}
+    return [(a, b) for b in labels if (a := first.setdefault(meaning(b), b)) != b]
+
+
+def is_index(label: str, names: Sequence[str]) -> bool:
+    """A number stands for the class at that place only if no class has a number as its name."""
+    named = all(number_in(name) is None for name in names)
+    return named and meaning(label) in range(len(names))
+
+
 def class_of(label: str, names: Sequence[str]) -> int:
-    """The class with that name, in any letter case; or, if no name is a number, with that index."""
     if label in names:
         return names.index(label)
-    number, numbers = number_in(label), [number_in(name) for name in names]
-    alike = [
-        index
-        for index, name in enumerate(names)
-        if name.casefold() == label.casefold() or (number is not None and number == numbers[index])
-    ]
+    alike = [index for index, name in enumerate(names) if meaning(name) == meaning(label)]
     if len(alike) == 1:
         return alike[0]
-    if number in range(len(names)) and set(numbers) == {None}:
-        return int(number)
+    if is_index(label, names):
+        return int(float(label))
     raise InputError(
         f"the label '{label}' is not one of the model's: {', '.join(names[:20])}."
         + suggestion(label, names)

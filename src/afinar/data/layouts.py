@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -52,11 +53,11 @@ class Row:
     label: str | None = None
     continued: bool = False
     """Whether the next row holds more of the same text."""
-    columns: Mapping[str, bool] = field(default_factory=dict)
-    """The names that its record has, and whether each was read."""
+    record: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """All of its columns, as the file has them."""
 
 
-class MissingColumnError(InputError):
+class _MissingColumnError(InputError):
     """The names make no layout at all, so they may not be a header."""
 
 
@@ -98,6 +99,16 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
     raise _missing(wanted, names, "--prompt-column and --completion-column, or --text-column")
 
 
+def parts_found(names: Iterable[str], columns: Columns) -> int:
+    """How many parts of a row these names would make. Ambiguous ones count as two."""
+    try:
+        return len(find_layout(tuple(names), columns))
+    except _MissingColumnError:
+        return 0
+    except InputError:
+        return 2
+
+
 def plain(name: str) -> str:
     """A name without the differences that people do not see."""
     return " ".join(name.replace("_", " ").split()).casefold()
@@ -118,20 +129,20 @@ def _column(part: str, names: tuple[str, ...], named: str | None) -> str | None:
     return None
 
 
-def _missing(wanted: str, names: tuple[str, ...], flags: str) -> MissingColumnError:
+def _missing(wanted: str, names: tuple[str, ...], flags: str) -> _MissingColumnError:
     shown = [name[:30] for name in names[:12]]
-    return MissingColumnError(
+    return _MissingColumnError(
         f"no '{wanted}' among the columns {shown}.{suggestion(wanted, names)} See {flags}"
     )
 
 
 def make_row(record: Mapping[str, Any], layout: Layout, place: str) -> Row:
     parts = {part: record[name] for part, name in layout.items()}
-    columns = {name: name in layout.values() for name in record}
     if "text" not in parts:
-        return Row(_checked(_conversation(parts)), place, columns=columns)
-    label = None if _is_blank(parts.get("label")) else _text(parts["label"], "the label").strip()
-    return Row([], place, _filled(parts["text"], "the text"), label, columns=columns)
+        return Row(_checked(_conversation(parts)), place, record=record)
+    label = "" if _is_blank(parts.get("label")) else _text(parts["label"], "the label")
+    label = unicodedata.normalize("NFC", " ".join(label.split()))
+    return Row([], place, _filled(parts["text"], "the text"), label or None, record=record)
 
 
 def _conversation(parts: dict[str, Any]) -> list[Message]:

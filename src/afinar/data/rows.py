@@ -1,7 +1,6 @@
 """The rows of a data file, checked once and then read again whenever they are wanted."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from pathlib import Path
 from afinar.data import tables
 from afinar.data.decoding import WINDOWS, TextFile
 from afinar.data.json_files import read_json
-from afinar.data.labels import in_order
+from afinar.data.labels import in_order, respellings
 from afinar.data.layouts import Columns, Kind, Message, Row, find_layout, is_answer, make_row
 from afinar.data.records import Record
 from afinar.errors import InputError, refuse_any
@@ -40,6 +39,8 @@ class Rows:
     count: int
     labels: tuple[str, ...]
     """The labels that occur, in an order that does not depend on that of the rows."""
+    columns: dict[str, bool]
+    """The names that occur, and whether each is read."""
     warnings: list[str]
     reader: Reader
 
@@ -58,31 +59,40 @@ def read_rows(path: Path, columns: Columns | None = None) -> Rows:
     columns = columns or Columns()
     reader, warnings = _reader(path, columns)
     problems: list[str] = []
-    labels: Counter[str | None] = Counter()
-    first = None
+    labels: dict[str | None, Row] = {}  # the first row with each
+    headers: dict[tuple[str, ...], None] = {}
+    first, count = None, 0
     for row in reader():
-        if not isinstance(row, str):
-            first = first or row
-            labels[row.label] += 1
-        if problem := row if isinstance(row, str) else _mismatch(row, first or row, path):
-            problems.append(problem)
+        if isinstance(row, str):
+            problems.append(row)
+        elif bool(row.messages) != bool((first := first or row).messages):
+            what = "a conversation" if row.messages else "plain text"
+            problems.append(f"{_line(row, path)}: it is {what}, unlike {_line(first, path)}")
+        else:
+            count += 1
+            labels.setdefault(row.label, row)
+            headers[tuple(row.record)] = None
         if len(problems) == _MOST_PROBLEMS:
             break
     if first is None and len({problem.partition(": ")[2] for problem in problems}) == 1:
         raise InputError(f"{path}, {problems[0]}.")
+    names = in_order(label for label in labels if label is not None)
+    if columns.task == "classify":
+        problems += [
+            f"{_line(labels[b], path)}: the label '{b}' is spelt '{a}' at {_line(labels[a], path)}"
+            for a, b in respellings(names)
+        ]
     refuse_any(problems, f"{path} has rows that cannot be used")
     if first is None:
         raise InputError(f"{path} has no rows.")
     kind: Kind = "classify" if columns.task != "generate" else "chat" if first.messages else "text"
-    names = in_order(label for label in labels if label is not None)
-    return Rows(path, kind, labels.total(), names, warnings, reader)
+    used = {name for header in headers if header for name in find_layout(header, columns).values()}
+    found = {name: name in used for header in headers for name in header if name}
+    return Rows(path, kind, count, names, found, warnings, reader)
 
 
-def _mismatch(row: Row, first: Row, path: Path) -> str:
-    if bool(row.messages) == bool(first.messages):
-        return ""
-    here, there = (r.place.removeprefix(f"{path}, ") for r in (row, first))
-    return f"{here}: it is {'a conversation' if row.messages else 'plain text'}, unlike {there}"
+def _line(row: Row, path: Path) -> str:
+    return row.place.removeprefix(f"{path}, ")
 
 
 def _reader(path: Path, columns: Columns) -> tuple[Reader, list[str]]:
@@ -100,7 +110,7 @@ def _reader(path: Path, columns: Columns) -> tuple[Reader, list[str]]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     _check_is_data(path, start, suffix)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'(\[\s*)?\{\s*"', start):
-        reader = of(partial(read_json, source))
+        reader = of(partial(read_json, source, columns))
     elif suffix not in _TEXT_SUFFIXES or tables.has_tabbed_header(source, columns):
         reader = of(partial(tables.read_delimited, source, columns))
     elif columns == Columns("predict"):
@@ -115,7 +125,7 @@ def _reader(path: Path, columns: Columns) -> tuple[Reader, list[str]]:
 
 def _check_is_data(path: Path, start: str, suffix: str) -> None:
     if "\0" in start:
-        raise InputError(f"{path} is not text, a spreadsheet or Parquet.")
+        raise InputError(f"{path} has NUL bytes, so it is not text; nor a spreadsheet or Parquet.")
     if start.startswith("version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if suffix not in _TEXT_SUFFIXES and re.match(r"<!doctype html|<html", start, re.IGNORECASE):

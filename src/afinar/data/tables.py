@@ -4,6 +4,7 @@ import csv
 import datetime
 import importlib
 import itertools
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from afinar.data.decoding import TextFile
-from afinar.data.layouts import Columns, MissingColumnError, find_layout, plain
+from afinar.data.layouts import Columns, find_layout, parts_found
 from afinar.data.records import Record
 from afinar.errors import InputError, install_hint
 
@@ -20,6 +21,7 @@ Line = tuple[str, list[str]]
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 30
+_LONGEST_NAME = 300
 _LONGEST_CELL = 2**31 - 1
 _PARQUET_ROWS = 256
 
@@ -35,13 +37,13 @@ def read_delimited(source: TextFile, columns: Columns) -> Iterator[Record]:
     settings: dict[str, Any] = {"skipinitialspace": padded, "strict": True}
     if mark == "\t" and not _is_well_quoted(source):
         settings["quoting"] = csv.QUOTE_NONE
-    return _records(_split(source, mark, **settings), header[0], columns)
+    return _records(_split(source, mark, **settings), header[0])
 
 
 def has_tabbed_header(source: TextFile, columns: Columns) -> bool:
     """Excel saves a table as "Unicode Text", with the suffix .txt."""
     with source.open() as file:
-        cells = [cell.strip('"\n') for cell in file.readline(1000).split("\t")]
+        cells = file.readline(1000).split("\t")
     return len(cells) > 1 and _fit(cells, columns)[0] > 0
 
 
@@ -89,7 +91,7 @@ def read_workbook(path: Path, columns: Columns) -> Iterator[Record]:
             f"{path} has rows in each of the sheets {list(headers)}. Hide or delete all but one."
         )
     [(name, (place, _))] = headers.items()
-    return _records(lines(name), place, columns)
+    return _records(lines(name), place)
 
 
 def _as_typed(value: Any) -> str:
@@ -111,7 +113,8 @@ def read_parquet(path: Path, columns: Columns) -> Iterator[Record]:
     ):
         names = file.schema_arrow.names
         used = _used(("its columns", names), columns, path)
-        batches = file.iter_batches(_PARQUET_ROWS, columns=used, use_threads=False)
+        wanted = names if columns.task == "predict" else used  # predictions keep every column
+        batches = file.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False)
         values = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, row in enumerate(values, 1):
             yield Record(f"row {number}", dict.fromkeys(names) | row)
@@ -138,61 +141,67 @@ def _headers(
     readings: Mapping[str, Callable[[], Iterator[Line]]], columns: Columns, path: Path
 ) -> dict[str, Line]:
     """The header of each reading that has one, below any title."""
-    headers, nearest = {}, []
-    for name, lines in readings.items():
-        top = list(itertools.islice(_filled(lines()), _MOST_TITLE_LINES))
-        nearest += top[:5]
-        best = max(top, key=lambda line: _fit(line[1], columns), default=None)
-        if best and _fit(best[1], columns)[0]:
-            headers[name] = best
-    if not nearest:
+    tops = {
+        name: top
+        for name, lines in readings.items()
+        if (top := list(itertools.islice(_filled(lines()), _MOST_TITLE_LINES)))
+    }
+    if not tops:
         raise InputError(f"{path} has no rows.")
-    widest = max(nearest, key=lambda line: (min(_width(line[1]), 2), -_width_of_text(line[1])))
-    for header in headers.values() or [widest]:
+    headers = {name: header for name, top in tops.items() if (header := _header(top, columns))}
+    if not headers:  # the line that is likeliest to be meant as one, for the message
+        top = max(tops.values(), key=_usual_width)
+        _used(next(line for line in top if _width(line[1]) >= _usual_width(top)), columns, path)
+    for header in headers.values():
         _used(header, columns, path)
     return headers
 
 
+def _header(top: list[Line], columns: Columns) -> Line | None:
+    best = max(top, key=lambda line: _fit(line[1], columns))
+    parts, is_wide = _fit(best[1], columns)
+    # One cell of data may well say "text". It is no header if a line as wide comes before it.
+    above = (_width(cells) for _, cells in top[: top.index(best)])
+    is_data = parts == 1 and is_wide and max(above, default=0) >= _width(best[1])
+    return best if parts and not is_data else None
+
+
 def _fit(cells: list[str], columns: Columns) -> tuple[int, bool]:
     """How much a line looks like a header. A title can be the one word "Text"."""
-    try:
-        parts = len(find_layout(tuple(cell.strip(' "') for cell in cells), columns))
-    except MissingColumnError:
-        parts = 0
-    except InputError:
-        parts = 2  # a header, though an ambiguous one
-    return min(parts, 2), _width(cells) > 1
+    names = (name for name in _names(cells) if len(name) <= _LONGEST_NAME)
+    return min(parts_found(names, columns), 2), _width(cells) > 1
 
 
 def _used(header: Line, columns: Columns, path: Path) -> list[str]:
     try:
-        return list(find_layout(tuple(cell.strip(' "') for cell in header[1]), columns).values())
+        return list(find_layout(_names(header[1]), columns).values())
     except InputError as error:
         raise InputError(f"{path}, {header[0]}: {error}.") from None
+
+
+def _names(cells: list[str]) -> tuple[str, ...]:
+    return tuple(cell.strip().strip('"\ufeff') for cell in cells)
 
 
 def _width(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _width_of_text(cells: list[str]) -> int:
-    return max(map(len, cells))
+def _usual_width(lines: list[Line]) -> int:
+    return statistics.median_high(_width(cells) for _, cells in lines)
 
 
 def _filled(lines: Iterable[Line]) -> Iterator[Line]:
-    return (line for line in lines if _width(line[1]))
+    """Leaves out blank lines, and the fence around a table that was copied from a chat."""
+    return (line for line in lines if _width(line[1]) and line[1] != ["```"])
 
 
-def _records(lines: Iterator[Line], header_place: str, columns: Columns) -> Iterator[Record]:
-    header = next(cells for place, cells in lines if place == header_place)
-    names, repeated = [cell.strip() for cell in header], list(map(plain, header))
+def _records(lines: Iterator[Line], header_place: str) -> Iterator[Record]:
+    names = _names(next(cells for place, cells in lines if place == header_place))
     width = max(index for index, name in enumerate(names, 1) if name)
     for place, cells in _filled(lines):
         if _width(cells[width:]):
             problem = f"it has more cells than the header's {width}; is a delimiter not in quotes?"
             yield Record(place, {}, problem)
-        # Files that were joined end to end each bring their header.
-        elif plain(cells[0].lstrip("\ufeff")) != repeated[0] or (
-            list(map(plain, cells[1:])) != repeated[1:]
-        ):
+        elif _names(cells) != names:  # files that were joined end to end each bring their header
             yield Record(place, dict(itertools.zip_longest(names, cells[:width], fillvalue="")))

@@ -13,6 +13,7 @@ from afinar.api.extract import ExtractOptions, ExtractReport, extract
 from afinar.api.generate import GenerateOptions, GenerateReport, generate
 from afinar.api.inspect import InspectOptions, inspect
 from afinar.api.merge import MergeOptions, merge
+from afinar.api.predict import PredictOptions, PredictReport, predict
 from afinar.api.quantize import QuantizeOptions, quantize
 from afinar.api.sweep import SweepOptions, SweepReport, sweep
 from afinar.api.train import TrainOptions, TrainReport, train
@@ -31,6 +32,8 @@ class Kind:
     """The function opens stored models itself, since it may want a part of one, or its format."""
     base: str | None = None
     """If its output is an adapter, the option that names the model which that is folded into."""
+    table: bool = False
+    """Its output is a data file, not a model."""
 
 
 KINDS = {
@@ -44,4 +47,5 @@ KINDS = {
     "diff": Kind(DiffOptions, diff, DiffReport, by_path=True),
     "eval": Kind(EvaluateOptions, evaluate, EvaluateReport),
     "generate": Kind(GenerateOptions, generate, GenerateReport),
+    "predict": Kind(PredictOptions, predict, PredictReport, table=True),
 }

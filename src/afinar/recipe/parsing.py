@@ -41,7 +41,7 @@ class Step:
 
     @property
     def makes_model(self) -> bool:
-        return self.kind.lazy or self.output is not None
+        return self.kind.lazy or (self.output is not None and not self.kind.table)
 
     def options(self, resolver: Resolver) -> Any:
         paths = {"output": None if self.kind.lazy else self.output, "html": self.page}

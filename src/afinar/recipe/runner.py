@@ -68,7 +68,8 @@ def run(options: RunOptions) -> RunReport:
     state = _Run(options, {step.name: step for step in steps}, ledger)
     for step in steps:
         if step.output:
-            is_folder = output_format(step.output, step.saving.get("format")) == FOLDER
+            asked = step.saving.get("format")
+            is_folder = step.makes_model and output_format(step.output, asked) == FOLDER
             force = state.may_replace(step)
             atomic.check_destination(
                 step.output, [options.recipe], is_folder=is_folder, force=force

@@ -1,0 +1,33 @@
+"""`afinar predict`."""
+
+from afinar.api.predict import PredictOptions, PredictReport, predict
+from afinar.cli.command import Command
+from afinar.cli.text import estimate, print_table, printable
+from afinar.evaluation.metrics import Estimate
+
+_COLUMNS = {
+    "accuracy": ("accuracy", ".1%"),
+    "f1": ("macro F1", ".3f"),
+    "mse": ("squared error", ".4g"),
+    "mae": ("absolute error", ".4g"),
+}
+
+
+def render(report: PredictReport) -> None:
+    verb, several = "Would write" if report.dry_run else "Wrote", len(report.models) > 1
+    how = f", by {report.voting} vote of {len(report.models)} models" if several else ""
+    print(f"{verb} {printable(report.output)}: {report.rows:,} rows{how}")
+    if not report.scores:
+        return
+    rows = [[voter.model, f"{voter.weight:.3g}", *_cells(voter.scores)] for voter in report.models]
+    if several:
+        rows.append([f"{report.voting} vote", "", *_cells(report.scores)])
+    print(f"\nOn {report.labelled_rows:,} labelled rows, ± one standard error:")
+    print_table(["model", "weight", *(_COLUMNS[name][0] for name in report.scores)], rows)
+
+
+def _cells(scores: dict[str, Estimate]) -> list[str]:
+    return [estimate(each.value, each.error, _COLUMNS[name][1]) for name, each in scores.items()]
+
+
+COMMAND = Command(PredictOptions, predict, render)
