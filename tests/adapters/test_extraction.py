@@ -10,6 +10,8 @@ import afinar
 from afinar.adapters.svd import factorize
 from tests.support import tiny
 
+AUTO = transformers.AutoModelForCausalLM
+
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Model has `tie_word")
 
 
@@ -20,7 +22,7 @@ def with_lora(built, rank=8, targets="all-linear"):
 
 
 def in_peft(base, adapter):
-    built = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    built = AUTO.from_pretrained(base, dtype=torch.float32)
     return tiny.logits(peft.PeftModel.from_pretrained(built, adapter))
 
 
@@ -46,6 +48,11 @@ def test_weak_directions_survive_beside_strong_ones():
     matrix = (u[:, :8] * np.logspace(0, -5, 8) @ vt[:8]).astype(np.float32)
     factors = factorize(matrix, 8, random)
     assert np.linalg.norm(matrix - factors.left @ factors.right) < 1e-6
+
+
+def test_a_constant_matrix_has_one_direction():
+    factors = factorize(np.ones((900, 700), np.float32), 400, np.random.default_rng(0))
+    np.testing.assert_allclose(factors.left @ factors.right, 1, atol=1e-4)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
@@ -113,6 +120,25 @@ def test_saved_modules_at_full_rank_give_the_fine_tune(model_type, tied, tmp_pat
     close(in_peft(base, adapter), tiny.logits(tuned))
     afinar.save(adapter, tmp_path / "folded")
     close(tiny.logits(tmp_path / "folded"), tiny.logits(tuned))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "distilbert"])
+def test_a_classifier_keeps_its_head_and_labels(model_type, tmp_path):
+    settings = tiny.SIZES | {"tie_word_embeddings": True, "hidden_dim": 96}
+    pretrained = transformers.AutoModelForMaskedLM if model_type == "distilbert" else AUTO
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    base = tiny.save(pretrained.from_config(config), tmp_path / "base")
+    auto, labels = transformers.AutoModelForSequenceClassification, {0: "a", 1: "b", 2: "c"}
+    built = with_lora(auto.from_pretrained(base, id2label=labels))
+    tuned, adapter = tiny.save(built, tmp_path / "tuned"), tmp_path / "adapter"
+
+    assert afinar.extract(tuned, base=base, rank=8, output=adapter).not_carried == []
+    live = peft.PeftModel.from_pretrained(auto.from_pretrained(base, num_labels=3), adapter)
+    close(tiny.logits(live), tiny.logits(built))
+    afinar.save(adapter, tmp_path / "folded")
+    folded = auto.from_pretrained(tmp_path / "folded")
+    close(tiny.logits(folded), tiny.logits(built))
+    assert folded.config.id2label == labels
 
 
 def test_new_tokens_travel_only_with_their_rows(base, tmp_path):

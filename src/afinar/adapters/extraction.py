@@ -9,6 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from afinar import progress
+from afinar.adapters.classifiers import CLASSIFIER_SUFFIX, is_classifier
 from afinar.adapters.config import new_config
 from afinar.adapters.folding import KEY_PREFIX
 from afinar.adapters.svd import Factors, factorize
@@ -21,14 +22,11 @@ from afinar.checkpoint.views import equal
 from afinar.errors import InputError, refuse_any
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_CLASSIFIER_HEAD = re.compile(r"(score|classifier|pre_classifier|classification_head)\b")
 _BODIES = {"gpt2": "transformer.", "bloom": "transformer.", "opt": "model."}
 """Models published without the prefix that their modules have once loaded, and that PEFT needs."""
 
-_TASKS = {
-    "ForCausalLM": "CAUSAL_LM",
-    "LMHeadModel": "CAUSAL_LM",
-    "ForSequenceClassification": "SEQ_CLS",
-}
+_TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", CLASSIFIER_SUFFIX: "SEQ_CLS"}
 _FUSED_ON_LOAD = ".experts."
 """transformers joins these into one parameter, so PEFT finds no module of theirs."""
 
@@ -57,12 +55,18 @@ def adaptable(model: Checkpoint, base: Checkpoint, rank: int) -> list[str]:
         f"{model.name} and {base.name} have different layers",
         "An adapter needs the base that the fine-tune was trained from.",
     )
-    names = [name for name in linear if name not in misfits and _FUSED_ON_LOAD not in name]
+    unfit = {*misfits, *classifier_head(model)}
+    names = [name for name in linear if name not in unfit and _FUSED_ON_LOAD not in name]
     if not names:
         raise InputError(f"{model.name} and {base.name} have no linear layer in common.")
     if rank > (most := max(min(model[name].shape) for name in names)):
         raise InputError(f"No layer of {model.name} can have a rank above {most}, and {rank} is.")
     return names
+
+
+def classifier_head(model: Checkpoint) -> list[str]:
+    """What PEFT expects whole in every classifier's adapter."""
+    return [name for name in model if _CLASSIFIER_HEAD.match(name)] if is_classifier(model) else []
 
 
 def measure(
@@ -86,6 +90,8 @@ def measure(
         task.advance(model[name].nbytes)
         return found
 
+    for work in (*model.groundwork, *base.groundwork):
+        work()
     # Threads of BLAS's own would crowd ours, and make the bytes depend on their number.
     with threadpool_limits(1, "blas"), progress.task("Factorizing", model.nbytes, "bytes") as task:
         changes = parallel_map(counted, list(model))
@@ -139,7 +145,7 @@ def assemble(
 
     def loaded(name: str) -> str:
         name, body = _WRAPPERS.sub("", name), _BODIES.get(model.config.get("model_type", ""), "")
-        is_outside = head_name([name, f"{name}.weight"]) or name.startswith("score")
+        is_outside = head_name([name, f"{name}.weight"]) or _CLASSIFIER_HEAD.match(name)
         return name if is_outside or name.startswith(body) else body + name
 
     tensors = {}
@@ -162,13 +168,13 @@ def assemble(
         fan_in_fan_out=any(is_conv1d(name, model.config) for name in factors),
     )
     return tensors, config | {
-        "task_type": task_type(model),
+        "task_type": _task_type(model),
         "bias": "lora_only" if biases else "none",
         "modules_to_save": sorted(map(loaded, saved)) or None,
     }
 
 
-def task_type(model: Checkpoint) -> str | None:
+def _task_type(model: Checkpoint) -> str | None:
     classes = map(str, model.config.get("architectures") or ())
     return next((_TASKS[end] for name in classes for end in _TASKS if name.endswith(end)), None)
 

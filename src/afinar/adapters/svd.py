@@ -11,8 +11,6 @@ import numpy as np
 from afinar.checkpoint import Array
 
 _LEAST_OVERSAMPLING = 16
-_ITERATIONS = 4
-"""A fine-tune's singular values fall slowly, which is the hard case for the method."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,22 @@ def _row_space(matrix: Array, size: int, random: np.random.Generator) -> Array:
     width = matrix.shape[1]
     if size >= width:
         return np.eye(width, dtype=matrix.dtype)
-    basis = random.standard_normal((width, size), np.float32)
-    for _ in range(_ITERATIONS):
-        basis = np.linalg.qr(matrix.T @ (matrix @ basis)).Q
-    return basis
+    basis, _ = _separated(matrix.T @ (matrix @ random.standard_normal((width, size), np.float32)))
+    basis, least = _separated(matrix.T @ (matrix @ basis))
+    # A fine-tune's singular values fall slowly. Centring the unwanted ones on zero makes the third
+    # iteration do the work of two.
+    return np.linalg.qr(matrix.T @ (matrix @ basis) - least / 2 * basis).Q
+
+
+def _separated(columns: Array) -> tuple[Array, float]:
+    """Nearly orthonormal columns with the same span, and the least that one added to those before.
+
+    Cholesky takes under half the time of a QR. A ridge lets the columns be dependent; each has its
+    own, or the long ones' would drown the short.
+    """
+    wide = columns.astype(np.float64)
+    gram = wide.T @ wide
+    limits = np.finfo(np.float64)
+    ridge = columns.size * limits.eps * gram.diagonal() + limits.tiny  # more than rounding can take
+    upper = np.linalg.cholesky(gram + np.diag(ridge), upper=True)
+    return (wide @ np.linalg.inv(upper)).astype(np.float32), float(upper.diagonal().min())

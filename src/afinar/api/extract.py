@@ -1,5 +1,6 @@
 """Turning a fine-tune into an adapter for its base."""
 
+import re
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -9,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from afinar.adapters import extraction
+from afinar.adapters.classifiers import labels_of
 from afinar.adapters.extraction import Change
 from afinar.adapters.origin import with_base
 from afinar.analysis import side_by_side
@@ -24,8 +26,8 @@ from afinar.formats import atomic, saving
 from afinar.formats.table import FOLDER, has_model_suffix
 from afinar.merging.alignment import align_names
 
-_IDLE_SETTINGS = ("dtype", "use_cache", "architectures", "initializer_range", "_token_id")
-"""The ends of config keys that do not change what a model computes."""
+_IDLE_SETTINGS = re.compile(r"dtype|use_cache|architectures|initializer|dropout|_token_id|label")
+"""Config keys that do not change what a model computes, or that an adapter records itself."""
 
 
 @options
@@ -93,7 +95,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
     if not factors:
         raise InputError(f"The linear layers of {model.name} and {base.name} are the same.")
     savable = extraction.savable(model, [name for name in changes if name not in factors])
-    whole = savable if options.save_modules else []
+    whole = {*extraction.classifier_head(model), *(savable if options.save_modules else ())}
 
     tensors, config = extraction.assemble(model, factors, whole, options.rank)
     files, settings = _side_files(model, base, whole)
@@ -105,6 +107,8 @@ def extract(options: ExtractOptions) -> ExtractReport:
         files=files.replacing({ADAPTER_CONFIG: dump_json(config)}),
         name=str(options.output),
     )
+    if labels := labels_of(model):
+        adapter.provenance["labels"] = labels
     saved = saving.save(
         with_base(adapter, base, options.output),
         options.output,
@@ -117,7 +121,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
     found = [] if options.dry_run else _outcomes(changes, whole)
     total = sum(tensor.energy or 0 for tensor in found)
     kept = sum((tensor.energy or 0) * tensor.energy_kept for tensor in found)
-    if left := len(savable) - len(whole):
+    if left := sum(name not in whole for name in savable):
         saved.warnings.append(
             f"{left} tensors that changed are not in the adapter. --save-modules stores them whole."
         )
@@ -170,7 +174,7 @@ def _side_files(
         f"{found.key} in {CONFIG}: {found.first}, where the base has {found.second}"
         for found in side_by_side.configs(model.files, base.files)
         if found.file == CONFIG and None not in (found.first, found.second)
-        if not found.key.endswith(_IDLE_SETTINGS)
+        if not _IDLE_SETTINGS.search(found.key)
     ]
     new_tokens = side_by_side.vocabularies(model.files, base.files)
     if not (new_tokens or side_by_side.templates(model.files, base.files)):
