@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from afinar.api.load import load
     from afinar.api.merge import merge
     from afinar.api.predict import predict
+    from afinar.api.prune import prune
     from afinar.api.quantize import quantize
     from afinar.api.save import save
     from afinar.api.sweep import sweep
@@ -44,6 +45,7 @@ __all__ = [
     "merge",
     "optim",
     "predict",
+    "prune",
     "quantization",
     "quantize",
     "run",

@@ -8,6 +8,7 @@ from afinar.api.options import ByteCount, Model, OptionError, command, options
 from afinar.formats import folder, saving
 from afinar.formats.saving import SaveReport
 from afinar.formats.table import FOLDER, output_format
+from afinar.pruning.ledger import ledger_of
 
 
 @options
@@ -48,8 +49,9 @@ class SaveOptions(WriteOptions):
 @command(SaveOptions)
 def save(options: SaveOptions) -> SaveReport:
     """Compute a model and write it, in one pass. The output is whole or absent."""
-    return saving.save(
-        load(options.model),
+    model = load(options.model)
+    report = saving.save(
+        model,
         options.output,
         format=options.format,
         shard_bytes=int(options.max_shard_size or folder.DEFAULT_SHARD_BYTES),
@@ -58,3 +60,4 @@ def save(options: SaveOptions) -> SaveReport:
         dry_run=options.dry_run,
         modelfile=options.modelfile,
     )
+    return ledger.report(report) if (ledger := ledger_of(model)) else report

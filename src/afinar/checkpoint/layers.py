@@ -52,6 +52,11 @@ def main_stack(model: Checkpoint) -> tuple[str, int]:
     return stack, depths[stack]
 
 
+def stated_depth(config: Json) -> int | None:
+    """The number of layers according to a config."""
+    return next(filter(None, map(text_config(config).get, _COUNT_KEYS)), None)
+
+
 def restacked(files: SideFiles, origins: Sequence[tuple[Checkpoint, int]]) -> SideFiles:
     """The config for these layers, each given as a model and its number there."""
     config = text_config(files.json(CONFIG))

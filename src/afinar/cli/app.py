@@ -15,6 +15,7 @@ COMMANDS = {
     "merge": "Merge models or adapters.",
     "quantize": "Quantize a model.",
     "sweep": "Measure size against error for each quantization setting.",
+    "prune": "Set weights to zero, drop layers or narrow MLPs.",
     "extract": "Turn a fine-tune into a LoRA adapter for its base.",
     "convert": "Write a model in another format or dtype.",
     "inspect": "Describe a model from its headers.",

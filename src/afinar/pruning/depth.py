@@ -5,13 +5,16 @@ from dataclasses import replace
 
 from afinar.architectures.settings import implied_layer_types
 from afinar.checkpoint import Checkpoint, SideFiles
-from afinar.checkpoint.layers import main_stack, restacked
+from afinar.checkpoint.layers import main_stack, restacked, stated_depth
 from afinar.checkpoint.names import split_layer
 from afinar.checkpoint.side_files import CONFIG, text_config, with_setting
 from afinar.errors import InputError, refuse_any
 
-_LEADING_COUNTS = ("max_window_layers", "first_k_dense_replace")
-"""Settings that say how many of the first layers are of another kind."""
+_LEADING_COUNTS = {
+    "max_window_layers": "use_sliding_window",
+    "first_k_dense_replace": "n_routed_experts",
+}
+"""Settings that say how many of the first layers are of another kind, if a second one is set."""
 
 _BY_POSITION = (
     *("scale_attn_by_inverse_layer_idx", "num_kv_shared_layers", "cross_attention_layers"),
@@ -24,6 +27,8 @@ _PERIODS = ("sliding_window_pattern", "full_attention_interval", "global_attn_ev
 def without_layers(model: Checkpoint, dropped: Collection[int]) -> Checkpoint:
     """The other layers, renumbered, with a config to match."""
     stack, depth = main_stack(model)
+    if (stated := stated_depth(model.config)) not in (None, depth):
+        raise InputError(f"{model.name} stores {depth} layers, and its config counts {stated}.")
     if max(dropped) >= depth:
         raise InputError(f"{model.name} has layers 0 to {depth - 1}, and no layer {max(dropped)}.")
     kept = [index for index in range(depth) if index not in dropped]
@@ -64,7 +69,7 @@ def _config(model: Checkpoint, kept: list[int]) -> SideFiles:
         f"Layers of {model.name} depend on their numbers, so none can be dropped",
     )
     files = restacked(model.files, [(model, index) for index in kept])
-    for key in _LEADING_COUNTS:
-        if isinstance(count := config.get(key), int):
+    for key, switch in _LEADING_COUNTS.items():
+        if isinstance(count := config.get(key), int) and config.get(switch):
             files = with_setting(files, key, sum(index < count for index in kept))
     return files

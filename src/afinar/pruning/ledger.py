@@ -1,7 +1,7 @@
 """A pruned checkpoint's account of itself, which fills in as its tensors are read."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
@@ -58,6 +58,21 @@ class Pruned(Checkpoint):
     ledger: Ledger = field(kw_only=True)
 
 
+def with_ledger(
+    model: Checkpoint,
+    sparse: Iterable[str],
+    original_parameters: int,
+    dropped_layers: list[int] | Callable[[], list[int]],
+    mlp_width: int | None,
+) -> Pruned:
+    """The same model, counting the zeros in the tensors named `sparse` as they are read."""
+    zeros = {name: np.full(model[name].height, _UNREAD, np.int64) for name in sparse}
+    tensors = {**model, **{name: _counting(model[name], rows) for name, rows in zeros.items()}}
+    parts = {field.name: getattr(model, field.name) for field in fields(Checkpoint)}
+    ledger = Ledger(tensors, original_parameters, dropped_layers, mlp_width, zeros)
+    return Pruned(**parts | {"tensors": tensors}, ledger=ledger)
+
+
 def ledger_of(model: Checkpoint) -> Ledger | None:
     """None unless the model's tensors are just as `prune` made them."""
     if isinstance(model, Pruned) and model.ledger.tensors is model.tensors:
@@ -65,16 +80,13 @@ def ledger_of(model: Checkpoint) -> Ledger | None:
     return None
 
 
-def counting(tensor: Tensor) -> tuple[Tensor, Array]:
-    """The same tensor, and the number of zeros in each of its rows once that has been read."""
-    zeros = np.full(tensor.height, _UNREAD, np.int64)
-
+def _counting(tensor: Tensor, zeros: Array) -> Tensor:
     def read(rows: slice) -> Array:
         values = tensor.values(rows)
         _count_zeros(values, zeros[rows])
         return values
 
-    return replace(tensor, read=read), zeros
+    return replace(tensor, read=read)
 
 
 @kernel

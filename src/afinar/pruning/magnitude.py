@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,45 +17,40 @@ from afinar.codecs import flat
 from afinar.pruning.targets import Amount, Pattern, inputs_run_down
 
 
-def each(model: Checkpoint, names: Sequence[str], amount: Amount) -> dict[str, Tensor]:
+def each(model: Checkpoint, names: Sequence[str], amount: Amount) -> Checkpoint:
     """Every tensor loses the same share."""
 
     def pruned(name: str) -> Tensor:
         tensor = model[name]
         if not isinstance(amount, Pattern):
-            return _above(tensor, cut_of(replace(tensor, read=tensor.values), amount))
+            return _above(tensor, _cut(replace(tensor, read=tensor.values), amount))
         if inputs_run_down(name, model):
             return transposed(_patterned(transposed(tensor), amount))
         return _patterned(tensor, amount)
 
-    return {name: pruned(name) for name in names}
+    return replace(model, tensors={**model, **{name: pruned(name) for name in names}})
 
 
-def cut_of(tensor: Tensor, sparsity: float) -> Callable[[], Cut]:
-    return once(lambda: find_cuts(tensor, [tensor.size - round(sparsity * tensor.size)])[0])
-
-
-def together(tensors: Mapping[str, Tensor], cut: Callable[[], Cut]) -> dict[str, Tensor]:
-    """One threshold for all: `cut` is that of the tensors `joined`."""
-    starts = itertools.accumulate((tensor.size for tensor in tensors.values()), initial=0)
-    return {name: _above(tensors[name], cut, at) for name, at in zip(tensors, starts, strict=False)}
-
-
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """All their values as one column."""
+def together(model: Checkpoint, names: Sequence[str], sparsity: float) -> Checkpoint:
+    """One threshold for all the tensors, as if they lay end to end."""
+    tensors = [model[name] for name in names]
     starts = list(itertools.accumulate((tensor.size for tensor in tensors), initial=0))
 
     def read(rows: slice) -> Array:
-        touched = range(
-            bisect.bisect(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)
-        )
+        first, stop = bisect.bisect(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)
         pieces = [
             flat.values(tensors[i])(max(rows.start - starts[i], 0), rows.stop - starts[i])
-            for i in touched
+            for i in range(first, stop)
         ]
         return (np.concatenate(pieces) if len(pieces) > 1 else pieces[0])[:, None]
 
-    return Tensor((starts[-1], 1), FLOAT32, read, "The weights to prune")
+    cut = _cut(Tensor((starts[-1], 1), FLOAT32, read, "The weights to prune"), sparsity)
+    pruned = {name: _above(tensors[i], cut, starts[i]) for i, name in enumerate(names)}
+    return replace(model, tensors={**model, **pruned}, groundwork=(*model.groundwork, cut))
+
+
+def _cut(tensor: Tensor, sparsity: float) -> Callable[[], Cut]:
+    return once(lambda: find_cuts(tensor, [tensor.size - round(sparsity * tensor.size)])[0])
 
 
 def _above(tensor: Tensor, cut: Callable[[], Cut], start: int = 0) -> Tensor:

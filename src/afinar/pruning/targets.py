@@ -31,7 +31,9 @@ Amount = float | Pattern
 """The share of weights that become zero, wherever they lie; or a pattern."""
 
 
-def choose_targets(model: Checkpoint, include: Sequence[str], exclude: Sequence[str]) -> list[str]:
+def choose_targets(
+    model: Checkpoint, amount: Amount, include: Sequence[str], exclude: Sequence[str]
+) -> list[str]:
     """The matrices of the model's layers, with exceptions as regular expressions."""
     floats = [name for name, tensor in model.items() if is_float(tensor.dtype) and tensor.size]
     usual = [name for name in floats if _is_usual(name, model)]
@@ -40,7 +42,10 @@ def choose_targets(model: Checkpoint, include: Sequence[str], exclude: Sequence[
     chosen -= _matching(exclude, [name for name in floats if name in chosen], "that is pruned")
     if not chosen:
         raise InputError(f"Nothing in {model.name} is left to prune. --include adds tensors.")
-    return [name for name in model if name in chosen]
+    names = [name for name in model if name in chosen]
+    if isinstance(amount, Pattern):
+        _check_pattern(model, names, amount)
+    return names
 
 
 def _is_usual(name: str, model: Checkpoint) -> bool:
@@ -68,7 +73,7 @@ def inputs_run_down(name: str, model: Checkpoint) -> bool:
     return is_keras or is_conv1d(name, model.config)
 
 
-def check_pattern(model: Checkpoint, names: Sequence[str], pattern: Pattern) -> None:
+def _check_pattern(model: Checkpoint, names: Sequence[str], pattern: Pattern) -> None:
     problems = []
     for name in names:
         shape = model[name].shape

@@ -75,17 +75,26 @@ def _mlp(model: Checkpoint, layer: str) -> Mlp:
     return Mlp(width, reader, along_rows)
 
 
-def by_weights(model: Checkpoint, mlp: Mlp, width: int) -> Callable[[], Array]:
-    """The neurons for which the product of the norms of their weights, in and out, is largest."""
+def narrower(model: Checkpoint, width: int) -> Checkpoint:
+    """Narrow the MLPs with no data to go by."""
+    choices = [(mlp, _by_weights(model, mlp, width)) for mlp in find_mlps(model, width)]
+    return narrowed(model, choices, width)
 
-    def squares(name: str) -> Array:
+
+def _by_weights(model: Checkpoint, mlp: Mlp, width: int) -> Callable[[], Array]:
+    """The neurons for which the product of their largest weights, in and out, is greatest.
+
+    On SmolLM2, going by the weights' norms does far worse than chance.
+    """
+
+    def peaks(name: str) -> Array:
         tensor, axis = model[name], int(mlp.along_rows[name])
-        sums = tensor.map_tiles(lambda rows: np.square(tensor.values(rows)).sum(axis, np.float64))
-        return np.reshape(np.concatenate(sums) if axis else sum(sums), (-1, mlp.width))
+        found = tensor.map_tiles(lambda rows: np.abs(tensor.values(rows)).max(axis))
+        return np.reshape(np.concatenate(found) if axis else np.max(found, 0), (-1, mlp.width))
 
     @once
     def neurons() -> Array:
-        weights = [squares(name) for name in mlp.along_rows if name.endswith(".weight")]
+        weights = [peaks(name) for name in mlp.along_rows if name.endswith(".weight")]
         return np.sort(np.argsort(-np.concatenate(weights).prod(0), stable=True)[:width])
 
     return neurons

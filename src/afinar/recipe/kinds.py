@@ -14,10 +14,12 @@ from afinar.api.generate import GenerateOptions, GenerateReport, generate
 from afinar.api.inspect import InspectOptions, inspect
 from afinar.api.merge import MergeOptions, merge
 from afinar.api.predict import PredictOptions, PredictReport, predict
+from afinar.api.prune import PruneOptions, prune
 from afinar.api.quantize import QuantizeOptions, quantize
 from afinar.api.sweep import SweepOptions, SweepReport, sweep
 from afinar.api.train import TrainOptions, TrainReport, train
 from afinar.formats.saving import QuantizeReport, SaveReport
+from afinar.pruning.ledger import PruneReport
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ KINDS = {
     "train": Kind(TrainOptions, train, TrainReport, base="model"),
     "merge": Kind(MergeOptions, merge, QuantizeReport | SaveReport, lazy=True),
     "quantize": Kind(QuantizeOptions, quantize, QuantizeReport | SaveReport, lazy=True),
+    "prune": Kind(PruneOptions, prune, PruneReport, lazy=True),
     "extract": Kind(ExtractOptions, extract, ExtractReport, base="base"),
     "convert": Kind(ConvertOptions, convert, ConvertReport, by_path=True),
     "sweep": Kind(SweepOptions, sweep, SweepReport),

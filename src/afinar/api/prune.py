@@ -1,0 +1,162 @@
+"""Pruning a model."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from afinar.api.calibration import CalibrationOptions
+from afinar.api.load import load
+from afinar.api.options import SEVERAL, Model, OptionError, command, option_names, options
+from afinar.checkpoint import Checkpoint, Json
+from afinar.checkpoint.mapping import derive
+from afinar.pruning import depth, magnitude, width
+from afinar.pruning.ledger import with_ledger
+from afinar.pruning.targets import Amount, Pattern, choose_targets
+
+
+def _layer_numbers(value: Any) -> Any:
+    """3,20-22 as [3, 20, 21, 22]. A list may hold such ranges too."""
+    numbers: list[Any] = []
+    items = value.split(",") if isinstance(value, str) else value
+    for item in items if isinstance(items, Iterable) else [items]:
+        span = isinstance(item, str) and re.fullmatch(r"\s*(\d{1,5})-(\d{1,5})\s*", item)
+        if span and int(span[1]) > int(span[2]):
+            raise ValueError(f"{item} runs backwards.")
+        numbers += range(int(span[1]), int(span[2]) + 1) if span else [item]
+    return numbers
+
+
+def _expression(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise ValueError(f"'{text}' is not a regular expression: {error}.") from None
+
+
+_Expression = Annotated[str, AfterValidator(_expression)]
+
+
+@options
+class PruneOptions(CalibrationOptions):
+    model: Model
+    """The model to prune."""
+    _: KW_ONLY
+    method: Literal["magnitude", "wanda", "sparsegpt"] | None = None
+    """How to choose the weights that become zero. The default is sparsegpt with --calibrate, and
+    magnitude without."""
+    sparsity: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of weights to set to zero."""
+    pattern: str | None = None
+    """N:M, such as 2:4, keeps N of every M weights along the inputs. It needs no --sparsity."""
+    scope: Literal["tensor", "global"] | None = None
+    """For magnitude: a threshold for each tensor (the default), or one for all."""
+    include: Annotated[tuple[_Expression, ...], SEVERAL] = ()
+    """Also give zeros to the tensors in whose names these regular expressions are found.
+    Embeddings, heads, norms and biases are spared otherwise."""
+    exclude: Annotated[tuple[_Expression, ...], SEVERAL] = ()
+    """Spare the tensors in whose names these regular expressions are found."""
+    drop_layers: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_layer_numbers)] = ()
+    """Remove these layers, counted from 0: such as 12,20-23."""
+    depth: PositiveInt | None = None
+    """Keep this many layers, dropping those that change the hidden state least on --calibrate."""
+    mlp_width: PositiveInt | None = None
+    """Narrow every MLP to this many neurons. --calibrate chooses them far better, and fits the
+    rest to make up for them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        amount, method, is_reshaped = self.amount, self.chosen_method, self.depth or self.mlp_width
+        if not (amount or is_reshaped or self.drop_layers):
+            raise OptionError(
+                {"sparsity": "is required, unless there is a pattern, or layers or MLPs to cut."}
+            )
+        of_zeros = ("method", "scope", "include", "exclude")
+        if not amount and (idle := [name for name in of_zeros if getattr(self, name)]):
+            raise OptionError(dict.fromkeys(idle, "has no effect without a sparsity or pattern."))
+        if self.scope and (self.pattern or method != "magnitude"):
+            raise OptionError({"scope": "applies only to magnitude pruning with no pattern."})
+        if self.depth and self.drop_layers:
+            raise OptionError({"depth": "cannot be given together with the layers to drop."})
+        needs_data = self.depth or (amount and method != "magnitude")
+        if needs_data and not self.calibrate:
+            what = "choosing the layers to drop" if self.depth else method
+            raise OptionError({"calibrate": f"is required for {what}."})
+        if self.calibrate and not (needs_data or self.mlp_width):
+            what = "magnitude pruning" if amount else "dropping given layers"
+            raise OptionError({"calibrate": f"has no effect on {what}."})
+
+    @property
+    def chosen_method(self) -> str:
+        return self.method or ("sparsegpt" if self.calibrate else "magnitude")
+
+    @property
+    def amount(self) -> Amount | None:
+        if self.pattern is None:
+            return self.sparsity
+        match = re.fullmatch(r"(\d+):(\d+)", self.pattern)
+        if not (match and 0 < int(match[1]) < int(match[2])):
+            raise OptionError({"pattern": f"should be N:M with 0 < N < M, not '{self.pattern}'."})
+        pattern = Pattern(int(match[1]), int(match[2]))
+        if self.sparsity and abs(self.sparsity - pattern.sparsity) > 0.005:
+            raise OptionError(
+                {"sparsity": f"is {pattern.sparsity:.3g} with the pattern {pattern}."}
+            )
+        return pattern
+
+
+@command(PruneOptions)
+def prune(options: PruneOptions) -> Checkpoint:
+    """Drop layers, narrow MLPs and set weights to zero, in that order and as far as asked.
+
+    Nothing is computed until the result is saved or read. Saving it reports the sparsity.
+    """
+    model = original = load(options.model)
+    amount, method = options.amount, options.chosen_method
+    dropped: list[int] | Callable[[], list[int]] = sorted(set(options.drop_layers))
+    if calibration := options.calibrate and options.calibration(model):
+        from afinar.calibration import pruning as calibrated
+
+        warnings = (*model.warnings, *calibration.warnings)
+        model = replace(model, sources=model.sources | {options.calibrate}, warnings=warnings)
+
+    if options.drop_layers:
+        model = depth.without_layers(model, options.drop_layers)
+    elif options.depth and calibration:
+        model, dropped = calibrated.shallower(model, calibration, options.depth)
+
+    if options.mlp_width and calibration:
+        model = calibrated.narrower(model, calibration, options.mlp_width)
+    elif options.mlp_width:
+        model = width.narrower(model, options.mlp_width)
+
+    names = choose_targets(model, amount, options.include, options.exclude) if amount else []
+    if amount and calibration and method != "magnitude":
+        model = calibrated.sparser(model, calibration, names, method, amount)
+    elif options.sparsity and options.scope == "global":
+        model = magnitude.together(model, names, options.sparsity)
+    elif amount:
+        model = magnitude.each(model, names, amount)
+
+    warnings = []
+    if (names or options.mlp_width) and any(tensor.encoding for tensor in original.values()):
+        warnings.append(f"{original.name} is quantized, and its pruned tensors become floats.")
+    pruned = derive(
+        "prune",
+        [model],
+        _record(options),
+        tensors=model.tensors,
+        files=model.files,
+        name=f"{original.name}, pruned",
+        warnings=warnings,
+    )
+    return with_ledger(pruned, names, original.parameters, dropped, options.mlp_width)
+
+
+def _record(options: PruneOptions) -> Json:
+    others = {"model", *option_names(CalibrationOptions)}
+    given = {name: value for name, value in vars(options).items() if value and name not in others}
+    method = {"method": options.chosen_method} if options.amount else {}
+    return method | given | options.calibration_record()
