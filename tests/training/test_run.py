@@ -152,7 +152,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(train, base, data, tmp_path):
 
 def test_a_changed_run_is_not_resumed(train, data, fine_tunes, tmp_path, monkeypatch):
     processes.Signal(signal.SIGINT, step=2)(0, monkeypatch.setattr)
-    train("--steps", 4)
+    assert train("--steps", 4).status == 130
     monkeypatch.undo()
     saved = files(tmp_path / "out.run")
 
@@ -219,3 +219,14 @@ def test_bad_options(train, flags, message):
     done = train(*flags)
     assert done.status == 2
     assert message in done.err
+
+
+def test_only_a_preview_needs_no_output(cli, base, tmp_path):
+    words = ("train", base, "--data", rows.colours(tmp_path / "colours.jsonl"))
+    assert "assistant\n⟦blue<|im_end|>⟧" in cli(*words, "--preview").out
+    assert "--output: is required" in cli(*words).err
+
+
+def test_one_label_is_no_classification(train, data):
+    rows.write(data, [{"text": "red", "label": "warm"}] * 2)
+    assert "has the label 'warm'" in train("--task", "classify").err

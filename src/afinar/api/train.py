@@ -12,10 +12,13 @@ from afinar.adapters.method import Method
 from afinar.api.load import load
 from afinar.api.model_half import TaskOptions, model_half
 from afinar.api.options import InputPath, Model, OptionError, command, option_names, options
+from afinar.api.preview import Preview, preview
 from afinar.api.save import WriteOptions
 from afinar.api.train_loop import LoopOptions
 from afinar.api.train_method import MethodOptions
-from afinar.checkpoint import Json
+from afinar.checkpoint import Checkpoint, Json
+from afinar.data.rows import Rows
+from afinar.errors import InputError
 from afinar.formats.table import has_model_suffix
 
 if TYPE_CHECKING:
@@ -36,15 +39,19 @@ class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions):
     _: KW_ONLY
     data: InputPath
     """The rows to train on: JSON Lines, JSON, CSV, TSV, xlsx, Parquet or text."""
-    output: Path
-    """The folder for the adapter, or with --full for the model."""
+    output: Path | None = None
+    """The folder for the adapter, or with --full for the model. Only a preview needs none."""
+    preview: bool = False
+    """Only show the first rows with their trained tokens marked, and count the tokens."""
 
     def __post_init__(self) -> None:
         MethodOptions.__post_init__(self)
         LoopOptions.__post_init__(self)
         if self.full and self.lora_plus:
             raise OptionError({"lora_plus": "is for training an adapter, and not all the weights."})
-        if has_model_suffix(self.output):
+        if not (self.output or self.preview):
+            raise OptionError({"output": "is required."})
+        if self.output and has_model_suffix(self.output):
             raise OptionError({"output": f"must be a folder, not a {self.output.suffix} file."})
         if self.shard and not distributed.launched():
             raise OptionError({"shard": "needs several processes: start afinar with torchrun."})
@@ -79,34 +86,32 @@ class TrainReport:
     kept_step: int | None = None
     """The step that left those weights."""
     stopped_early: bool = False
+    preview: Preview | None = None
 
 
 @command(TrainOptions)
 def train(options: TrainOptions) -> TrainReport:
     """Fine-tune a model: a LoRA adapter in PEFT's format or, with `full`, all of its weights."""
     model, method = load(options.model), options.method()
-    classifies = is_classifier(model) or bool(
-        method.adapter and read_config(method.adapter).classifies
-    )
-    files = {
-        path: options.read(path, classifies) for path in (options.data, options.validation) if path
-    }
+    files = _read(options, model, method)
+    rows, output = files[options.data], options.output
     with distributed.joined(), model_half():
         from afinar.api.train_run import Run, check_output
         from afinar.data.chat import Chat
+        from afinar.data.end_tokens import check_end_tokens
         from afinar.data.examples import encode_rows, length_limit
         from afinar.training.objective import hold_out
         from afinar.training.trainee import prepare
 
-        inputs = [*model.sources, *files, *(method.adapter.sources if method.adapter else ())]
-        distributed.on_first(lambda: check_output(options, inputs))
-
-        labels = files[options.data].labels or None
-        trainee = prepare(model, method, options.seed, labels, sharded=options.shard)
+        if output and not options.preview:
+            inputs = [*model.sources, *files, *(method.adapter.sources if method.adapter else ())]
+            distributed.on_first(lambda: check_output(output, inputs, options))
+        trainee = prepare(model, method, options.seed, rows.labels or None, sharded=options.shard)
         distributed.check_device(trainee.compute.device)
+
         chat, limit = Chat.of(model), length_limit(trainee.skeleton.config, options.max_length)
-        names = labels and labels_of(trainee.model)
-        encoded = {path: encode_rows(rows, chat, limit, names) for path, rows in files.items()}
+        labels = labels_of(trainee.model) if rows.labels else None
+        encoded = {path: encode_rows(file, chat, limit, labels) for path, file in files.items()}
         data = encoded[options.data]
         examples = data.examples
         held_out = encoded[options.validation].examples if options.validation else None
@@ -115,13 +120,13 @@ def train(options: TrainOptions) -> TrainReport:
 
         steps = options.total_steps(len(examples))
         warnings = list(model.warnings)
-        for path, rows in files.items():
-            warnings += [*rows.warnings, *encoded[path].warnings(path, limit)]
+        for path, file in files.items():
+            warnings += [*file.warnings, *encoded[path].warnings(path, limit)]
         if options.warmup(steps) >= steps:
             warnings.append(f"All {steps} steps are warm-up, so the rate never reaches its peak.")
         plan = TrainReport(
-            output=str(options.output),
-            dry_run=options.dry_run,
+            output=str(output or ""),
+            dry_run=options.dry_run or options.preview,
             rows=len(examples),
             rows_cut=data.cut,
             rows_dropped=data.dropped,
@@ -133,13 +138,32 @@ def train(options: TrainOptions) -> TrainReport:
             processes=distributed.count(),
             validation_rows=len(held_out or ()),
         )
+        if options.preview or output is None:
+            return replace(plan, preview=preview(rows, chat, data, limit, labels))
+
+        if rows.kind == "chat" and not method.full:
+            check_end_tokens(model, chat, examples)
         settings = _settings(options, method) | {"dtype": plan.dtype}
-        run = Run(options, model, method.adapter, trainee, examples, held_out, settings)
+        run = Run(options, output, model, method.adapter, trainee, examples, held_out, settings)
         run.check()
         if options.dry_run:
             return plan
-        history, more_warnings = run.perform()
-    return _completed(plan, history, options.keep_best, more_warnings)
+        history, about_output = run.perform()
+    return _completed(plan, history, options.keep_best, about_output)
+
+
+def _read(options: TrainOptions, model: Checkpoint, method: Method) -> dict[Path, Rows]:
+    """The rows to train on, and those of any validation file."""
+    adapter = method.adapter
+    classifies = is_classifier(model) or bool(adapter and read_config(adapter).classifies)
+    paths = filter(None, (options.data, options.validation))
+    files = {path: options.read(path, classifies) for path in paths}
+    if len(labels := files[options.data].labels) == 1:
+        raise InputError(
+            f"Every row of {options.data} has the label '{labels[0]}', and a classifier needs two "
+            "or more. Check --label-column."
+        )
+    return files
 
 
 def _settings(options: TrainOptions, method: Method) -> Json:

@@ -36,9 +36,9 @@ _GATHERED = "weights.safetensors"
 _GPU_STEPS_BETWEEN_READINGS = 10
 
 
-def check_output(options: "TrainOptions", inputs: Iterable[Path]) -> None:
-    atomic.check_destination(options.output, inputs, is_folder=True, force=options.force)
-    folder = beside(options.output)
+def check_output(output: Path, inputs: Iterable[Path], options: "TrainOptions") -> None:
+    atomic.check_destination(output, inputs, is_folder=True, force=options.force)
+    folder = beside(output)
     if folder.is_file():
         raise InputError(f"The run needs the folder {folder}, which is a file. Choose another -o.")
     if (folder / checkpoints.FILE_NAME).exists() and not (options.resume or options.force):
@@ -50,6 +50,7 @@ def check_output(options: "TrainOptions", inputs: Iterable[Path]) -> None:
 @dataclass(frozen=True)
 class Run:
     options: "TrainOptions"
+    output: Path
     base: Checkpoint
     continued: Checkpoint | None
     """The adapter that is trained further."""
@@ -61,7 +62,7 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        return beside(self.options.output)
+        return beside(self.output)
 
     @cached_property
     def _checkpoints(self) -> Checkpoints:
@@ -91,7 +92,7 @@ class Run:
 
     def perform(self) -> tuple[History, tuple[str, ...]]:
         """Train and write the output. Returns the history, and warnings about the output."""
-        options, output = self.options, self.options.output
+        options = self.options
         network, objective = self._build()
         trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
         if not options.resume:
@@ -116,7 +117,7 @@ class Run:
             else:
                 weights = {name: tensor_file.lazy(weight) for name, weight in trained.items()}
             log = {METRICS: metrics.json_lines(history)}
-            warnings = self._write(weights, log, output, force=options.force)
+            warnings = self._write(weights, log, self.output, force=options.force)
             self._clear()
             return warnings
 
@@ -167,7 +168,7 @@ class Run:
         with ExitStack() as stack:
             logs = []
             if distributed.rank() == 0:
-                board = beside(options.output, "tensorboard") if options.tensorboard else None
+                board = beside(self.output, "tensorboard") if options.tensorboard else None
                 logs = [stack.enter_context(metrics.logging_to(self.folder / METRICS, board))]
             return fit(
                 network,

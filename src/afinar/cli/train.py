@@ -3,10 +3,14 @@
 from afinar.api.train import TrainOptions, TrainReport, train
 from afinar.cli.command import Command
 from afinar.cli.curve import loss_curve
+from afinar.cli.preview import render_preview
 from afinar.cli.text import duration, printable
 
 
 def render(report: TrainReport) -> None:
+    if report.preview:
+        render_preview(report.preview)
+        return
     if len(report.losses) > 1:
         print(*loss_curve(report.losses, report.validation_losses), sep="\n")
     print(

@@ -91,7 +91,7 @@ def fit(
         learner = Learner(module, optimizer, scale_loss)
         stack.enter_context(_own_random_state(learner.device))
         stack.callback(module.train, module.training)
-        saver = checkpoints and Saver(checkpoints, learner)
+        saver = Saver(checkpoints, learner) if checkpoints else None
         run = _Run(learner, validation, saver, callbacks)
         history = learner.history
         if history.steps:

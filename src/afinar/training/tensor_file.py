@@ -26,7 +26,7 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str
             file = stack.enter_context(stack.enter_context(atomic.staged(path)).open("wb"))
         # In order and on this thread, unlike other outputs: reading a tensor may be a collective.
         for _, piece in plan.pieces:
-            content = piece if isinstance(piece, bytes) else piece.read(slice(None)).view(np.uint8)
+            content = piece if isinstance(piece, bytes) else piece.read(slice(None)).tobytes()
             if file:
                 file.write(content)
 
