@@ -64,6 +64,8 @@ def model(model_type="llama", seed=0, **settings):
         for parameter in built.parameters():
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+        # transformers leaves the pad token's row at zero, and here it is the end token too.
+        built.get_input_embeddings().weight[SIZES["pad_token_id"]].normal_(0, 0.1)
     return built.eval()
 
 
