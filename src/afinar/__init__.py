@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from afinar.version import __version__
 
 if TYPE_CHECKING:
-    from afinar import optim, quantization, training
+    from afinar import autograd, optim, quantization, training
     from afinar.api.convert import convert
     from afinar.api.diff import diff
     from afinar.api.evaluate import evaluate
@@ -35,6 +35,7 @@ __all__ = [
     "Checkpoint",
     "InputError",
     "__version__",
+    "autograd",
     "convert",
     "diff",
     "evaluate",
@@ -57,7 +58,7 @@ __all__ = [
     "vote",
 ]
 
-_SUBPACKAGES = ("optim", "quantization", "training")
+_SUBPACKAGES = ("autograd", "optim", "quantization", "training")
 _HOMES = {
     "AfinarError": "errors",
     "InputError": "errors",

@@ -8,14 +8,20 @@ import torch.nn.functional as F
 
 from afinar.autograd import attention, loss
 from afinar.autograd.frozen import Dense
-from afinar.autograd.lora import lora_linear
+from afinar.autograd.lora import linear, lora_linear
 from afinar.autograd.pointwise import rms_norm, rotate, swiglu
 
 torch.manual_seed(0)
 WEIGHT, GAIN = torch.randn(7, 5).double(), torch.randn(5).double()
 ANGLES = torch.randn(4, 1, 3).double()
+WAVES, WIDE = (torch.cos, torch.sin), torch.randn(64, 48)
 TARGETS = torch.tensor([6, 0, 3, 3, 1])
 BOUNDS = [2, 3, 8, 11]
+
+
+def seeded(function, *args, **kwargs):
+    torch.manual_seed(1)
+    return function(*args, **kwargs)
 
 
 def plain_lora(x, a1, b1, a2, b2):
@@ -44,7 +50,7 @@ OPERATIONS = {
         [(4, 5), (2, 5), (3, 2), (1, 5), (4, 1)],
     ),
     "frozen linear": (
-        lambda x: lora_linear(x, WEIGHT),
+        lambda x: linear(x, WEIGHT),
         lambda x: x @ WEIGHT.T,
         [(4, 5)],
     ),
@@ -54,8 +60,23 @@ OPERATIONS = {
         [(5, 5)],
     ),
     "norm": (lambda x: rms_norm(x, GAIN, 0.1), lambda x: F.rms_norm(x, [5], GAIN, 0.1), [(4, 5)]),
+    "norm with a trained gain": (
+        lambda x, gain: rms_norm(x, gain, 0.1),
+        lambda x, gain: F.rms_norm(x, [5], gain, 0.1),
+        [(4, 3, 5), (5,)],
+    ),
     "swiglu": (swiglu, lambda x: F.silu(x[:, :3]) * x[:, 3:], [(4, 6)]),
     "rotation": (lambda x: rotate(x, ANGLES.cos(), ANGLES.sin()), plain_rotation, [(4, 2, 6)]),
+    "lora with dropout": (
+        lambda x, a, b: seeded(lora_linear, x, WEIGHT, [(a, b)], dropout=0.4),
+        lambda x, a, b: x @ WEIGHT.T + seeded(F.dropout, x, 0.4) @ a.T @ b.T,
+        [(4, 5), (2, 5), (7, 2)],
+    ),
+    "attention as on a GPU": (
+        lambda q, k, v: attention.padded_attention(q, k, v, BOUNDS, 0.7),
+        plain_attention,
+        [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
+    ),
     "attention": (
         lambda q, k, v: attention.packed_attention(q, k, v, BOUNDS, 0.7),
         plain_attention,
@@ -87,12 +108,40 @@ def test_the_loss_gives_each_tokens_loss_and_whether_it_was_likeliest():
     assert scores.hits.tolist() == [True, True, False, False, False]
 
 
+def test_the_float32_loss_equals_torchs():
+    x, targets = (5 * torch.randn(9, 48)).requires_grad_(), torch.arange(9) * 7
+    ours = loss.linear_cross_entropy(x, WIDE, targets)
+    expected = F.cross_entropy(x @ WIDE.T, targets, reduction="none")
+    torch.testing.assert_close(ours.losses, expected)
+    gradients = (torch.autograd.grad(total, x) for total in (ours.total, expected.sum()))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: attention.packed_attention(x, x, x, [0, 5]), "bounds must rise to the 4"),
+        (lambda x: attention.packed_attention(x, x[:3], x[:3], [0, 4]), "do not fit"),
+        (lambda x: lora_linear(x[0], x[0], [(x[0], x[0])]), "are no factors"),
+        (lambda x: swiglu(x[0, :, :3]), "no two halves"),
+    ],
+)
+def test_shapes_are_checked_before_a_kernel_runs(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(torch.ones(4, 2, 16))
+
+
 @pytest.mark.parametrize("spread", [1, 30], ids=["ordinary", "extreme"])
 @pytest.mark.parametrize(
     ("operation", "shapes"),
     [
         (lambda x: rms_norm(x, GAIN.repeat(7).to(x.dtype), 0.1), [(9, 35)]),
         (swiglu, [(9, 70)]),
+        (lambda x: rotate(x[:, 1:], *(w(ANGLES).to(x.dtype) for w in WAVES)), [(4, 3, 6)]),
+        (
+            lambda x, *ab: lora_linear(x, WIDE.to(x.dtype), [ab[:2], ab[2:4], ab[4:]], scale=0.7),
+            [(53, 48), (3, 48), (32, 3), (0, 48), (16, 0), (18, 48), (16, 18)],
+        ),
         (
             lambda q, k, v: attention.packed_attention(q, k, v, [7, 8, 83, 115], 0.1),
             [(115, 6, 32), (115, 2, 32), (115, 2, 32)],
@@ -102,7 +151,7 @@ def test_the_loss_gives_each_tokens_loss_and_whether_it_was_likeliest():
             [(33, 2, 16)] * 3,
         ),
     ],
-    ids=["norm", "swiglu", "attention", "attention with no prefix"],
+    ids=["norm", "swiglu", "rotation", "lora", "attention", "attention with no prefix"],
 )
 def test_float32_kernels_equal_the_float64_operations(operation, shapes, spread):
     precise = [(spread * torch.randn(shape).double()).requires_grad_() for shape in shapes]
@@ -116,4 +165,4 @@ def test_float32_kernels_equal_the_float64_operations(operation, shapes, spread)
     )
     assert found.grad_fn.name().startswith("Fused")
     for ours, wanted in [(found, expected), *gradients]:
-        assert (ours - wanted).norm() < 2e-6 * spread**2 * wanted.norm()
+        assert (ours - wanted).norm() <= 2e-6 * spread**2 * wanted.norm()

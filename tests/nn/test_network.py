@@ -136,10 +136,10 @@ def test_recomputing_activations_still_reaches_the_adapter(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("int16", 2e-3), ("float16", 1e-2), ("bfloat16", 8e-2)]
+    ("dtype", "tolerance"), [("int16", 2e-3), ("float16", 1e-2), ("bfloat16", 8e-2), ("int8", 0.2)]
 )
-def test_sixteen_bit_arithmetic_stays_close(tmp_path, dtype, tolerance):
-    if dtype == "int16" and not torch.cpu.get_capabilities().get("avx2"):
+def test_narrow_arithmetic_stays_close(tmp_path, dtype, tolerance):
+    if dtype.startswith("int") and not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("needs AVX2")
     assert_equals_peft(*setup(tmp_path, {}, dtype=dtype), tolerance)
 

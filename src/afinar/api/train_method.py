@@ -38,7 +38,7 @@ class MethodOptions:
     """Train every weight, and write a whole model."""
     device: str = "auto"
     """cpu, cuda, cuda:N or mps; auto is a GPU if there is one."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16", "int16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"] = "auto"
     """The arithmetic of the model's products; auto is the fastest on the device."""
 
     def __post_init__(self) -> None:

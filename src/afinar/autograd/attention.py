@@ -14,6 +14,7 @@ from torch import Tensor
 
 from afinar.autograd.attention_kernels import FusedAttention
 from afinar.autograd.cpu import fits_kernels
+from afinar.autograd.devices import send
 
 _QUERIES = 96  # a block of queries skips all keys after its last, and its scores stay in the cache
 
@@ -26,9 +27,45 @@ def packed_attention(
     Tokens before bounds[0] are a prefix that every row sees. Row i is bounds[i]:bounds[i + 1].
     """
     scale = q.shape[2] ** -0.5 if scale is None else scale
+    edges = [0, *bounds]
+    if not (q.ndim == k.ndim == 3 and k.shape == v.shape == (len(q), k.shape[1], q.shape[2])):
+        raise ValueError(f"q, k and v do not fit: {[list(x.shape) for x in (q, k, v)]}")
+    if q.shape[1] % k.shape[1] or not q.dtype == k.dtype == v.dtype:
+        raise ValueError("q, k and v need one dtype, and each key head as many query heads")
+    if edges != sorted(edges) or not edges[-1] == len(q) > 0:
+        raise ValueError(f"bounds must rise to the {len(q)} tokens, and are {list(bounds)}")
+    if not q.is_cpu:
+        return padded_attention(q, k, v, bounds, scale)
     operation = FusedAttention if fits_kernels(q, q.shape[2]) else _PackedAttention
     result: Tensor = operation.apply(q, k, v, bounds, scale)
     return result
+
+
+def padded_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float
+) -> Tensor:
+    """The same by torch's fused attention, which wins on a GPU. Each row gets its own prefix."""
+    sources, places = _layout(tuple(bounds), q.device)
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q[sources].transpose(1, 2),
+        *(
+            x[sources].repeat_interleave(q.shape[1] // x.shape[1], 2).transpose(1, 2)
+            for x in (k, v)
+        ),
+        is_causal=True,
+        scale=scale,
+    )
+    return out.transpose(1, 2).flatten(0, 1)[places]
+
+
+@functools.lru_cache(1)  # every layer asks for the same
+def _layout(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The token for each place in [rows, longest row], and a flat place for each token."""
+    prefix = torch.arange(bounds[0])
+    rows = [torch.cat([prefix, torch.arange(*pair)]) for pair in itertools.pairwise(bounds)]
+    sources = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    own = (i * sources.shape[1] + torch.arange(bounds[0], len(row)) for i, row in enumerate(rows))
+    return send(sources, device), send(torch.cat([prefix, *own]), device)
 
 
 class _PackedAttention(torch.autograd.Function):

@@ -1,11 +1,13 @@
 """Packed attention as two float32 kernels for the CPU. attention.py derives the formulas.
 
-A job is one head of one row. Its keys and values are gathered once and then stay in the cache,
-as does each block's scores. Scores are in base 2, which makes the exponential cheaper.
+A job is one row and some heads that share their keys. Its keys and values are gathered once and
+then stay in the cache, as does each block's scores. Scores are in base 2, which makes the
+exponential cheaper.
 """
 
+import functools
 import itertools
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,13 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afinar.autograd.cpu import arrays, exp2, parallel_kernel
+from afinar.autograd.cpu import LOG2_E, arrays, parallel_kernel, rounded_up, strided_arrays
+from afinar.autograd.softmax import differentiate, exponentiate
 from afinar.autograd.tiles import COLUMNS, multiply
 from afinar.checkpoint import Array
-from afinar.checkpoint.dtypes import float_of
 from afinar.checkpoint.jit import inline
 
-_QUERIES = 32
+_QUERIES = 18
 
 
 class FusedAttention(torch.autograd.Function):
@@ -28,153 +30,168 @@ class FusedAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float
     ) -> Tensor:
-        q, k, v = q * (scale * math.log2(math.e)), k.contiguous(), v.contiguous()
-        # For the prefix and then each row: the prefix tokens that it sees, its start and its stop.
-        rows = [(0, 0, bounds[0]), *((bounds[0], *pair) for pair in itertools.pairwise(bounds))]
+        ctx.jobs = _jobs(tuple(bounds), q.shape[1], k.shape[1], torch.get_num_threads())
+        ctx.scale = np.float32(scale)
         out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2])
-        _forward(np.array(rows), *arrays(q, k, v, out, log_sums))
+        _forward(*ctx.jobs, ctx.scale, *strided_arrays(q, k, v), *arrays(out, log_sums))
         ctx.save_for_backward(q, k, v, out, log_sums)
-        ctx.rows, ctx.scale = rows, scale
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_sums = ctx.saved_tensors
-        prefix = ctx.rows[0][2]
-        # Jobs share keys, so each writes its own gradient of them, and those are summed below.
-        dq, d_kv = q.new_empty(q.shape), q.new_empty(2, *q.shape)
-        d_prefix = q.new_zeros(len(ctx.rows), 2, prefix, *q.shape[1:])
-        offsets = (d_out * out).sum(2)
+        q, k, v, *results = ctx.saved_tensors
+        # Jobs share keys, so each thread sums its own gradient of them.
+        dq, d_kv = q.new_empty(q.shape), q.new_zeros(len(ctx.jobs[0]) - 1, 2, *k.shape)
         _backward(
-            np.array(ctx.rows), *arrays(q, k, v, log_sums, d_out, offsets, dq, d_kv, d_prefix)
+            *ctx.jobs, ctx.scale, *strided_arrays(q, k, v), *arrays(*results, d_out, dq, d_kv)
         )
-        d_kv[:, :prefix] += d_prefix.sum(0)
-        dk, dv = d_kv.unflatten(2, (k.shape[1], -1)).sum(3)
-        return dq.mul_(ctx.scale), dk.mul_(math.log(2)), dv, None, None
+        return dq, *d_kv.sum(0), None, None
+
+
+@functools.lru_cache(1)  # every layer asks for the same
+def _jobs(bounds: tuple[int, ...], heads: int, kv_heads: int, threads: int) -> tuple[Array, Array]:
+    """The edges of each thread's equal share of the work, and its jobs.
+
+    A job is the prefix tokens that it sees, its first and last token, its first and last head.
+    """
+    rows = [(0, 0, bounds[0]), *((bounds[0], *pair) for pair in itertools.pairwise(bounds))]
+    costs = {row: (row[2] - row[1]) * (2 * row[0] + row[2] - row[1] + 2 * _QUERIES) for row in rows}
+    share, done = heads * sum(costs.values()) / threads, 0
+    jobs: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+    for row, head in itertools.product(filter(costs.get, costs), range(heads)):
+        jobs[int((done + costs[row] / 2) / share), *row, head * kv_heads // heads].append(head)
+        done += costs[row]
+    edges = np.searchsorted([thread for thread, *_ in jobs], range(threads + 1))
+    return edges, np.array([(*key[1:4], own[0], own[-1] + 1) for key, own in jobs.items()])
 
 
 @inline
-def _padded(count: int) -> int:
-    return (count + COLUMNS - 1) // COLUMNS * COLUMNS
-
-
-@inline
-def _visible(x: Array, head: np.int64, prefix: int, start: int, stop: int) -> tuple[Array, Array]:
-    """The keys or values that a row sees, padded with zeros: [tokens, d], and the transpose."""
-    count, size = prefix + stop - start, x.shape[2]
-    plain = np.zeros((_padded(count), size), np.float32)
-    turned = np.zeros((size, _padded(count) | COLUMNS), np.float32)  # an odd number of cache lines
+def _gathered(x: Array, head: int, job: Array, gain: np.float32) -> Array:
+    """The keys or values that a job sees, as [tokens, d], padded with zeros."""
+    prefix, start, stop = job[0], job[1], job[2]
+    count = prefix + stop - start
+    plain = np.empty((rounded_up(count, COLUMNS), x.shape[2]), np.float32)
     for token in range(count):
-        source = x[token if token < prefix else start + token - prefix, head]
-        for i in range(size):
-            plain[token, i] = turned[i, token] = source[i]
-    return plain, turned
+        source = token if token < prefix else start + token - prefix
+        for i in range(x.shape[2]):
+            plain[token, i] = x[source, head, i] * gain
+    plain[count:] = 0
+    return plain
 
 
 @inline
-def _largest(scores: Array, count: int) -> np.float32:
-    # With a negative number's other bits flipped, floats order as integers, which vectorise.
-    bits, top = scores.view(np.int32), np.int32(-(2**31))
-    for i in range(count):
-        top = max(top, np.int32(bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)))
-    return float_of(top ^ ((top >> 31) & 0x7FFFFFFF))
-
-
-@inline
-def _weigh(scores: Array, count: int, width: int, level: np.float32) -> np.float32:
-    """Turn the first `count` scores into 2^(score − level), the rest into 0; return their sum."""
-    total = np.float32(0)
-    for i in range(width):
-        scores[i] = exp2(scores[i] - level) if i < count else np.float32(0)
-        total += scores[i]
-    return total
+def _turned(plain: Array, gain: np.float32) -> Array:
+    turned = np.empty((plain.shape[1], len(plain) | COLUMNS), np.float32)  # odd in cache lines
+    for first in range(0, len(plain), COLUMNS):
+        for i in range(plain.shape[1]):
+            for token in range(COLUMNS):
+                turned[i, np.uint64(first + token)] = plain[np.uint64(first + token), i] * gain
+    return turned
 
 
 @parallel_kernel
-def _forward(rows: Array, q: Array, k: Array, v: Array, out: Array, log_sums: Array) -> None:
-    for job in numba.prange(q.shape[1] * len(rows)):
-        head, row = divmod(np.int64(job), len(rows))
-        _forward_job(rows[row], head, q, k, v, out, log_sums)
+def _forward(
+    edges: Array,
+    jobs: Array,
+    scale: np.float32,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    log_sums: Array,
+) -> None:
+    for share in numba.prange(len(edges) - 1):
+        for job in jobs[edges[share] : edges[share + 1]]:
+            _forward_job(job, scale, q, k, v, out, log_sums)
 
 
 @inline
 def _forward_job(
-    row: Array, head: np.int64, q: Array, k: Array, v: Array, out: Array, log_sums: Array
+    job: Array, scale: np.float32, q: Array, k: Array, v: Array, out: Array, log_sums: Array
 ) -> None:
-    prefix, start, stop, kv_head = row[0], row[1], row[2], head * k.shape[1] // q.shape[1]
-    _, keys_turned = _visible(k, kv_head, prefix, start, stop)
-    values, _ = _visible(v, kv_head, prefix, start, stop)
-    scores = np.empty((_QUERIES, keys_turned.shape[1]), np.float32)
+    prefix, start, stop, kv_head = job[0], job[1], job[2], job[3] * k.shape[1] // q.shape[1]
+    keys_turned = _turned(_gathered(k, kv_head, job, scale), LOG2_E)
+    values = _gathered(v, kv_head, job, np.float32(1))
+    room = np.empty((_QUERIES, keys_turned.shape[1]), np.float32)
+    tops, sums = np.empty(_QUERIES, np.float32), np.empty(_QUERIES, np.float32)
     for first in range(start, stop, _QUERIES):
         count, before = min(_QUERIES, stop - first), prefix + first - start
-        block, width = slice(first, first + count), _padded(before + count)
-        multiply(q[block, head], keys_turned, scores[:, :width], False)
-        for i in range(count):
-            top = _largest(scores[i], before + i + 1)
-            total = _weigh(scores[i], before + i + 1, width, top)
-            log_sums[first + i, head] = top + np.log2(total)
-            for j in range(width):
-                scores[i, j] *= np.float32(1) / total
-        multiply(scores[:count, :width], values, out[block, head], False)
+        block, scores = (
+            slice(first, first + count),
+            room[:count, : rounded_up(before + count, COLUMNS)],
+        )
+        for head in range(job[3], job[4]):
+            multiply(q[block, head], keys_turned, scores, False)
+            exponentiate(scores, before, np.float32(1), tops, sums)
+            multiply(scores[:, : before + count], values, out[block, head], False)
+            for i in range(count):
+                log_sums[first + i, head] = tops[i] + np.log2(sums[i])
+                answer, share = out[first + i, head], np.float32(1) / sums[i]
+                for j in range(answer.size):
+                    answer[j] *= share
 
 
 @parallel_kernel
 def _backward(
-    rows: Array,
+    edges: Array,
+    jobs: Array,
+    scale: np.float32,
     q: Array,
     k: Array,
     v: Array,
+    out: Array,
     log_sums: Array,
     d_out: Array,
-    offsets: Array,
     dq: Array,
     d_kv: Array,
-    d_prefix: Array,
 ) -> None:
-    for job in numba.prange(q.shape[1] * len(rows)):
-        head, row = divmod(np.int64(job), len(rows))
-        prefix, start, stop = rows[row, 0], rows[row, 1], rows[row, 2]
-        d_visible = _backward_job(rows[row], head, q, k, v, log_sums, d_out, offsets, dq)
-        for part in range(2):
-            for token in range(prefix + stop - start):
-                shared, own = d_prefix[row, part], d_kv[part]
-                target = (
-                    shared[token, head] if token < prefix else own[start + token - prefix, head]
-                )
-                for i in range(target.size):
-                    target[i] = d_visible[part, token, i]
+    for share in numba.prange(len(edges) - 1):
+        for job in jobs[edges[share] : edges[share + 1]]:
+            _backward_job(job, scale, q, k, v, out, log_sums, d_out, dq, d_kv[share])
 
 
 @inline
 def _backward_job(
-    row: Array,
-    head: np.int64,
+    job: Array,
+    scale: np.float32,
     q: Array,
     k: Array,
     v: Array,
+    out: Array,
     log_sums: Array,
     d_out: Array,
-    offsets: Array,
     dq: Array,
-) -> Array:
-    """Fills the job's part of dq, and returns the gradients of the keys and values that it sees."""
-    prefix, start, stop, kv_head = row[0], row[1], row[2], head * k.shape[1] // q.shape[1]
-    keys, keys_turned = _visible(k, kv_head, prefix, start, stop)
-    _, values_turned = _visible(v, kv_head, prefix, start, stop)
-    d_visible = np.zeros((2, *keys.shape), np.float32)
-    weights = np.empty((_QUERIES, keys_turned.shape[1]), np.float32)
-    d_scores = np.empty_like(weights)
+    d_kv: Array,
+) -> None:
+    prefix, start, stop, kv_head = job[0], job[1], job[2], job[3] * k.shape[1] // q.shape[1]
+    keys, one = _gathered(k, kv_head, job, scale), np.float32(1)
+    keys_turned, values_turned = (
+        _turned(keys, LOG2_E),
+        _turned(_gathered(v, kv_head, job, one), one),
+    )
+    d_keys, d_values = np.zeros_like(keys), np.zeros_like(keys)
+    room = np.empty((2, _QUERIES, keys_turned.shape[1]), np.float32)
+    offsets = np.empty(_QUERIES, np.float32)
     for first in range(start, stop, _QUERIES):
         count, before = min(_QUERIES, stop - first), prefix + first - start
-        block, width = slice(first, first + count), _padded(before + count)
-        multiply(q[block, head], keys_turned, weights[:, :width], False)
-        multiply(d_out[block, head], values_turned, d_scores[:, :width], False)
-        for i in range(count):
-            _weigh(weights[i], before + i + 1, width, log_sums[first + i, head])
-            offset = offsets[first + i, head]
-            for j in range(width):
-                d_scores[i, j] = weights[i, j] * (d_scores[i, j] - offset)
-        multiply(d_scores[:count, :width], keys, dq[block, head], False)
-        multiply(d_scores[:count, :width].T, q[block, head], d_visible[0], True)
-        multiply(weights[:count, :width].T, d_out[block, head], d_visible[1], True)
-    return d_visible
+        block, seen = slice(first, first + count), before + count
+        width = rounded_up(seen, COLUMNS)
+        weights, d_scores = room[0, :count, :width], room[1, :count, :width]
+        for head in range(job[3], job[4]):
+            queries, d_answers = q[block, head], d_out[block, head]
+            for i in range(count):
+                offset = np.float32(0)
+                for j in range(out.shape[2]):
+                    offset += d_out[first + i, head, j] * out[first + i, head, j]
+                offsets[i] = offset
+            multiply(queries, keys_turned, weights, False)
+            multiply(d_answers, values_turned, d_scores, False)
+            differentiate(weights, d_scores, before, log_sums[block, head], offsets)
+            multiply(d_scores[:, :seen], keys, dq[block, head], False)
+            multiply(d_scores.T, queries, d_keys[:seen], True)
+            multiply(weights.T, d_answers, d_values[:seen], True)
+    for token in range(prefix + stop - start):
+        target = np.uint64(token if token < prefix else start + token - prefix)
+        for i in range(keys.shape[1]):
+            d_kv[0, target, kv_head, i] += d_keys[token, i] * scale
+            d_kv[1, target, kv_head, i] += d_values[token, i]

@@ -5,28 +5,67 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from afinar.autograd.cpu import fits_kernels, rounded_up
 from afinar.autograd.frozen import Frozen, as_frozen
+from afinar.autograd.lora_kernels import FusedLoraLinear
+from afinar.autograd.tiles import COLUMNS
+
+
+def linear(x: Tensor, weight: Tensor | Frozen) -> Tensor:
+    """x·Wᵀ for x of [tokens, inputs] and a frozen W. The tape keeps nothing for it."""
+    result: Tensor = _Linear.apply(x, as_frozen(weight))
+    return result
 
 
 def lora_linear(
     x: Tensor,
     weight: Tensor | Frozen,
-    factors: Sequence[tuple[Tensor, Tensor]] = (),
+    factors: Sequence[tuple[Tensor, Tensor]],
     *,
     scale: float = 1.0,
     dropout: float = 0.0,
 ) -> Tensor:
     """x·Wᵀ + scale·dropout(x)·Aᵀ·Bᵀ for x of [tokens, inputs] and a frozen W.
 
-    W may stack several projections of the same input, such as Q, K and V. `factors` then has a
-    pair (A of [rank, inputs], B of [outputs, rank]) for each, in order; or none at all.
+    W may stack several projections of the same input, such as Q, K and V. `factors` has a pair
+    (A of [rank, inputs], B of [outputs, rank]) for each, in order. A rank may be 0.
     """
-    a = (torch.cat([a for a, _ in factors]) * scale).to(x.dtype) if factors else None
-    bs = [b.to(x.dtype) for _, b in factors]
-    dropped = torch.nn.functional.dropout(x, dropout) if dropout and factors else None
-    result: Tensor = _LoraLinear.apply(x, as_frozen(weight), dropped, a, *bs)
+    weight, widths = as_frozen(weight), [len(b) for _, b in factors]
+    if sum(widths) != weight.outputs or any(
+        a.shape != (b.shape[1], *x.shape[1:]) for a, b in factors
+    ):
+        shapes = [(list(a.shape), list(b.shape)) for a, b in factors]
+        raise ValueError(
+            f"{shapes} are no factors from {list(x.shape)} to {weight.outputs} outputs"
+        )
+    fused = not dropout and fits_kernels(x, x.shape[1], *widths)
+    rank = rounded_up(max(len(a) for a, _ in factors), COLUMNS if fused else 1)
+    pairs = [_padded(a, b, rank) for a, b in factors]
+    a, b = (torch.cat(each) if len(each) > 1 else each[0] for each in zip(*pairs, strict=True))
+    inputs = x, weight, (a * scale).to(x.dtype), b.to(x.dtype), widths
+    dropped = functional.dropout(x, dropout) if dropout else None
+    result: Tensor = (
+        FusedLoraLinear.apply(*inputs) if fused else _LoraLinear.apply(*inputs, dropped)
+    )
     return result
+
+
+def _padded(a: Tensor, b: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    more = rank - len(a)
+    return (functional.pad(a, (0, 0, 0, more)), functional.pad(b, (0, more))) if more else (a, b)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Frozen) -> Tensor:
+        ctx.weight = weight
+        return weight.forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.weight.backward(dy), None
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -34,44 +73,40 @@ class _LoraLinear(torch.autograd.Function):
 
     dB = dyᵀ·h,  dA = gᵀ·x,  dx = dy·W + g·A.
 
-    The updates are added in place, so no second tensor of y's or x's size is made. With dropout,
-    `dropped` takes x's place beside A.
+    A is [projections × rank, inputs] and B is [outputs, rank]. The updates are added in place, so
+    no second tensor of y's or x's size is made. With dropout, `dropped` takes x's place beside A.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Frozen, dropped: Tensor | None, a: Tensor, *bs: Tensor
+        ctx: Any,
+        x: Tensor,
+        weight: Frozen,
+        a: Tensor,
+        b: Tensor,
+        widths: list[int],
+        dropped: Tensor | None,
     ) -> Tensor:
-        ctx.weight = weight
-        y = weight.forward(x)
-        if not bs:
-            return y
-        x = x if dropped is None else dropped
-        h = x @ a.T
-        for y_part, h_part, b in zip(_by_output(y, bs), _by_rank(h, bs), bs, strict=True):
-            y_part.addmm_(h_part, b.T)
-        ctx.save_for_backward(x, h, a, *bs)
-        ctx.drops = dropped is not None
+        y, seen = weight.forward(x), x if dropped is None else dropped
+        h = seen @ a.T
+        parts = y.split(widths, 1), h.chunk(len(widths), 1), b.split(widths)
+        for y_part, h_part, b_part in zip(*parts, strict=True):
+            y_part.addmm_(h_part, b_part.T)
+        ctx.save_for_backward(seen, h, a, b)
+        ctx.weight, ctx.widths, ctx.drops = weight, widths, dropped is not None
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx = ctx.weight.backward(dy) if ctx.needs_input_grad[0] else None
-        if not (saved := ctx.saved_tensors):
-            return dx, None, None, None
-        x, h, a, *bs = saved
-        dys = _by_output(dy, bs)
-        g = torch.cat([part @ b for part, b in zip(dys, bs, strict=True)], dim=1)
-        dbs = [(h_part.T @ part).T for part, h_part in zip(dys, _by_rank(h, bs), strict=True)]
-        if dx is not None and not ctx.drops:
-            dx.addmm_(g, a)
-        d_dropped = g @ a if ctx.drops and dx is not None else None
-        return dx, None, d_dropped, g.T @ x if ctx.needs_input_grad[3] else None, *dbs
-
-
-def _by_output(matrix: Tensor, bs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return matrix.split_with_sizes([b.shape[0] for b in bs], dim=1)
-
-
-def _by_rank(matrix: Tensor, bs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return matrix.split_with_sizes([b.shape[1] for b in bs], dim=1)
+        seen, h, a, b = ctx.saved_tensors
+        dys, hs, bs = dy.split(ctx.widths, 1), h.chunk(len(ctx.widths), 1), b.split(ctx.widths)
+        g = torch.cat([part @ b_part for part, b_part in zip(dys, bs, strict=True)], dim=1)
+        db = torch.cat([h_part.T @ part for part, h_part in zip(dys, hs, strict=True)], dim=1).T
+        dx = d_dropped = None
+        if ctx.needs_input_grad[0]:
+            dx = ctx.weight.backward(dy)
+            if ctx.drops:
+                d_dropped = g @ a
+            else:
+                dx.addmm_(g, a)
+        return dx, None, g.T @ seen, db, None, d_dropped

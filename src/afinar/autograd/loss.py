@@ -2,10 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numba
 import torch
 from torch import Tensor
 
+from afinar.autograd.cpu import LOG2_E, arrays, fits_kernels, parallel_kernel
 from afinar.autograd.frozen import Frozen, as_frozen
+from afinar.autograd.softmax import exponentiate
+from afinar.checkpoint import Array
 
 _CHUNK_LOGITS = 7_500_000  # as float32, still small enough for the heap to recycle
 _GPU_CHUNK_LOGITS = 1 << 27
@@ -37,6 +41,22 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Scores:
     return Scores(losses.sum(), losses.detach(), logits.argmax(1) == targets)
 
 
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Replace logits by e^(logit − its row's top), and give each row's top and sum as a column."""
+    if not (fits_kernels(logits, logits.shape[1]) and logits.is_contiguous()):
+        tops = logits.amax(1, keepdim=True)
+        return tops, logits.sub_(tops).exp_().sum(1, keepdim=True)
+    tops, sums = logits.new_empty(2, len(logits))
+    _exponentiate_rows(*arrays(logits, tops, sums))
+    return tops[:, None], sums[:, None]
+
+
+@parallel_kernel
+def _exponentiate_rows(logits: Array, tops: Array, sums: Array) -> None:
+    for row in numba.prange(len(logits)):
+        exponentiate(logits[row:][:1], logits.shape[1], LOG2_E, tops[row:], sums[row:])
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     """The gradient of a token's loss by its logits is softmax − onehot(target).
 
@@ -50,9 +70,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         losses, hits, gradients = [], [], []
         for part, wanted in zip(*parts, strict=True):
             logits = head.forward(part).to(torch.promote_types(part.dtype, torch.float32))
-            logits -= logits.amax(1, keepdim=True)
             chosen = logits.gather(1, wanted)
-            norms = logits.exp_().sum(1, keepdim=True)
+            tops, norms = _exponentiate(logits)
+            chosen -= tops
             losses.append(norms.log() - chosen)
             hits.append(chosen == 0)
             if ctx.needs_input_grad[0]:

@@ -6,25 +6,36 @@ import torch
 from torch import Tensor
 
 from afinar.autograd.cpu import fits_kernels
-from afinar.autograd.pointwise_kernels import FusedRmsNorm, FusedSwiGlu
+from afinar.autograd.pointwise_kernels import FusedRmsNorm, FusedRotate, FusedSwiGlu
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """x / rms(x) · weight along the last axis, for a frozen weight."""
-    fused = fits_kernels(x) and x.shape[1:] == weight.shape == x.shape[-1:]
+    """x / rms(x) · weight along the last axis."""
+    if weight.requires_grad:
+        return rms_norm(x, torch.ones_like(weight), epsilon) * weight
+    fused = fits_kernels(x) and fits_kernels(weight) and x.shape[1:] == weight.shape == x.shape[-1:]
     result: Tensor = (FusedRmsNorm if fused else _RmsNorm).apply(x, weight, epsilon)
     return result
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
     """silu(gate) · up, for the two side by side in [tokens, 2 × width]."""
-    result: Tensor = (FusedSwiGlu if fits_kernels(gate_and_up) else _SwiGlu).apply(gate_and_up)
+    if gate_and_up.shape[-1] % 2:
+        raise ValueError(f"{list(gate_and_up.shape)} has no two halves")
+    fused = fits_kernels(gate_and_up) and gate_and_up.ndim == 2
+    result: Tensor = (FusedSwiGlu if fused else _SwiGlu).apply(gate_and_up)
     return result
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary embedding of x [tokens, heads, d], pairing its halves; cos, sin [tokens, 1, d/2]."""
-    result: Tensor = _Rotate.apply(x, cos, sin)
+    if cos.requires_grad or sin.requires_grad:
+        raise ValueError("rotate has no gradient for its angles: detach them")
+    waves = (len(x), 1, x.shape[-1] / 2)
+    fused = (
+        x.ndim == 3 and all(map(fits_kernels, (x, cos, sin))) and cos.shape == sin.shape == waves
+    )
+    result: Tensor = (FusedRotate if fused else _Rotate).apply(x, cos, sin)
     return result
 
 

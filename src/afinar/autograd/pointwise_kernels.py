@@ -1,6 +1,5 @@
-"""RMSNorm and SwiGLU as float32 kernels for the CPU: one pass over memory in each direction."""
+"""RMSNorm, SwiGLU and rotation as float32 kernels for the CPU: one pass over memory each way."""
 
-import math
 from typing import Any
 
 import numba
@@ -8,11 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afinar.autograd.cpu import arrays, exp2, parallel_kernel
+from afinar.autograd.cpu import LOG2_E, arrays, exp2, parallel_kernel, strided_arrays
 from afinar.checkpoint import Array
 from afinar.checkpoint.jit import inline
-
-_LOG2_E = np.float32(math.log2(math.e))
 
 
 class FusedRmsNorm(torch.autograd.Function):
@@ -48,6 +45,34 @@ class FusedSwiGlu(torch.autograd.Function):
         return d_both
 
 
+class FusedRotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        y, ctx.waves = x.new_empty(x.shape), arrays(cos, sin)
+        _rotate(np.float32(1), *ctx.waves, *strided_arrays(x), *arrays(y))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        dx = dy.new_empty(dy.shape)
+        _rotate(np.float32(-1), *ctx.waves, *strided_arrays(dy), *arrays(dx))
+        return dx, None, None
+
+
+@parallel_kernel
+def _rotate(direction: np.float32, cos: Array, sin: Array, x: Array, y: Array) -> None:
+    half = np.uint64(cos.shape[2])
+    for row in numba.prange(len(x)):
+        for head in range(x.shape[1]):
+            for i in range(half):
+                first, second = x[row, head, i], x[row, head, half + i]
+                c, s = cos[row, 0, i], sin[row, 0, i] * direction
+                y[row, head, i], y[row, head, half + i] = (
+                    first * c - second * s,
+                    second * c + first * s,
+                )
+
+
 @parallel_kernel
 def _normalise(epsilon: np.float32, x: Array, weight: Array, y: Array, r: Array) -> None:
     for row in numba.prange(len(x)):
@@ -72,7 +97,7 @@ def _normalise_backward(x: Array, weight: Array, r: Array, dy: Array, dx: Array)
 
 @inline
 def _sigmoid(x: np.float32) -> np.float32:
-    small = exp2(-abs(x) * _LOG2_E)
+    small = exp2(-abs(x) * LOG2_E)
     return (np.float32(1) if x > 0 else small) / (np.float32(1) + small)
 
 

@@ -8,7 +8,7 @@ import numba
 import torch
 from torch import Tensor
 
-from afinar.autograd import int16
+from afinar.autograd import integers
 from afinar.autograd.cpu import arrays, parallel_kernel
 from afinar.checkpoint import Array
 from afinar.checkpoint import Tensor as Stored
@@ -24,7 +24,8 @@ class Nf4Weight:
     scales: Tensor
     """float32: one for each block of values."""
     inputs: int
-    integer_products: bool = False
+    product_bits: int | None = None
+    """Multiply in integers of this size."""
 
     @staticmethod
     def of(weight: Tensor, block_size: int = nf4.DEFAULT_BLOCK_SIZE) -> "Nf4Weight":
@@ -52,13 +53,15 @@ class Nf4Weight:
         return values.view(-1, self.inputs).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._product(x, self.decode(x.dtype).T)
+        return self._product(x, self.decode(x.dtype))
 
     def backward(self, grad: Tensor) -> Tensor:
-        return self._product(grad, self.decode(grad.dtype))
+        return self._product(grad, self.decode(grad.dtype).T)
 
-    def _product(self, left: Tensor, right: Tensor) -> Tensor:
-        return int16.Int16(right.T).forward(left) if self.integer_products else left @ right
+    def _product(self, left: Tensor, weight: Tensor) -> Tensor:
+        if self.product_bits:
+            return integers.product(left, integers.pack(weight, self.product_bits))
+        return left @ weight.T
 
 
 @functools.cache

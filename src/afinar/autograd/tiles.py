@@ -1,157 +1,159 @@
-"""The innermost loops of our matrix products, written in LLVM's own language.
+"""The loops of our matrix products.
 
 A fast product keeps a tile of its output in vector registers while it sums, and Numba's vectoriser
-cannot be led to do that. Each function here is called from a kernel, on views whose corner is the
-tile's. Nothing is checked: a tile is COLUMNS wide, and only `left` may have a last stride of more
-than one element.
+cannot be led to do that. Each function here is called from a kernel and runs on one thread. Nothing
+is checked: an output's width is a multiple of COLUMNS, and only `left` may have a last stride of
+more than one element.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numba
 from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from afinar.checkpoint import Array
-from afinar.checkpoint.jit import inline
+from afinar.autograd.emitting import FLOATS, I32, I64, INTEGERS, View, call, carried, emitted, loop
 
-COLUMNS = 16
-INT16_ROWS = 5  # 10 of AVX2's 16 registers hold sums; with 12 they spill
-_FLOAT_ROWS = 4
+ROWS, COLUMNS = 6, 16  # of a tile: 12 of AVX2's 16 registers hold its sums
+MIXED = 64
+"""How many neighbours `hadamard` mixes."""
 
-_I32 = ir.IntType(32)
-_INTEGERS, _FLOATS = ir.VectorType(_I32, 8), ir.VectorType(ir.FloatType(), 8)
-_SHORTS = ir.VectorType(ir.IntType(16), 16)
+_SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 16), ir.VectorType(ir.IntType(8), 32)
+_ONES = _SHORTS([1] * 16)
 _HALVES = range(0, COLUMNS, 8)
 
 _Tile = dict[tuple[int, int], Any]
 """A vector for each row and half."""
 
 
-class _View:
-    """Emits the loads and stores of one array."""
-
-    def __init__(self, context: Any, build: Any, kind: Any, value: Any) -> None:
-        array = context.make_array(kind)(context, build, value)
-        self.build, self.data = build, array.data
-        self.shape = cgutils.unpack_tuple(build, array.shape)
-        self.strides = cgutils.unpack_tuple(build, array.strides)
-
-    def address(self, kind: Any, *index: Any) -> Any:
-        offset = self.strides[0].type(0)
-        for place, stride in zip(index, self.strides, strict=True):
-            place = stride.type(place) if isinstance(place, int) else place
-            offset = self.build.add(offset, self.build.mul(place, stride))
-        start = self.build.bitcast(self.data, cgutils.voidptr_t)
-        return self.build.bitcast(self.build.gep(start, [offset]), kind.as_pointer())
-
-    def vector(self, kind: Any, *index: Any) -> Any:
-        return self.build.load(self.address(kind, *index), align=4)
-
-    def repeated(self, kind: Any, *index: Any) -> Any:
-        value = self.build.load(self.address(kind.element, *index))
-        one = self.build.insert_element(kind(None), value, _I32(0))
-        return self.build.shuffle_vector(one, one, _INTEGERS(None))
+@contextmanager
+def _row_tiles(out: View, height: int) -> Iterator[list[Any]]:
+    """At the lower edge the last row stands in for those that do not exist."""
+    build = out.build
+    last = build.sub(out.shape[0], I64(1))
+    with loop(build, out.shape[0], height) as first:
+        yield [
+            call(build, "llvm.smin.i64", I64, last, build.add(first, I64(row)))
+            for row in range(height)
+        ]
 
 
-def _call(build: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return build.call(cgutils.get_or_insert_function(build.module, kind, name), arguments)
-
-
-def _sum_products(
-    left: _View, rows: list[Any], right: _View, kind: Any, step: Callable[[Any, Any, Any], Any]
-) -> _Tile:
-    """The loop along the depth. `step` adds one product of two vectors to a running sum."""
-    build = left.build
-    sums = {
-        (row, half): cgutils.alloca_once_value(build, kind(None))
-        for row in range(len(rows))
-        for half in _HALVES
-    }
-    with cgutils.for_range(build, left.shape[1]) as loop:
-        across = {half: right.vector(kind, loop.index, half) for half in _HALVES}
-        for row, source in enumerate(rows):
-            value = left.repeated(kind, source, loop.index)
-            for half in _HALVES:
-                total = sums[row, half]
-                build.store(step(value, across[half], build.load(total)), total)
-    return {place: build.load(total) for place, total in sums.items()}
-
-
-def _store(tile: _Tile, out: _View, rows: list[Any], add: Any) -> None:
+def _store(tile: _Tile, out: View, rows: list[Any], column: Any, add: Any) -> None:
     """Every load comes before any store, so a row that is listed twice is added to once."""
     build = out.build
+    places = [out.address(FLOATS, rows[row], column, skip=half) for row, half in tile]
     with build.if_else(add) as branches:
         for adding, branch in zip((True, False), branches, strict=True):
             with branch:
                 values = [
-                    build.fadd(value, out.vector(_FLOATS, rows[row], half)) if adding else value
-                    for (row, half), value in tile.items()
+                    build.fadd(value, build.load(place, align=4)) if adding else value
+                    for place, value in zip(places, tile.values(), strict=True)
                 ]
-                for (row, half), value in zip(tile, values, strict=True):
-                    build.store(value, out.address(_FLOATS, rows[row], half), align=4)
+                for place, value in zip(places, values, strict=True):
+                    build.store(value, place, align=4)
 
 
-def _views(context: Any, build: Any, signature: Any, arguments: Any) -> list[_View]:
-    """Of all arguments but the last."""
-    pairs = zip(signature.args[:-1], arguments, strict=False)
-    return [_View(context, build, kind, value) for kind, value in pairs]
+@emitted
+def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
+    """out = left·right, or out += left·right, in float32."""
+    with _row_tiles(out, ROWS) as rows, loop(build, out.shape[1], COLUMNS) as column:
+
+        def step(sums: _Tile, k: Any) -> _Tile:
+            across = {half: right.vector(FLOATS, k, column, skip=half) for half in _HALVES}
+            for row, source in enumerate(rows):
+                value = left.repeated(FLOATS, source, k)
+                for half in _HALVES:
+                    terms = value, across[half], sums[row, half]
+                    sums[row, half] = call(build, "llvm.fmuladd.v8f32", FLOATS, *terms)
+            return sums
+
+        zeros = {(row, half): FLOATS(None) for row in range(ROWS) for half in _HALVES}
+        _store(carried(build, zeros, left.shape[1], 1, step), out, rows, column, add)
 
 
-def _emit_float_tile(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-    left, right, out = _views(context, build, signature, arguments)
-    last = build.sub(left.shape[0], left.shape[0].type(1))
-    # At the lower edge the last row stands in for those that do not exist.
-    rows = [
-        _call(build, "llvm.smin.i64", last.type, last, last.type(r)) for r in range(_FLOAT_ROWS)
-    ]
-
-    def step(*operands: Any) -> Any:
-        return _call(build, "llvm.fmuladd.v8f32", _FLOATS, *operands)
-
-    _store(_sum_products(left, rows, right, _FLOATS, step), out, rows, arguments[-1])
+def _pair_sums(build: Any, first: Any, second: Any) -> Any:
+    """The sum of two int16 products in each 32-bit lane."""
+    shorts = (build.bitcast(vector, _SHORTS) for vector in (first, second))
+    return call(build, "llvm.x86.avx2.pmadd.wd", INTEGERS, *shorts)
 
 
-def _emit_int16_tile(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-    left, row_scales, right, column_scales, out = _views(context, build, signature, arguments)
-    rows = list(range(INT16_ROWS))
-    for row in rows:  # the output is cold, and can arrive while the sums are made
-        hint = map(_I32, (1, 3, 1))  # for writing, to the nearest cache, as data
-        _call(build, "llvm.prefetch.p0", ir.VoidType(), out.address(_FLOATS, row, 0), *hint)
-
-    def step(first: Any, second: Any, total: Any) -> Any:
-        pairs = (build.bitcast(vector, _SHORTS) for vector in (first, second))
-        return build.add(total, _call(build, "llvm.x86.avx2.pmadd.wd", _INTEGERS, *pairs))
-
-    tile = _sum_products(left, rows, right, _INTEGERS, step)
-    for (row, half), total in tile.items():
-        scaled = build.fmul(build.sitofp(total, _FLOATS), row_scales.repeated(_FLOATS, row))
-        tile[row, half] = build.fmul(scaled, column_scales.vector(_FLOATS, half))
-    _store(tile, out, rows, arguments[-1])
+def _byte_sums(build: Any, first: Any, second: Any) -> Any:
+    """The sum of two products of an unsigned and a signed byte in each 16-bit lane."""
+    pair = (build.bitcast(vector, _BYTES) for vector in (first, second))
+    return call(build, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *pair)
 
 
-def _type_float_tile(_: Any, left: Any, right: Any, out: Any, add: Any) -> Any:
-    return numba.void(left, right, out, numba.boolean), _emit_float_tile
+def _pinned(build: Any, vector: Any) -> Any:
+    """Stops LLVM from regrouping a sum in a way that needs more registers than there are."""
+    return build.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], True)
 
 
-def _type_int16_tile(
-    _: Any, left: Any, row_scales: Any, right: Any, column_scales: Any, out: Any, add: Any
-) -> Any:
-    return numba.void(left, row_scales, right, column_scales, out, numba.boolean), _emit_int16_tile
+def _integer_product(products: Callable[..., Any], words: int, height: int) -> Any:
+    """The `products` of `words` steps along the depth are added up before they are widened."""
+
+    def emit(
+        build: Any,
+        left: View,  # [rows, depth] words of codes
+        row_scales: View,
+        right: View,  # [panels, depth, COLUMNS] words of codes
+        column_scales: View,
+        starts: View,  # what each column's sums begin at
+        out: View,
+        add: Any,
+    ) -> None:
+        with loop(build, right.shape[0], 1) as panel, _row_tiles(out, height) as rows:
+            column = build.mul(panel, I64(COLUMNS))
+            for row in rows:  # the output is cold, and can arrive while the sums are made
+                hint = map(I32, (1, 3, 1))  # for writing, to the nearest cache, as data
+                place = out.address(FLOATS, row, column)
+                call(build, "llvm.prefetch.p0", ir.VoidType(), place, *hint)
+
+            def step(sums: _Tile, k: Any) -> _Tile:
+                terms: _Tile = {}
+                for word in range(words):
+                    across = {
+                        half: right.vector(INTEGERS, panel, k, skip=word * COLUMNS + half)
+                        for half in _HALVES
+                    }
+                    for row, source in enumerate(rows):
+                        value = left.repeated(INTEGERS, source, k, skip=word)
+                        for half in _HALVES:
+                            term = products(build, value, across[half])
+                            term = build.add(terms[row, half], term) if word else term
+                            terms[row, half] = _pinned(build, term) if words > 1 else term
+                for place, term in terms.items():
+                    wide = term if term.type == INTEGERS else _pair_sums(build, term, _ONES)
+                    sums[place] = build.add(sums[place], wide)
+                return sums
+
+            start = {
+                (row, half): starts.vector(INTEGERS, column, skip=half)
+                for row in range(height)
+                for half in _HALVES
+            }
+            tile = carried(build, start, left.shape[1], words, step)
+            for (row, half), total in tile.items():
+                scales = row_scales.repeated(FLOATS, rows[row])
+                scaled = build.fmul(build.sitofp(total, FLOATS), scales)
+                scales = column_scales.vector(FLOATS, column, skip=half)
+                tile[row, half] = build.fmul(scaled, scales)
+            _store(tile, out, rows, column, add)
+
+    return emitted(emit)
 
 
-_float_tile: Any = intrinsic(_type_float_tile)
-
-int16_tile: Any = intrinsic(_type_int16_tile)
-"""Sets or adds to a tile, from int16 pairs viewed as int32 and each factor's scales."""
+int16_product = _integer_product(_pair_sums, words=1, height=ROWS)
+int8_product = _integer_product(_byte_sums, words=4, height=ROWS // 2)  # two sums each
 
 
-@inline
-def multiply(left: Array, right: Array, out: Array, add: bool) -> None:
-    """out = left·right, or out += left·right, in float32 on one thread, for small matrices."""
-    for column in range(0, out.shape[1], COLUMNS):
-        for row in range(0, len(left), _FLOAT_ROWS):
-            _float_tile(left[row:], right[:, column:], out[row:, column:], add)
+@emitted
+def hadamard(build: Any, values: View) -> None:
+    """The Walsh-Hadamard transform of each MIXED values, in place. Lengths grow by √MIXED."""
+    block, indices = ir.VectorType(ir.FloatType(), MIXED), ir.VectorType(I32, MIXED)
+    with loop(build, values.shape[0], MIXED) as start:
+        x = values.vector(block, start)
+        for bit in (1 << level for level in range(MIXED.bit_length() - 1)):
+            partners = build.shuffle_vector(x, x, indices([i ^ bit for i in range(MIXED)]))
+            signs = block([-1.0 if i & bit else 1.0 for i in range(MIXED)])
+            x = call(build, f"llvm.fmuladd.v{MIXED}f32", block, x, signs, partners)
+        build.store(x, values.address(block, start), align=4)

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from afinar.autograd.cpu import parallel_kernel
-from afinar.autograd.tiles import COLUMNS, INT16_ROWS, int16_tile
+from afinar.autograd.tiles import COLUMNS, ROWS, int16_product
 from afinar.checkpoint import Array
 from afinar.nn.precision import Compute
 
 _FLOAT_BAND = 256
-_INT16_BAND = COLUMNS * INT16_ROWS  # whole panels, and whole tiles
+_INT16_BAND = COLUMNS * ROWS  # whole panels, and whole tiles
 _DEEPEST = 1024  # tokens: a band then stays in the L2 cache
 _LENGTH = 32767  # of a column: one code may have all of it, and no int32 sum can overflow
 
@@ -110,14 +110,10 @@ def _add_product(
             panel = left[(first + row) // COLUMNS]
             for pair in range(depth):
                 band[row, pair] = panel[pair, row % COLUMNS]
-        for column in range(0, first + _INT16_BAND if lower else len(total), COLUMNS):
-            for row in range(0, _INT16_BAND, INT16_ROWS):
-                if not lower or column < first + row + INT16_ROWS:
-                    int16_tile(
-                        band[row:],
-                        left_scales[first + row :],
-                        right[column // COLUMNS],
-                        right_scales[column:],
-                        total[first + row :, column:],
-                        True,
-                    )
+        rows, width = (
+            slice(first, first + _INT16_BAND),
+            first + _INT16_BAND if lower else len(total),
+        )
+        starts = np.zeros(width, np.int32)
+        panels = right[: width // COLUMNS]
+        int16_product(band, left_scales[rows], panels, right_scales, starts, total[rows], True)

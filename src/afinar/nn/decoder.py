@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 from afinar.adapters.classifiers import is_classifier
 from afinar.autograd.attention import packed_attention
-from afinar.autograd.lora import lora_linear
+from afinar.autograd.lora import linear, lora_linear
 from afinar.autograd.loss import Scores, chunks, linear_cross_entropy
 from afinar.autograd.pointwise import rms_norm, rotate, swiglu
 from afinar.checkpoint import Checkpoint
 from afinar.nn.base import Network
 from afinar.nn.loading import to_torch
-from afinar.nn.lora import Lora
+from afinar.nn.lora import Lora, Update
 from afinar.nn.pack import Pack
 from afinar.nn.precision import Compute
 from afinar.nn.weights import frozen
@@ -47,7 +47,7 @@ def fits(model: Checkpoint, skeleton: Any) -> bool:
     )
 
 
-def _vector(model: Checkpoint, compute: Compute, name: str) -> Tensor:
+def _read(model: Checkpoint, compute: Compute, name: str) -> Tensor:
     return to_torch(model[name], compute.activations).to(compute.device)
 
 
@@ -62,32 +62,35 @@ class _Projections(torch.nn.Module):
         matrices = [model[f"{name}.weight"] for name in names]
         self.weight = frozen(matrices, compute)
         self.widths = [matrix.height for matrix in matrices]
-        biases = [_vector(model, compute, f"{n}.bias") for n in names if f"{n}.bias" in model]
+        biases = [_read(model, compute, f"{n}.bias") for n in names if f"{n}.bias" in model]
         self.bias = torch.cat(biases) if biases else None
         self.updates = [lora.get(name) for name in names]
 
     def forward(self, x: Tensor) -> Tensor:
-        present = [update for update in self.updates if update]
-        factors = [
-            (update.lora_A * update.scale, update.lora_B) if update else _absent(x, width)
-            for update, width in zip(self.updates, self.widths, strict=True)
-        ]
-        dropout = present[0].dropout if present and self.training else 0.0
-        y = lora_linear(x, self.weight, factors if present else (), dropout=dropout)
-        if any(update.magnitude is not None for update in present):
+        first = next(filter(None, self.updates), None)
+        if first is None:
+            y = linear(x, self.weight)
+        else:
+            factors = [self._factors(i, first) for i in range(len(self.updates))]
+            dropout = first.dropout if self.training else 0.0
+            y = lora_linear(x, self.weight, factors, scale=first.scale, dropout=dropout)
+        if any(update and update.magnitude is not None for update in self.updates):
             y = y * torch.cat([self._gain(i, x) for i in range(len(self.updates))]).to(x.dtype)
         return y if self.bias is None else y + self.bias
+
+    def _factors(self, index: int, first: Update) -> tuple[Tensor, Tensor]:
+        """A projection's A and B for the first update's scale. With no update their rank is 0."""
+        update = self.updates[index]
+        if update is None:
+            return first.lora_A.detach()[:0], first.lora_B.new_empty(self.widths[index], 0)
+        a = update.lora_A
+        return a if update.scale == first.scale else a * (update.scale / first.scale), update.lora_B
 
     def _gain(self, index: int, like: Tensor) -> Tensor:
         update = self.updates[index]
         if update is None or update.magnitude is None:
             return like.new_ones(self.widths[index])
         return update.gain(lambda a: self.weight.forward(a.to(like)).split(self.widths, 1)[index])
-
-
-def _absent(x: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
-    """Factors of rank 0."""
-    return x.new_empty(0, x.shape[1], dtype=torch.float32), x.new_empty(outputs, 0)
 
 
 class _Layer(torch.nn.Module):
@@ -99,7 +102,7 @@ class _Layer(torch.nn.Module):
         mlp = partial(_Projections, model, compute, lora, f"{name}.mlp")
 
         def norm(child: str) -> Tensor:
-            return _vector(model, compute, f"{name}.{child}.weight")
+            return _read(model, compute, f"{name}.{child}.weight")
 
         self.heads = (config.num_attention_heads, config.num_key_value_heads)
         self.epsilon = config.rms_norm_eps
@@ -135,11 +138,11 @@ class Decoder(Network):
     def __init__(self, model: Checkpoint, skeleton: Any, compute: Compute, lora: Lora) -> None:
         super().__init__(skeleton.config, compute, lora)
         self.rotary = type(skeleton.model.rotary_emb)(self.config).to(compute.device)
-        self.embedding = _vector(model, compute, _EMBEDDING)
-        self.head = (
-            frozen([model[_HEAD]], compute) if _HEAD in model else compute.freeze(self.embedding)
-        )
-        self.final_norm = _vector(model, compute, "model.norm.weight")
+        self.embedding = _read(model, compute, _EMBEDDING)
+        head = _read(model, compute, _HEAD) if _HEAD in model else self.embedding
+        # What all rows have in common changes no probability, and would use up the few bits.
+        self.head = compute.freeze(head - head.mean(0) if compute.product_bits == 8 else head)
+        self.final_norm = _read(model, compute, "model.norm.weight")
         self.layers = torch.nn.ModuleList(
             _Layer(model, self.config, compute, lora, f"model.layers.{index}")
             for index in range(self.config.num_hidden_layers)

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from afinar.adapters.classifiers import is_classifier
 from afinar.autograd.devices import send
 from afinar.autograd.frozen import Frozen
-from afinar.autograd.lora import lora_linear
+from afinar.autograd.lora import linear
 from afinar.autograd.loss import Scores, chunks, cross_entropy
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint import Tensor as Stored
@@ -67,16 +67,16 @@ class _FrozenLinear(torch.nn.Module):
         self.frozen, self.bias = weight, bias
 
     def forward(self, x: Tensor) -> Tensor:
-        y = lora_linear(x.reshape(-1, x.shape[-1]), self.frozen).view(*x.shape[:-1], -1)
+        y = linear(x.reshape(-1, x.shape[-1]), self.frozen).view(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias
 
 
-def _with_update(update: Update, linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    x, bias = inputs[0], 0 if linear.bias is None else linear.bias
+def _with_update(update: Update, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    x, bias = inputs[0], 0 if layer.bias is None else layer.bias
     y: Tensor = output + update(x)
     if update.magnitude is None:
         return y
-    gain = update.gain(lambda a: linear.forward(a.to(x.dtype)) - bias)
+    gain = update.gain(lambda a: layer.forward(a.to(x.dtype)) - bias)
     scaled: Tensor = (y - bias) * gain.to(y.dtype) + bias
     return scaled
 

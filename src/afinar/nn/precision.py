@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from afinar.autograd import int16
+from afinar.autograd import integers
 from afinar.autograd.frozen import Dense, Frozen
 from afinar.errors import InputError, choose
 
@@ -13,7 +13,9 @@ _ACTIVATIONS = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
     "int16": torch.float32,  # only the products are in integers
+    "int8": torch.float32,
 }
+_PRODUCT_BITS = {"int16": 16, "int8": 8}
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,22 @@ class Compute:
     def activations(self) -> torch.dtype:
         return _ACTIVATIONS[self.name]
 
+    @property
+    def product_bits(self) -> int | None:
+        return _PRODUCT_BITS.get(self.name)
+
     def freeze(self, weight: torch.Tensor) -> Frozen:
-        if self.name == "int16":
-            return int16.Int16(weight)
+        if self.product_bits:
+            return integers.Int8(weight) if self.product_bits == 8 else integers.Int16(weight)
         return Dense(weight.to(self.device, self.activations))
 
     def for_own_code(self) -> "Compute":
         """The same for a model that runs its own code, which has no integer products."""
-        if self.name != "int16":
+        if not self.product_bits:
             return self
         if not self.automatic:
             raise InputError(
-                "int16 is for the models that afinar's decoder runs, and this run needs the "
+                f"{self.name} is for the models that afinar's decoder runs, and this run needs the "
                 "model's own code. Use --dtype auto or float32."
             )
         return replace(self, name="float32")
@@ -51,8 +57,9 @@ def choose_compute(device: str = "auto", dtype: str = "auto") -> Compute:
     if dtype == "auto":
         return Compute(place, _fastest(place), automatic=True)
     choose(_ACTIVATIONS, dtype, "dtype")
-    if dtype == "int16" and not (place.type == "cpu" and torch.cpu.get_capabilities().get("avx2")):
-        raise InputError("int16 products run only on a CPU with AVX2.")
+    has_avx2 = place.type == "cpu" and torch.cpu.get_capabilities().get("avx2")
+    if dtype in _PRODUCT_BITS and not has_avx2:
+        raise InputError(f"{dtype} products run only on a CPU with AVX2.")
     if dtype == "bfloat16" and place.type == "cuda" and _fastest(place) != dtype:
         raise InputError("This GPU has no bfloat16 arithmetic. Use --dtype float16 or auto.")
     return Compute(place, dtype)
@@ -82,4 +89,4 @@ def _fastest(device: torch.device) -> str:
         return "float32"
     if any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")):
         return "bfloat16"
-    return "int16" if int16.is_fastest() else "float32"
+    return "int16" if integers.is_fastest() else "float32"
