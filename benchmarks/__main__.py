@@ -20,9 +20,10 @@ parser.add_argument("cases", nargs="+", choices=CASES, metavar="CASE", help=", "
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--data", type=Path, help="the folder of public data that some cases need")
 parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work")
+parser.add_argument("--device", default="cpu", help="for the training cases: cpu or cuda")
 arguments = parser.parse_args()
 
-setup = Setup(arguments.work.resolve(), arguments.data)
+setup = Setup(arguments.work.resolve(), arguments.data, arguments.device)
 setup.work.mkdir(parents=True, exist_ok=True)
 try:
     for name in arguments.cases:

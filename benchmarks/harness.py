@@ -22,6 +22,8 @@ class Setup:
     work: Path
     """A folder that is kept between runs."""
     data: Path | None
+    device: str = "cpu"
+    """For the training cases."""
 
     @property
     def output(self) -> Path:

@@ -1,56 +1,101 @@
-"""LoRA of rank 16 on all linear layers of SmolLM2-135M-Instruct, on GSM8K, 8 rows a step."""
+"""LoRA of rank 16 on all linear layers of SmolLM2, on GSM8K rows.
 
-from dataclasses import replace
+The peers' settings are their best on a GPU, or on a processor without bfloat16 arithmetic.
+`lora-settings` finds the best on another.
+"""
+
+import itertools
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from benchmarks.harness import Contender, Setup
 from benchmarks.tools import AFINAR, ROOT, peer_program
 
-_STEPS = "8"
 _FIGURES = ("tokens_per_second", "final_loss")
+_SCRIPTS = {"PEFT": "peft_lora.py", "TRL": "trl_lora.py"}
 
 
-def _afinar(setup: Setup, label: str, *flags: str) -> Contender:
-    command = [
-        *(*AFINAR, "train", setup.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")),
-        *("--data", setup.data_file("gsm8k-train.jsonl"), "-o", setup.output / "adapter"),
-        *("--prompt-column", "question", "--completion-column", "answer", "--steps", _STEPS),
-        *("--no-shuffle", "--warmup-steps", "0", "--no-sync", "--json", *flags),
-    ]
-    return Contender(label, [command], _FIGURES)
+@dataclass(frozen=True)
+class Job:
+    """Every contender takes its arguments, and writes an adapter to `setup.output`."""
 
+    setup: Setup
+    size: str = "135M"
+    steps: int = 8
+    flags: tuple[str, ...] = ()
+    data: Path | None = None
 
-def _peft(setup: Setup, dtype: str, attention: str, rows: int, *flags: str) -> Contender:
-    command = [
-        *(peer_program("python"), ROOT / "benchmarks" / "scripts" / "peft_lora.py"),
-        setup.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
-        *(setup.data_file("gsm8k-train.jsonl"), "--steps", _STEPS, "--dtype", dtype),
-        *("--attention", attention, "--rows-per-pass", str(rows), *flags),
-    ]
-    label = " ".join([f"PEFT, {dtype}, {attention}, {rows} a pass", *flags])
-    return Contender(label, [command], _FIGURES)
+    def afinar(self, dtype: str = "auto", *flags: str) -> Contender:
+        command = [
+            *(*AFINAR, "train", *self._arguments(), "--dtype", dtype, *flags),
+            *("--no-shuffle", "--warmup-steps", "0", "--no-sync", "--json"),
+        ]
+        return Contender(" ".join([f"afinar, {dtype}", *flags]), [command], _FIGURES)
+
+    def peer(self, name: str, dtype: str, attention: str, rows: int, *flags: str) -> Contender:
+        command = [
+            *(peer_program("python"), ROOT / "benchmarks" / "scripts" / _SCRIPTS[name]),
+            *(*self._arguments(), "--dtype", dtype, "--attention", attention),
+            *("--rows-per-pass", str(rows), *flags),
+        ]
+        label = " ".join([f"{name}, {dtype}, {attention}, {rows} a pass", *flags])
+        return Contender(label, [command], _FIGURES)
+
+    def best(self, name: str, *flags: str, attention: str = "eager") -> Contender:
+        if self.setup.device == "cpu":
+            return self.peer(name, "float32", attention, 1, *flags)
+        return self.peer(name, "bfloat16", "sdpa", 8, *flags)
+
+    def _arguments(self) -> list[str | Path]:
+        return [
+            self.setup.hub_model(f"HuggingFaceTB/SmolLM2-{self.size}-Instruct"),
+            *("--data", self.data or self.setup.data_file("gsm8k-train.jsonl")),
+            *("-o", self.setup.output / "adapter", "--steps", str(self.steps)),
+            *("--device", self.setup.device, *self.flags),
+        ]
 
 
 def lora(setup: Setup) -> list[Contender]:
-    """Beside the PEFT loop's best settings on a processor without bfloat16 arithmetic."""
-    return [
-        _afinar(setup, "afinar"),
-        _peft(setup, "float32", "eager", 2),
-        replace(_peft(setup, "float32", "eager", 1), once=True),
-        replace(_peft(setup, "float32", "sdpa", 1, "--default-allocator"), once=True),
+    job = Job(setup)
+    others = [job.afinar("int16")] if setup.device == "cpu" else []
+    return [job.afinar(), job.best("PEFT"), *others, replace(job.best("TRL"), once=True)]
+
+
+def qlora(setup: Setup) -> list[Contender]:
+    job, nf4 = Job(setup, steps=5), ("--quantize-base", "nf4")
+    return [job.afinar("auto", *nf4), job.best("PEFT", *nf4), job.afinar()]
+
+
+def lora_360m(setup: Setup) -> list[Contender]:
+    job = Job(setup, "360M", steps=3)
+    return [job.afinar(), job.best("PEFT")]
+
+
+def lora_long(setup: Setup) -> list[Contender]:
+    """Rows of 2,048 tokens: a question, and then the answers of the next forty."""
+    with setup.data_file("gsm8k-train.jsonl").open() as file:
+        rows = [json.loads(line) for line in itertools.islice(file, 120)]
+    joined = [
+        rows[first] | {"answer": "\n".join(row["answer"] for row in rows[first : first + 40])}
+        for first in range(0, len(rows), 40)
     ]
+    data = setup.work / "gsm8k-long.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in joined))
+    job = Job(setup, steps=len(joined), flags=("--batch-size", "1"), data=data)
+    return [job.afinar(), job.best("PEFT", attention="sdpa")]
 
 
 def lora_settings(setup: Setup) -> list[Contender]:
-    """Finds which settings are the best on this processor."""
-    return [
-        *(_afinar(setup, f"afinar, {dtype}", "--dtype", dtype) for dtype in ("auto", "float32")),
-        *(
-            _peft(setup, dtype, attention, rows, "--steps", "2")
-            for dtype in ("float32", "bfloat16")
-            for attention in ("eager", "sdpa")
-            for rows in (1, 2)
-        ),
-    ]
+    job = Job(setup, steps=2)
+    settings = itertools.product(_SCRIPTS, ("float32", "bfloat16"), ("eager", "sdpa"), (1, 2, 8))
+    return [job.afinar(), job.afinar("float32"), *(job.peer(*each) for each in settings)]
 
 
-CASES = {"lora": lora, "lora-settings": lora_settings}
+CASES = {
+    "lora": lora,
+    "qlora": qlora,
+    "lora-360m": lora_360m,
+    "lora-long": lora_long,
+    "lora-settings": lora_settings,
+}
