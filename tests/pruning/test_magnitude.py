@@ -1,5 +1,6 @@
 import json
 
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
@@ -72,6 +73,16 @@ def test_a_pattern_runs_down_the_columns_of_gpt2(tmp_path):
             groups = weight.unflatten(0, (-1, 4))
             weight = groups.scatter(1, groups.abs().argsort(1)[:, :2], 0).flatten(0, 1)
         assert torch.equal(after[name], weight), name
+
+
+def test_a_pattern_runs_down_the_columns_of_a_keras_kernel(tmp_path):
+    with h5py.File(tmp_path / "in.weights.h5", "w") as file:
+        file["layers/dense/vars/0"] = np.array([[1, 8], [2, 7], [3, 6], [4, 5]], np.float32)
+    afinar.save(
+        afinar.prune(tmp_path / "in.weights.h5", pattern="1:4"), tmp_path / "out.weights.h5"
+    )
+    with h5py.File(tmp_path / "out.weights.h5") as file:
+        assert file["layers/dense/vars/0"][:].tolist() == [[0, 8], [0, 0], [0, 0], [4, 0]]
 
 
 def test_the_sparsity_is_measured_and_not_assumed(tmp_path):

@@ -1,10 +1,13 @@
 import json
 
+import gguf
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import afinar
+from tests.architectures import examples
 from tests.support import tiny
 
 
@@ -108,8 +111,6 @@ def test_a_mixture_of_experts_is_not_narrowed(tmp_path):
 
 
 def test_the_result_goes_to_gguf(base, cli, tmp_path):
-    import gguf
-
     output = tmp_path / "out.gguf"
     printed = cli("prune", base, "--drop-layers", 0, "--mlp-width", 32, "-o", output).out
     assert "dropped layers: 0\n  MLPs narrowed to 32 neurons" in printed
@@ -118,3 +119,12 @@ def test_the_result_goes_to_gguf(base, cli, tmp_path):
     assert file.fields["llama.feed_forward_length"].contents() == 32
     shapes = {tensor.name: tensor.data.shape for tensor in file.tensors}
     assert shapes["blk.0.ffn_down.weight"] == (64, 32)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_llama_cpp_gives_transformers_logits(name, tmp_path):
+    pruned = afinar.prune(examples.build(name, tmp_path / "source"), drop_layers=0, mlp_width=32)
+    afinar.save(pruned, tmp_path / "out")
+    tokens, logits = examples.llama_logits(examples.to_gguf(pruned, tmp_path / "out.gguf"))
+    np.testing.assert_allclose(logits, examples.logits(tmp_path / "out", tokens), atol=2e-4)

@@ -119,8 +119,7 @@ def prune(options: PruneOptions) -> Checkpoint:
     if calibration := options.calibrate and options.calibration(model):
         from afinar.calibration import pruning as calibrated
 
-        warnings = (*model.warnings, *calibration.warnings)
-        model = replace(model, sources=model.sources | {options.calibrate}, warnings=warnings)
+        model = replace(model, sources=model.sources | {options.calibrate})
 
     if options.drop_layers:
         model = depth.without_layers(model, options.drop_layers)
@@ -140,7 +139,7 @@ def prune(options: PruneOptions) -> Checkpoint:
     elif amount:
         model = magnitude.each(model, names, amount)
 
-    warnings = []
+    warnings = list(calibration.warnings) if calibration else []
     if (names or options.mlp_width) and any(tensor.encoding for tensor in original.values()):
         warnings.append(f"{original.name} is quantized, and its pruned tensors become floats.")
     pruned = derive(

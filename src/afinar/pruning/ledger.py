@@ -70,7 +70,7 @@ def with_ledger(
     tensors = {**model, **{name: _counting(model[name], rows) for name, rows in zeros.items()}}
     parts = {field.name: getattr(model, field.name) for field in fields(Checkpoint)}
     ledger = Ledger(tensors, original_parameters, dropped_layers, mlp_width, zeros)
-    return Pruned(**parts | {"tensors": tensors}, ledger=ledger)
+    return replace(Pruned(**parts, ledger=ledger), tensors=tensors)
 
 
 def ledger_of(model: Checkpoint) -> Ledger | None:
