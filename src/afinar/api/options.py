@@ -169,7 +169,7 @@ def _signature(cls: Any) -> inspect.Signature:
 def descriptions(cls: type) -> dict[str, str]:
     """Each option's description: the string below its field in the source."""
     found = {}
-    for ancestor in filter(dataclasses.is_dataclass, cls.__mro__):
+    for ancestor in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
         [definition] = ast.parse(inspect.getsource(ancestor)).body
         for pair in itertools.pairwise(getattr(definition, "body", [])):
             match pair:
