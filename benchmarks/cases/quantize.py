@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from benchmarks.converter import converter_command
@@ -65,4 +66,29 @@ def memory(setup: Setup) -> list[Contender]:
     ]
 
 
-CASES = {"quantize-q4_k_m": q4_k_m, "quantize-q8_0": q8_0, "quantize-memory": memory}
+def calibrated(size: str, setup: Setup) -> list[Contender]:
+    """Both take 32 windows of 512 tokens. llama.cpp is spared the conversion and the perplexity."""
+    model = setup.hub_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    text, converted = setup.data_file("wikitext2-valid.txt"), setup.work / f"{size}-f16.gguf"
+    if not converted.exists():
+        command = [*AFINAR, "convert", model, "-o", converted, "--dtype", "float16"]
+        subprocess.run(command, check=True, capture_output=True)
+    matrix = setup.output / "imatrix.gguf"
+    measure = [llama_program("llama-imatrix"), "-m", converted, "-f", text, "-o", matrix]
+    measure += ["-c", "512", "--chunks", "32", "--no-ppl", "-t", str(os.cpu_count())]
+    program, *words = llama_quantize(converted, "q4_k_m", setup)
+    return [
+        Contender("afinar", [[*afinar(model, "q4_k_m", setup), "--calibrate", text]]),
+        Contender(
+            "llama-imatrix, then llama-quantize", [measure, [program, "--imatrix", matrix, *words]]
+        ),
+    ]
+
+
+CASES = {
+    "quantize-q4_k_m": q4_k_m,
+    "quantize-q8_0": q8_0,
+    "quantize-memory": memory,
+    "calibrate-135m": partial(calibrated, "135M"),
+    "calibrate-360m": partial(calibrated, "360M"),
+}

@@ -1,41 +1,55 @@
 """Quantizing a model."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import pydantic
 
+from afinar.api.calibration import CalibrationOptions
 from afinar.api.load import load
-from afinar.api.options import SEVERAL, InputPath, Model, OptionError, command, options
-from afinar.checkpoint import Array, Checkpoint, Json
+from afinar.api.model_half import model_half
+from afinar.api.options import SEVERAL, ByteCount, InputPath, Model, OptionError, command, options
+from afinar.checkpoint import Checkpoint, Json
 from afinar.codecs import integer_grid, nf4
 from afinar.codecs.integer_grid import Granularity, Grid, RangeMethod
 from afinar.errors import InputError, choose
-from afinar.quantization import engine, imatrix, planning
+from afinar.quantization import budget, engine, imatrix, planning
+from afinar.quantization.budget import Measure
+from afinar.quantization.engine import Job
 from afinar.quantization.planning import INTEGER_TYPES, Setting
 from afinar.quantization.presets import PRESETS
 
 _OPTIONS_OF = {
-    **dict.fromkeys(PRESETS, ("imatrix",)),
+    **dict.fromkeys(PRESETS, ("imatrix", "calibrate", "save_imatrix")),
     **dict.fromkeys(
-        INTEGER_TYPES, ("granularity", "group_size", "asymmetric", "range_method", "percentile")
+        INTEGER_TYPES,
+        ("granularity", "group_size", "asymmetric", "range_method", "percentile", "calibrate"),
     ),
     "nf4": ("group_size", "double_quantization"),
 }
 """Each type, with the options that apply only to it and its like."""
 
-_DEPENDENT = dict.fromkeys(name for names in _OPTIONS_OF.values() for name in names)
+_BUDGETS = ("target_size", "bits_per_weight")
+_DEPENDENT = dict.fromkeys(name for names in (*_OPTIONS_OF.values(), _BUDGETS) for name in names)
 
 
 @options
-class QuantizeOptions:
+class QuantizeOptions(CalibrationOptions):
     model: Model
     """The model to quantize."""
-    type: str
+    type: str | None = None
     """For a .gguf file, a llama.cpp preset: f32, f16, bf16, q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0,
     q4_k_m, q4_k_s, q4_1, q4_0, q3_k_l, q3_k_m, q3_k_s or q2_k. For a folder: int8 to int2, or nf4.
     A .safetensors file holds any of them."""
     _: KW_ONLY
+    target_size: ByteCount | None = None
+    """In place of a type: choose one of ggml's for each tensor, so that the model loses least and
+    the file is no larger than this, such as 90MB."""
+    bits_per_weight: pydantic.PositiveFloat | None = None
+    """The same, for a limit on the tensors' mean bits for each parameter."""
     granularity: Granularity | None = None
     """Which values of an integer type share a scale. The default is channel for int8, and group
     for the others."""
@@ -56,10 +70,26 @@ class QuantizeOptions:
     imatrix: InputPath | None = None
     """An importance matrix from llama-imatrix, for a llama.cpp preset."""
 
+    save_imatrix: bool = False
+    """With calibration, also write NAME.imatrix.gguf for llama-quantize, beside the output."""
+
     def __post_init__(self) -> None:
-        allowed = choose(_OPTIONS_OF, self.type.lower(), "quantization type")
+        super().__post_init__()
+        aims = [name for name in ("type", *_BUDGETS) if getattr(self, name) is not None]
+        if not aims:
+            raise OptionError({"type": "is required, unless there is a size to aim for."})
+        if len(aims) > 1:
+            raise OptionError(dict.fromkeys(aims, "sets the types, so give only one of these."))
+        if self.type is None:
+            allowed = (*_BUDGETS, "calibrate", "save_imatrix")
+        else:
+            allowed = choose(_OPTIONS_OF, self.type.lower(), "quantization type")
         if unused := [name for name in _given(self) if name not in allowed]:
-            raise OptionError(dict.fromkeys(unused, f"does not apply to {self.type}."))
+            raise OptionError(dict.fromkeys(unused, f"does not apply to {self.type or 'a size'}."))
+        if self.calibrate and self.imatrix:
+            raise OptionError({"imatrix": "cannot go with calibration, which measures the same."})
+        if self.save_imatrix and not self.calibrate:
+            raise OptionError({"save_imatrix": "needs a file to calibrate on."})
         setting = _setting(self)
         try:
             for override in self.tensor_type:
@@ -75,28 +105,66 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
     Saving it reports the sizes, the error and each fallback.
     """
     model = load(options.model)
-    plan = planning.plan(model, _setting(options), options.tensor_type, bool(options.imatrix))
-    record: Json = {"type": options.type.lower(), **_given(options)}
+    has_importance = bool(options.imatrix or options.calibrate)
+    plan = planning.plan(model, _setting(options), options.tensor_type, has_importance)
+    job, measure = Job(model, plan, _record(options)), None
+    if options.imatrix:
+        importance, warnings = imatrix.match(
+            imatrix.read(options.imatrix), model, plan, options.imatrix
+        )
+        job = replace(_reading(job, options.imatrix, warnings), importance=importance)
+    if options.calibrate:
+        job, measure = _calibrating(job, options, options.calibrate)
+    if options.type is None:
+        job = budget.within(job, options.target_size, options.bits_per_weight, measure)
+    return engine.quantize(job)
+
+
+def _calibrating(job: Job, options: QuantizeOptions, path: Path) -> tuple[Job, Measure]:
+    model, plan = job.model, job.plan
+    if options.type and not (engine.codecs_to_calibrate(model, plan) or options.save_imatrix):
+        raise InputError(f"{path} would change nothing: no tensor is to be rounded to integers.")
+    calibration = options.calibration(model)
+    with model_half():
+        from afinar.calibration import gptq, sensitivity
+
+        linears = gptq.linear_weights(model, engine.codecs_to_calibrate(model, plan))
+    header = imatrix.Header(
+        path.name, len(calibration.windows), calibration.length, calibration.tokens, linears
+    )
+    job = replace(
+        _reading(job, path, calibration.warnings),
+        calibrate=model_half()(partial(gptq.gptq, model, calibration)),
+        imatrix_header=header if options.save_imatrix else None,
+    )
+    return job, model_half()(partial(sensitivity.sensitivities, model, calibration))
+
+
+def _reading(job: Job, path: Path, warnings: Sequence[str]) -> Job:
+    model = job.model
+    noted = replace(model, sources=model.sources | {path}, warnings=(*model.warnings, *warnings))
+    return replace(job, model=noted)
+
+
+def _record(options: QuantizeOptions) -> Json:
+    record: Json = {"type": options.type.lower()} if options.type else {}
+    record |= _given(options) | options.calibration_record()
+    record.pop("save_imatrix", None)  # it changes nothing in the model
     if options.tensor_type:
         record["tensor_type"] = list(options.tensor_type)
-    importance: dict[str, Array] = {}
-    if path := options.imatrix:
-        importance, warnings = imatrix.match(imatrix.read(path), model, plan, path)
-        model = replace(
-            model, sources=model.sources | {path}, warnings=(*model.warnings, *warnings)
-        )
-        record["imatrix"] = path.name
-    return engine.quantize(model, plan, record, importance)
+    if options.imatrix:
+        record["imatrix"] = options.imatrix.name
+    return record
 
 
 def _given(options: QuantizeOptions) -> Json:
     values = {name: getattr(options, name) for name in _DEPENDENT}
-    values["asymmetric"] = options.asymmetric or None
+    values |= {name: values[name] or None for name in ("asymmetric", "save_imatrix")}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def _setting(options: QuantizeOptions) -> Setting:
-    kind, size = options.type.lower(), options.group_size
+    kind, size = (options.type or budget.START).lower(), options.group_size
     if kind in PRESETS:
         return PRESETS[kind]
     if kind not in INTEGER_TYPES:

@@ -24,7 +24,7 @@ class Layered:
     """
 
     def __init__(self, model: Checkpoint, compute: Compute) -> None:
-        self._model, self._compute = model, compute
+        self._model, self.compute = model, compute
         skeleton = skeleton_of(model)
         stored = stored_names(model, skeleton)
         late = [*_stages(skeleton), skeleton.get_output_embeddings()]
@@ -54,7 +54,7 @@ class Layered:
         return self._sources[owner, "weight"]
 
     def read(self, name: str) -> Tensor:
-        return to_torch(self._model[name], torch.float32).to(self._compute.device)
+        return to_torch(self._model[name], torch.float32).to(self.compute.device)
 
     def load(self, stage: Module) -> None:
         """Read this stage's weights in place of the last one's."""
@@ -72,7 +72,7 @@ class Layered:
     def use(self, linear: Module, weight: Tensor) -> None:
         """Have a linear layer multiply by a weight of [outputs, inputs], until the next call."""
         if type(linear).forward in _PLAIN:
-            self._product = linear, self._compute.freeze(weight)
+            self._product = linear, self.compute.freeze(weight)
         else:
             linear.weight = Parameter(weight, False)
 
@@ -80,12 +80,12 @@ class Layered:
         owner, frozen = self._product
         if owner is not linear:
             return cast(Tensor, type(linear).forward(linear, x))
-        y = frozen.forward(x.flatten(0, -2).to(self._compute.activations)).float().contiguous()
+        y = frozen.forward(x.flatten(0, -2).to(self.compute.activations)).float().contiguous()
         return (y if linear.bias is None else y + linear.bias).unflatten(0, x.shape[:-1])
 
     def run(self, tokens: Tensor) -> Tensor:
         """A window's logits."""
-        logits: Tensor = self.module(tokens[None].to(self._compute.device), use_cache=False).logits
+        logits: Tensor = self.module(tokens[None].to(self.compute.device), use_cache=False).logits
         return logits[0]
 
 

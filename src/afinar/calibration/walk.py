@@ -57,20 +57,33 @@ def walk(
     transformers fuses on loading, such as a mixture's experts, are passed over.
     """
     layered = Layered(model, calibration.compute)
-    stages, unseen = layered.stages, dict(layered.linears)
-    for stop in {*stages, *unseen}:
-        stop.register_forward_pre_hook(lambda module, given: wait(module, *given[:1]))
     if watch:
-        for index, layer in enumerate(stages[1:]):
+        for index, layer in enumerate(layered.stages[1:]):
             layer.register_forward_hook(partial(_show, watch, index))
     runs = [partial(layered.run, window) for window in calibration.windows]
     with (
         keeping_freed_memory(),
         Lockstep(runs[::STRIDE] if beside_original else []) as original,
         Lockstep(runs) as changed,
-        progress.task("Calibrating", len(stages) - 1, "layers") as task,
     ):
-        inputs = None
+        yield from _up_to_the_head(layered, original, changed)
+        if changed.place is not layered.head:
+            raise InputError(
+                f"{model.name} cannot be calibrated: it does not take every window through each "
+                "of its linear layers once."
+            )
+    # The head is the largest matrix, so it waits until the runs have let go of their memory.
+    name = layered.linears[layered.head]
+    inputs = Inputs(changed.values, original.values, calibration.compute, name)
+    yield Linear(name, inputs, False, True, partial(layered.read, name))
+
+
+def _up_to_the_head(layered: Layered, original: Lockstep, changed: Lockstep) -> Iterator[Linear]:
+    stages, unseen, inputs = layered.stages, dict(layered.linears), None
+    for stop in {*stages, *unseen}:
+        stop.register_forward_pre_hook(lambda module, given: wait(module, *given[:1]))
+    del unseen[layered.head]
+    with progress.task("Calibrating", len(stages) - 1, "layers") as task:
         original.advance()
         changed.advance()
         while (stop := changed.place) in stages or stop in unseen:
@@ -80,25 +93,17 @@ def walk(
                 original.advance()
                 changed.advance()
                 continue
-            name, is_head = unseen.pop(stop), stop is layered.head
+            name = unseen.pop(stop)
             if inputs is None or inputs.windows[0] is not changed.values[0]:
-                inputs = Inputs(changed.values, original.values, calibration.compute, name)
-            read = partial(layered.read, name) if is_head else stop.weight.detach
-            linear = Linear(name, inputs, isinstance(stop, Conv1D), is_head, read)
-            if is_head:
-                task.advance()
-                yield linear
-                return
+                inputs = Inputs(changed.values, original.values, layered.compute, name)
+            linear = Linear(name, inputs, isinstance(stop, Conv1D), False, stop.weight.detach)
             unchanged = linear.weight
             yield linear
             for windows, weight in ((original, unchanged), (changed, linear.weight)):
                 if windows.values:
                     layered.use(stop, weight)
                     windows.advance()
-    raise InputError(
-        f"{model.name} cannot be calibrated: it does not take every window through each of its "
-        "linear layers once."
-    )
+        task.advance()
 
 
 def _show(watch: Watcher, index: int, _: Any, given: tuple[Tensor, ...], result: Any) -> None:

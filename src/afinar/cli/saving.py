@@ -1,14 +1,15 @@
 """Commands that make a checkpoint and write it."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from afinar.api.options import validate
 from afinar.api.save import SaveOptions, save
 from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.names import natural_order, split_layer
 from afinar.cli.command import Command, take
-from afinar.cli.text import duration, printable, size
+from afinar.cli.text import duration, print_table, printable, size
 from afinar.formats.saving import QuantizeReport, SaveReport
 
 
@@ -48,3 +49,27 @@ def _render_quantization(report: QuantizeReport) -> None:
     for (wanted, used, row_length), (first, *others) in alike.items():
         which = printable(first) + (f" and {len(others)} more" if others else "")
         print(f"  fallback from {wanted} to {used}, for rows of {row_length}: {which}")
+    if report.imatrix:
+        print(f"  importance matrix: {printable(report.imatrix)}")
+    if report.plan and report.dry_run:
+        print()
+        print_table(("tensor", "type", "layers"), _plan_rows(report.plan), left=3)
+
+
+def _plan_rows(plan: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    layers: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for name in sorted(plan, key=natural_order):
+        if part := split_layer(name):
+            layers[f"{part[0]}*{part[2]}"][plan[name]].append(part[1])
+        else:
+            yield name, plan[name], ""
+    for role, by_type in layers.items():
+        for index, (kind, numbers) in enumerate(sorted(by_type.items())):
+            yield "" if index else role, kind, _ranges(numbers)
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Such as 0-3, 7."""
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))

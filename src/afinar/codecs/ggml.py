@@ -27,12 +27,38 @@ class BlockType:
     encode: Callable[[Array, Array | None], Array]
     """From a float32 matrix, and perhaps the importance of each column, to uint8 blocks."""
     decode: Callable[[Array], Array]
+    terms: Callable[[Array], tuple[Array, Array]]
+    """From blocks to each run's scale and offset, where value = scale * code + offset."""
+    put_codes: Callable[[Array, Array], None]
+    """Gives blocks other codes, which run from 0 to `top`."""
+    top: int
 
 
 def _laid_out(name: str, code: int, layout: ggml_layouts.Layout, search: bool = False) -> BlockType:
-    coders = partial(ggml_blocks.encode, layout, search), partial(ggml_blocks.decode, layout)
-    return BlockType(name, code, layout.length, layout.record.itemsize, *coders)
+    return BlockType(
+        name,
+        code,
+        layout.length,
+        layout.record.itemsize,
+        partial(ggml_blocks.encode, layout, search),
+        partial(ggml_blocks.decode, layout),
+        partial(ggml_blocks.terms, layout),
+        partial(ggml_blocks.put_codes, layout),
+        layout.levels - 1,
+    )
 
+
+_Q8_0 = BlockType(
+    "q8_0",
+    8,
+    ggml_q8.LENGTH,
+    ggml_q8.NBYTES,
+    ggml_q8.encode,
+    ggml_q8.decode,
+    ggml_q8.terms,
+    ggml_q8.put_codes,
+    2 * ggml_q8.REACH,
+)
 
 BLOCK_TYPES = {
     row.name: row
@@ -41,7 +67,7 @@ BLOCK_TYPES = {
         _laid_out("q4_1", 3, ggml_layouts.Q4_1),
         _laid_out("q5_0", 6, ggml_layouts.Q5_0),
         _laid_out("q5_1", 7, ggml_layouts.Q5_1),
-        BlockType("q8_0", 8, ggml_q8.LENGTH, ggml_q8.NBYTES, ggml_q8.encode, ggml_q8.decode),
+        _Q8_0,
         _laid_out("q2_k", 10, ggml_layouts.Q2_K),
         _laid_out("q3_k", 11, ggml_layouts.Q3_K),
         _laid_out("q4_k", 12, ggml_layouts.Q4_K),
@@ -50,14 +76,22 @@ BLOCK_TYPES = {
     )
 }
 
-FALLBACKS = {
-    "q2_k": (_Q4_0 := _laid_out("q4_0", 2, ggml_layouts.Q4_0, search=True)),
-    "q3_k": _Q4_0,
-    "q4_k": _laid_out("q5_0", 6, ggml_layouts.Q5_0, search=True),
-    "q5_k": _laid_out("q5_1", 7, ggml_layouts.Q5_1, search=True),
-    "q6_k": BLOCK_TYPES["q8_0"],
+SEARCHING = BLOCK_TYPES | {
+    "q4_0": _laid_out("q4_0", 2, ggml_layouts.Q4_0, search=True),
+    "q4_1": _laid_out("q4_1", 3, ggml_layouts.Q4_1, search=True),
+    "q5_0": _laid_out("q5_0", 6, ggml_layouts.Q5_0, search=True),
+    "q5_1": _laid_out("q5_1", 7, ggml_layouts.Q5_1, search=True),
 }
-"""llama-quantize's types for rows that do not divide by 256. They inherit the K types' search."""
+"""The same types, where the plain ones search for their scales as the K types do."""
+
+FALLBACKS = {
+    "q2_k": SEARCHING["q4_0"],
+    "q3_k": SEARCHING["q4_0"],
+    "q4_k": SEARCHING["q5_0"],
+    "q5_k": SEARCHING["q5_1"],
+    "q6_k": SEARCHING["q8_0"],
+}
+"""llama-quantize's types for rows that do not divide by 256."""
 
 
 def encode(

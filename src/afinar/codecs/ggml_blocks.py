@@ -59,9 +59,13 @@ def _encode(
             scales, offsets = _span_extremes(layout, values.ravel(), blocks)
     codes = np.empty(values.size, np.uint8)
     _round(values.ravel(), scales, offsets, layout.zero, layout.levels - 1, codes)
-    for plane in layout.planes:
-        put_bytes(blocks, plane.field, pack_plane(codes, plane))
+    put_codes(layout, blocks, codes)
     return blocks
+
+
+def put_codes(layout: Layout, packed: Array, codes: Array) -> None:
+    for plane in layout.planes:
+        put_bytes(packed.view(layout.record), plane.field, pack_plane(codes, plane))
 
 
 def decode(layout: Layout, packed: Array) -> Array:
@@ -69,13 +73,23 @@ def decode(layout: Layout, packed: Array) -> Array:
     codes = np.zeros(len(blocks) * layout.length, np.uint8)
     for plane in layout.planes:
         unpack_plane(get_bytes(blocks, plane.field), plane, codes)
+    scales, offsets = _stored_terms(layout, blocks)
+    return runs.expand(codes, layout.run, scales, layout.zero, offsets)
+
+
+def terms(layout: Layout, packed: Array) -> tuple[Array, Array]:
+    scales, offsets = _stored_terms(layout, packed.view(layout.record))
+    return scales, offsets if layout.has_offset else -layout.zero * scales
+
+
+def _stored_terms(layout: Layout, blocks: Array) -> tuple[Array, Array]:
     scales = _fetch(blocks, "d")
     offsets = _fetch(blocks, "m") if layout.has_offset else np.zeros(1, np.float32)
     if layout.multipliers:
         of_scale, of_offset = layout.multipliers.unpack(get_bytes(blocks, "runs"))
         with np.errstate(invalid="ignore"):  # a corrupt block's NaNs are reported by its reader
             scales, offsets = scales[:, None] * of_scale, -offsets[:, None] * of_offset
-    return runs.expand(codes, layout.run, scales.ravel(), layout.zero, offsets.ravel())
+    return scales.ravel(), offsets.ravel()
 
 
 def _span_extremes(layout: Layout, values: Array, blocks: Array) -> tuple[Array, Array]:

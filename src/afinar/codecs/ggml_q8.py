@@ -11,6 +11,8 @@ from afinar.checkpoint.jit import kernel
 from afinar.codecs.runs import round_half_away
 
 LENGTH, NBYTES = 32, 34
+REACH = 127
+"""The largest code, of either sign."""
 
 
 def encode(values: Array, importance: Array | None) -> Array:
@@ -27,6 +29,15 @@ def decode(packed: Array) -> Array:
     return values
 
 
+def terms(packed: Array) -> tuple[Array, Array]:
+    scales = packed.view(np.float16)[:: NBYTES // 2].astype(np.float32)
+    return scales, -REACH * scales
+
+
+def put_codes(packed: Array, codes: Array) -> None:
+    packed.reshape(-1, NBYTES)[:, 2:] = codes.reshape(-1, LENGTH) - np.uint8(REACH)
+
+
 @kernel
 def _encode(values: Array, blocks: Array) -> bool:
     overflowed = False
@@ -35,7 +46,7 @@ def _encode(values: Array, blocks: Array) -> bool:
         largest = np.uint32(0)  # magnitudes order as their bits do, and this form vectorises
         for i in range(x.size):
             largest = max(largest, np.uint32(bits_of(x[i]) & 0x7FFFFFFF))
-        scale = float_of(largest) / np.float32(127)
+        scale = float_of(largest) / np.float32(REACH)
         half = float_to_half(scale)
         block[0], block[1] = half & 0xFF, half >> 8
         overflowed |= bool(half >= 0x7C00)

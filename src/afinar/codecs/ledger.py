@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from afinar.checkpoint import Checkpoint, Tensor
+from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.codecs.error import Tally
 
 
@@ -25,6 +25,12 @@ class Ledger:
     tallies: Mapping[str, Tally]
     """One for each tensor that is quantized."""
     fallbacks: list[Fallback]
+    has_budget: bool
+    """Whether the types were chosen to fit one."""
+    size_limit: int | None
+    """The most bytes that its output may have."""
+    imatrix: tuple[Json, Mapping[str, Tensor]] | None
+    """The metadata and tensors of an importance matrix that is to be written beside it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -160,7 +160,7 @@ def _file_type(history: Json, stored: Mapping[str, Tensor]) -> int:
     """The preset that made the tensors, or that their file declared; else their commonest type."""
     # A cast leaves no trace in the history, so that is believed only while blocks remain.
     if any(tensor.encoding for tensor in stored.values()):
-        if history.get("operation") == "quantize" and history["options"]["type"] in _FILE_TYPES:
+        if history.get("operation") == "quantize" and history["options"].get("type") in _FILE_TYPES:
             return _FILE_TYPES[history["options"]["type"]]
         if (declared := history.get("gguf", {}).get(_FILE_TYPE)) is not None:
             return int(declared) % 2**32

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from afinar.adapters.config import is_adapter
@@ -13,7 +13,7 @@ from afinar.codecs import ggml
 from afinar.codecs.error import Error
 from afinar.codecs.ledger import Fallback, Ledger, ledger_of
 from afinar.errors import InputError
-from afinar.formats import atomic, folder, quantized
+from afinar.formats import atomic, folder, gguf_container, quantized
 from afinar.formats.disk import FilePlan
 from afinar.formats.modelfile import modelfile as modelfile_text
 from afinar.formats.output import plan_output
@@ -52,6 +52,10 @@ class QuantizeReport(SaveReport):
     max_quantization_error: float | None
     """Absolute errors over the quantized parameters. A dry run has none."""
     fallbacks: list[Fallback]
+    plan: dict[str, str] = field(default_factory=dict)
+    """Under a budget, the type that each quantized tensor was given."""
+    imatrix: str | None = None
+    """The importance matrix that is written beside the output, if any."""
 
 
 def save(
@@ -68,6 +72,8 @@ def save(
     started = time.perf_counter()
     kind = output_format(path, format)
     ledger = ledger_of(model)
+    if ledger and ledger.has_budget:  # choosing its types is slow, and comes first below
+        atomic.check_destination(path, model.sources, is_folder=kind == FOLDER, force=force)
     model = _holdable(model, kind)
     is_for_transformers = (
         kind == FOLDER and model.config and any(t.encoding for t in model.values())
@@ -75,11 +81,19 @@ def save(
     stored = quantized.ungroup(model) if is_for_transformers else model
     output = plan_output(stored, path, kind, shard_bytes=shard_bytes, force=force)
     size = output.size
+    if ledger and ledger.size_limit and size > ledger.size_limit:
+        raise InputError(
+            f"{path} would have {size:,} bytes, which is over the target: the types were chosen "
+            "for another format. Write a .gguf file, or .safetensors for a model with no config."
+        )
+    beside = {}
     if modelfile:
-        beside = path.with_name(MODELFILE)
-        atomic.check_destination(beside, model.sources, is_folder=False, force=force)
-        text = FilePlan.of(modelfile_text(model, path.name))
-        output = replace(output, destinations={**output.destinations, beside: text})
+        beside[path.with_name(MODELFILE)] = FilePlan.of(modelfile_text(model, path.name))
+    if ledger and ledger.imatrix:
+        beside[_imatrix_path(path)] = gguf_container.plan(*ledger.imatrix)
+    for other in beside:
+        atomic.check_destination(other, model.sources, is_folder=False, force=force)
+    output = replace(output, destinations={**output.destinations, **beside})
     if not dry_run:
         for work in model.groundwork:
             work()
@@ -99,6 +113,10 @@ def save(
         warnings=[*model.warnings, *output.warnings],
     )
     return _with_ledger(report, ledger, model) if ledger else report
+
+
+def _imatrix_path(output: Path) -> Path:
+    return output.with_name(f"{output.stem}.imatrix.gguf")
 
 
 def _as_gguf_holds(model: Checkpoint) -> Checkpoint:
@@ -163,4 +181,6 @@ def _with_ledger(report: SaveReport, ledger: Ledger, written: Checkpoint) -> Qua
         mean_quantization_error=None if report.dry_run else error.mean,
         max_quantization_error=None if report.dry_run else error.largest,
         fallbacks=ledger.fallbacks,
+        plan={name: ledger.tensors[name].stored_as for name in ledger.tallies if ledger.has_budget},
+        imatrix=str(_imatrix_path(Path(report.output))) if ledger.imatrix else None,
     )

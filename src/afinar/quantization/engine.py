@@ -1,30 +1,68 @@
 """Carrying out a plan: a lazy checkpoint that measures its own error as it is computed."""
 
-from collections.abc import Mapping
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 
 from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, is_float
 from afinar.checkpoint.mapping import derive
-from afinar.checkpoint.views import transposed
+from afinar.checkpoint.scheduler import once
+from afinar.checkpoint.views import deferred, transposed
 from afinar.codecs import schemes
 from afinar.codecs.error import Observer, Tally
 from afinar.codecs.ggml import BLOCK_TYPES, BlockType
+from afinar.codecs.integer_grid import Grid
 from afinar.codecs.ledger import Ledger, Quantized
+from afinar.quantization import imatrix
 from afinar.quantization.planning import Choice, Plan
 
 
-def quantize(
-    model: Checkpoint, plan: Plan, options: Json, importance: Mapping[str, Array]
-) -> Checkpoint:
-    """`options` are for the record, and `importance` is by tensor name."""
-    tallies = {name: Tally() for name in plan.choices}
-    tensors = {
-        name: encode(tensor, plan.choices[name], tallies[name].observe, importance.get(name))
-        if name in plan.choices
-        else unquantized(name, tensor, plan)
-        for name, tensor in model.items()
-    }
+@dataclass(frozen=True)
+class Calibrated:
+    """What comes of running a model on calibration data. Both are by tensor name."""
+
+    tensors: dict[str, Tensor]
+    """Encoded."""
+    importance: dict[str, Array]
+    """The mean square of each linear layer's inputs, in the original model."""
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Checkpoint
+    plan: Plan
+    options: Json
+    """For the record."""
+    importance: Mapping[str, Array] = field(default_factory=dict)
+    """From an importance matrix, by tensor name."""
+    calibrate: Callable[[Mapping[str, BlockType | Grid]], Calibrated] | None = None
+    """Encodes, in their types, those of the tensors that are linear layers' weights."""
+    imatrix_header: imatrix.Header | None = None
+    """Set if calibration is also to give an importance matrix."""
+    choose_types: Callable[[], Plan] | None = None
+    """Gives the plan with its final types, which takes long enough to be left until needed."""
+    size_limit: int | None = None
+
+
+def quantize(job: Job) -> Checkpoint:
+    model = job.model
+    tallies = {name: Tally() for name in job.plan.choices}
+    plan = once(job.choose_types or (lambda: job.plan))
+    calibrated = once(lambda: _calibrate(job, plan(), tallies))
+
+    def make(name: str) -> Tensor:
+        if not (choice := plan().choices.get(name)):
+            return unquantized(name, model[name], plan())
+        plain = encode(model[name], choice, tallies[name].observe, job.importance.get(name))
+        if not job.calibrate:
+            return plain
+        return deferred(plain, lambda: calibrated().tensors.get(name, plain))
+
+    def make_all() -> dict[str, Tensor]:
+        return {name: make(name) for name in model}
+
+    tensors = _Later(once(make_all)) if job.choose_types else make_all()
     warnings = []
     if any(tensor.encoding for tensor in model.values()):
         warnings.append(
@@ -34,18 +72,61 @@ def quantize(
     derived = derive(
         "quantize",
         [model],
-        options,
+        job.options,
         tensors=tensors,
         files=model.files,
-        name=f"{model.name} as {options['type']}",
+        name=f"{model.name} as {job.options.get('type', 'mixed types')}",
         warnings=warnings,
+        groundwork=[calibrated] if job.calibrate else [],
     )
-    fallbacks = [choice.fallback for choice in plan.choices.values() if choice.fallback]
-    original_bytes = {name: tensor.nbytes for name, tensor in model.items()}
-    return Quantized(
-        **{field.name: getattr(derived, field.name) for field in fields(derived)},
-        ledger=Ledger(tensors, original_bytes, tallies, fallbacks),
+    header = job.imatrix_header
+    ledger = Ledger(
+        tensors,
+        original_bytes={name: tensor.nbytes for name, tensor in model.items()},
+        tallies=tallies,
+        fallbacks=[choice.fallback for choice in job.plan.choices.values() if choice.fallback],
+        has_budget=bool(job.choose_types),
+        size_limit=job.size_limit,
+        imatrix=header and imatrix.contents(header, model, lambda: calibrated().importance),
     )
+    return Quantized(**{f.name: getattr(derived, f.name) for f in fields(derived)}, ledger=ledger)
+
+
+@dataclass(frozen=True)
+class _Later(Mapping[str, Tensor]):
+    """Tensors that are made when first asked for, which a recipe that skips their step never is."""
+
+    made: Callable[[], Mapping[str, Tensor]]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.made()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.made())
+
+    def __len__(self) -> int:
+        return len(self.made())
+
+
+def codecs_to_calibrate(model: Checkpoint, plan: Plan) -> dict[str, BlockType | Grid]:
+    return {
+        name: choice.scheme
+        for name, choice in plan.choices.items()
+        if isinstance(choice.scheme, BlockType | Grid) and not _is_copied(model[name], choice)
+    }
+
+
+def _calibrate(job: Job, plan: Plan, tallies: Mapping[str, Tally]) -> Calibrated:
+    assert job.calibrate
+    calibrated = job.calibrate(codecs_to_calibrate(job.model, plan))
+    for name, encoded in calibrated.tensors.items():
+        encoded.map_tiles(partial(_observe, tallies[name], job.model[name], encoded))
+    return calibrated
+
+
+def _observe(tally: Tally, original: Tensor, encoded: Tensor, rows: slice) -> None:
+    values = original.values(rows).astype(FLOAT32, copy=False)
+    tally.observe(rows.start * original.width, values, encoded.values(rows))
 
 
 def encode(
@@ -54,8 +135,8 @@ def encode(
     scheme = choice.scheme
     if not isinstance(scheme, schemes.Codec):
         return schemes.encode(tensor, scheme, observe=observe)
-    if isinstance(scheme, BlockType) and _is_stored_so(tensor, choice):
-        return tensor  # a second rounding could only lose more
+    if _is_copied(tensor, choice):
+        return tensor
     if choice.transposed:
         across = schemes.encode(transposed(tensor), scheme, importance=importance, observe=observe)
         return transposed(across)
@@ -72,6 +153,7 @@ def unquantized(name: str, tensor: Tensor, plan: Plan) -> Tensor:
     return replace(tensor.astype(dtype), read=tensor.values if is_parameter else tensor.read)
 
 
-def _is_stored_so(tensor: Tensor, choice: Choice) -> bool:
+def _is_copied(tensor: Tensor, choice: Choice) -> bool:
+    """Whether it already has its ggml type, so that a second rounding could only lose more."""
     found = tensor.encoding and (tensor.encoding.scheme, tensor.encoding.transposed)
-    return found == (choice.scheme.name, choice.transposed)
+    return isinstance(choice.scheme, BlockType) and found == (choice.scheme.name, choice.transposed)

@@ -1,12 +1,16 @@
 """llama-imatrix's files, which hold the mean squared input to each column of each weight."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from afinar.checkpoint import Array, Checkpoint
+from afinar.architectures.tensors import EMBEDDING, HEAD, placements
+from afinar.checkpoint import Array, Checkpoint, Json, Tensor
+from afinar.checkpoint.dtypes import FLOAT32
 from afinar.codecs.ggml import BlockType
 from afinar.errors import InputError, refuse_any
 from afinar.formats import gguf_container
@@ -14,8 +18,44 @@ from afinar.formats.disk import InputFile
 from afinar.quantization.planning import Plan
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
-_NEVER_MEASURED = ("token_embd.weight", "output.weight")
+_NEVER_MEASURED = (EMBEDDING, HEAD)
 _REMEDY = "Make it from this model with llama-imatrix."
+
+
+@dataclass(frozen=True)
+class Header:
+    """What an importance matrix is measured on."""
+
+    dataset: str
+    windows: int
+    window_length: int
+    tokens: int
+    linears: frozenset[str]
+    """The names of the weights whose inputs are measured."""
+
+
+def contents(
+    header: Header, model: Checkpoint, importance: Callable[[], Mapping[str, Array]]
+) -> tuple[Json, dict[str, Tensor]]:
+    """The metadata and the lazy tensors of a file in GGUF. `importance` is by tensor name."""
+    counts = np.full((1, 1), header.tokens, np.float32)
+
+    def sums(name: str, _: slice) -> Array:
+        return np.asarray(counts * importance()[name])
+
+    tensors = {}
+    for name, place in placements(model).items():
+        if name in header.linears:
+            shape = 1, model[name].shape[0 if place.transposed else -1]
+            tensors[place.gguf_name + _SUMS] = Tensor(shape, FLOAT32, partial(sums, name), name)
+            tensors[place.gguf_name + _COUNTS] = Tensor.of(counts, name)
+    metadata = {
+        "general.type": "imatrix",
+        "imatrix.datasets": [header.dataset],
+        "imatrix.chunk_count": np.uint32(header.windows),
+        "imatrix.chunk_size": np.uint32(header.window_length),
+    }
+    return metadata, tensors
 
 
 def read(path: Path) -> dict[str, Array]:

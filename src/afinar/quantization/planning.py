@@ -39,6 +39,8 @@ class Choice:
     """Whether the blocks run down its columns."""
     gguf_name: str | None = None
     fallback: Fallback | None = None
+    requested: bool = False
+    """Whether the user named the type for this tensor."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ def _overridden(
     )
     schemes = {name: chosen.get(name, choice.scheme) for name, choice in choices.items()}
     return {
-        name: replace(choices[name], scheme=scheme)
+        name: replace(choices[name], scheme=scheme, requested=name in chosen)
         for name, scheme in schemes.items()
         if scheme is not None
     }

@@ -1,0 +1,117 @@
+"""GPTQ's rounding (Frantar et al. 2022): each column makes up for the errors of those before it.
+
+With H = R·Rᵀ and R upper triangular, an error E = W − Q costs ‖E·R‖², and column j of E·R
+involves only the columns of E up to j. So in turn, column j is rounded from
+
+    W[:, j] + Σ_{i<j} E[:, i] · R[i, j] / R[j, j],
+
+which gives the paper's codes without inverting anything.
+"""
+
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from afinar.autograd.cpu import arrays, parallel_kernel
+from afinar.calibration.statistics import factor
+from afinar.checkpoint import Array
+from afinar.codecs.levels import Levels
+from afinar.codecs.runs import clamped
+
+SHRINKAGE = 0.25
+"""The share of each input's own mean square that is added to it. This weakens the correlations
+between inputs, which are less sure than their sizes and differ more between kinds of text."""
+
+_BLOCK = 64  # columns that a kernel rounds, between matrix products that carry their errors on
+_LANES = 128  # rows that it takes at once, across vector lanes
+_SLAB = 1 << 22  # weights in work at a time
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """How errors are passed on, for the weights that share an input."""
+
+    order: Tensor
+    """The columns, with the largest inputs first: their errors have the most others to go to."""
+    shares: Tensor
+    """R[i, j] / R[j, j], in that order."""
+    costs: Tensor
+    """R[j, j]², in that order: what is left to pay for an error in each column."""
+
+    @staticmethod
+    def of(hessian: Tensor) -> "Feedback":
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+        ordered = hessian[order][:, order]
+        ordered.diagonal().mul_(1 + SHRINKAGE)
+        upper = factor(ordered)
+        pivots = upper.diagonal().clone()
+        return Feedback(order, upper.div_(pivots), pivots.square())
+
+    def divide(self, matrix: Tensor) -> Tensor:
+        """matrix·H⁻¹, for the damped H."""
+        solve, settings = torch.linalg.solve_triangular, {"left": False, "unitriangular": True}
+        half = solve(self.shares.T, matrix[:, self.order], upper=False, **settings) / self.costs
+        result: Tensor = solve(self.shares, half, upper=True, **settings)
+        return result[:, self.order.argsort()]
+
+    def codes(self, weight: Tensor, levels: Levels) -> Array:
+        """A uint8 code for each weight. One that is exactly zero keeps the level nearest zero."""
+        height, width = weight.shape
+        codes, step = np.empty((height, width), np.uint8), max(_LANES, _SLAB // width)
+        order = self.order.cpu()
+        runs, undo = (order // (width // levels.scales.shape[1])).numpy(), order.argsort().numpy()
+        for rows in (slice(start, start + step) for start in range(0, height, step)):
+            terms = np.stack([levels.scales[rows].T, levels.offsets[rows].T], axis=1)
+            found = self._sweep(weight[rows].T[self.order].contiguous(), terms, runs, levels.top)
+            codes[rows] = found[undo].T
+        return codes
+
+    def _sweep(self, columns: Tensor, terms: Array, runs: Array, top: int) -> Array:
+        """`columns` is [columns, rows], and is overwritten with their errors."""
+        codes, terms = np.empty(columns.shape, np.uint8), np.ascontiguousarray(terms)
+        for start in range(0, len(columns), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            wanted = torch.addmm(columns[block], self.shares[:start, block].T, columns[:start])
+            given = arrays(columns[block].cpu(), wanted.cpu(), self.shares[block, block].cpu())
+            _round_block(*given, terms, runs[block], np.float32(top), codes[block])
+            columns[block] = torch.from_numpy(given[0])
+        return codes
+
+
+@parallel_kernel
+def _round_block(
+    weights: Array,
+    wanted: Array,
+    shares: Array,
+    terms: Array,
+    runs: Array,
+    top: np.float32,
+    codes: Array,
+) -> None:
+    """Arrays are [column, row], and `terms` is [run, scale or offset, row]."""
+    count, height = weights.shape
+    for batch in numba.prange(-(-height // _LANES)):
+        start = np.int64(batch) * _LANES
+        lanes = min(_LANES, height - start)
+        aim, errors = np.empty(_LANES, np.float32), np.zeros((count, _LANES), np.float32)
+        for j in range(count):
+            weight, given, out = weights[j, start:], wanted[j, start:], codes[j, start:]
+            scales, offsets = terms[runs[j], 0, start:], terms[runs[j], 1, start:]
+            for lane in range(lanes):
+                aim[lane] = given[lane]
+            for i in range(j):
+                share, error = shares[i, j], errors[i]
+                for lane in range(lanes):
+                    aim[lane] += share * error[lane]
+            error = errors[j]
+            for lane in range(lanes):
+                position = (aim[lane] * np.float32(weight[lane] != 0) - offsets[lane]) / scales[
+                    lane
+                ]
+                aim[lane] = np.rint(clamped(position, np.float32(0), top))
+                error[lane] = weight[lane] - (scales[lane] * aim[lane] + offsets[lane])
+            for lane in range(lanes):
+                out[lane], weight[lane] = np.int32(aim[lane]), error[lane]
