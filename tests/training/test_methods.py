@@ -1,0 +1,132 @@
+"""Each method from the command line, checked in transformers and PEFT."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+
+import afinar
+from afinar.nn.loading import load_module
+from tests.support import rows, tiny
+
+LABELS = ["animal", "colour", "number"]
+TEXTS = {"fox": 0, "the lazy dog": 0, "red": 1, "green and blue": 1, "12": 2, "345 things": 2}
+ENCODERS = {
+    "distilbert": {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4},
+    "bert": tiny.SIZES,
+    "roberta": tiny.SIZES,
+}
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    records = [{"text": text, "label": LABELS[label]} for text, label in TEXTS.items()]
+    return rows.write(tmp_path / "rows.jsonl", records)
+
+
+def pretrained(family, path):
+    if family not in ENCODERS:
+        return tiny.save(tiny.model(family), path)
+    settings = {"vocab_size": tiny.VOCABULARY, "initializer_range": 0.1, **ENCODERS[family]}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **settings)
+    return tiny.save(transformers.AutoModelForMaskedLM.from_config(config), path)
+
+
+def classify(module):
+    tokens = (tiny.tokenizer()(text, return_tensors="pt").input_ids for text in TEXTS)
+    with torch.no_grad():
+        return torch.cat([module.eval()(input_ids=row).logits for row in tokens])
+
+
+def train(model, data, output, **options):
+    settings = {"steps": 25, "lr": 1e-2, "dtype": "float32", "sync": False} | options
+    return afinar.train(model, data=data, output=output, **settings)
+
+
+@pytest.mark.parametrize("family", [*ENCODERS, "llama", "gpt2"])
+def test_a_classifiers_adapter_learns_and_equals_peft(tmp_path, labelled, family):
+    base, adapter = pretrained(family, tmp_path / "base"), tmp_path / "adapter"
+    report = train(base, labelled, adapter, task="classify", rank=4, validation=labelled)
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    expected = classify(peft.PeftModel.from_pretrained(theirs, adapter))
+    afinar.convert(adapter, tmp_path / "folded", sync=False)
+    folded = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "folded")
+    loss = torch.nn.functional.cross_entropy(expected, torch.tensor(list(TEXTS.values())))
+
+    assert expected.argmax(1).tolist() == list(TEXTS.values())
+    assert report.validation_loss_after == pytest.approx(loss.item(), abs=1e-4)
+    assert folded.config.id2label == dict(enumerate(LABELS))
+    torch.testing.assert_close(classify(folded), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_classifiers_adapter_from_peft_is_folded(tmp_path):
+    base = pretrained("distilbert", tmp_path / "base")
+    module = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=4)
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin"], init_lora_weights=False)
+    theirs = peft.get_peft_model(module, config)
+    theirs.save_pretrained(tmp_path / "adapter")
+
+    folded = load_module(afinar.load(f"{base}+{tmp_path / 'adapter'}"))
+    torch.testing.assert_close(classify(folded), classify(theirs))
+
+
+def test_a_classifier_keeps_its_head_whatever_the_order_of_its_labels(tmp_path, labelled):
+    module = transformers.AutoModelForSequenceClassification.from_pretrained(
+        pretrained("distilbert", tmp_path / "base"), id2label=dict(enumerate(LABELS[::-1]))
+    )
+    model = tiny.save(module, tmp_path / "classifier")
+    train(model, labelled, tmp_path / "full", full=True, steps=1, lr=1e-12)
+    ours = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "full")
+
+    assert ours.config.id2label == dict(enumerate(LABELS))
+    torch.testing.assert_close(classify(ours), classify(module).flip(1))
+
+
+@pytest.mark.parametrize("options", [{"quantize_base": "nf4", "dora": True}, {"task": "classify"}])
+def test_training_goes_on_from_where_an_adapter_stopped(tmp_path, base, labelled, options):
+    data = labelled if "task" in options else rows.colours(tmp_path / "colours.jsonl")
+    first = train(base, data, tmp_path / "first", steps=3, validation=data, **options)
+    second = train(
+        base, data, tmp_path / "second", steps=2, validation=data, adapter=tmp_path / "first"
+    )
+    [scored] = afinar.evaluate(tmp_path / "second", data=data).models[0].scores
+
+    assert second.validation_loss_before == pytest.approx(first.validation_loss_after, rel=1e-5)
+    assert scored.loss == pytest.approx(second.validation_loss_after, rel=1e-4)
+
+
+def test_the_options_reach_pefts_config(cli, tmp_path, base):
+    flags = ["--rank", 2, "--alpha", 3, "--dropout", 0.1, "--rslora", "--targets", "q_proj,v_proj"]
+    data = rows.colours(tmp_path / "rows.jsonl")
+    result = cli("train", base, "--data", data, "-o", tmp_path / "out", "--steps", 1, *flags)
+    config = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
+
+    assert "afinar's fused decoder" in result.err
+    assert [config[key] for key in ("r", "lora_alpha", "lora_dropout")] == [2, 3, 0.1]
+    assert config["use_rslora"]
+    assert config["target_modules"] == ["q_proj", "v_proj"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"full": True, "rank": 4}, "rank: is for training an adapter"),
+        ({"full": True, "dtype": "int16"}, "model's own code|only on a CPU with AVX2"),
+        ({"adapter": "x", "dora": True}, "dora: is already settled"),
+        ({"device": "cuda:99"}, "There is no device cuda:99"),
+        ({"device": "gpu"}, "Unknown device 'gpu'"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused(tmp_path, base, options, message):
+    with pytest.raises(afinar.InputError, match=message):
+        train(base, rows.colours(tmp_path / "rows.jsonl"), tmp_path / "out", **options)
+
+
+def test_an_encoder_is_not_trained_as_a_language_model(tmp_path):
+    with pytest.raises(afinar.InputError, match="Train it with --task classify"):
+        train(
+            pretrained("bert", tmp_path / "b"), rows.colours(tmp_path / "r.jsonl"), tmp_path / "o"
+        )
