@@ -34,7 +34,7 @@ class TextFile:
     @staticmethod
     def at(path: Path) -> "TextFile":
         with _opened(path, "rb") as file:
-            encoding = json.detect_encoding(file.read(4))
+            encoding: str = json.detect_encoding(file.read(4))
         if encoding.startswith("utf-8") and not _is_utf8(path):
             _check_western(path)
             encoding = WINDOWS
