@@ -1,5 +1,6 @@
 """Reading a YAML 1.2 file into plain values, remembering the line of each."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -11,6 +12,7 @@ Keys = tuple[str | int, ...]
 """The way from the top of a document to one value."""
 
 _MOST_VALUES = 100_000  # aliases can make a small file stand for billions
+_NOT_SPACES = {"a tab in its indent": r" *\t", "a no-break space": r"([^:#]*:)? *\xa0"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def read_yaml(path: Path) -> Document:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1
-        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+        problem = f"{error.problem}.{_unseen_causes(path)}"
+        raise InputError(f"{path}, line {line}: not valid YAML: {problem}") from None
     except YAMLError as error:
         raise InputError(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
     except ValueError as error:  # such as a date that does not exist
@@ -58,6 +61,16 @@ def read_yaml(path: Path) -> Document:
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold a YAML mapping of keys to values.")
     return Document(path, content, lines)
+
+
+def _unseen_causes(path: Path) -> str:
+    """The parser's own words do not point to characters that look like spaces."""
+    lines = list(enumerate(path.read_text("utf-8", "replace").split("\n"), 1))
+    firsts = {
+        cause: next((number for number, line in lines if re.match(pattern, line)), None)
+        for cause, pattern in _NOT_SPACES.items()
+    }
+    return "".join(f" Line {n} has {cause}; use spaces." for cause, n in firsts.items() if n)
 
 
 def _plain(node: Any, keys: Keys, lines: dict[Keys, int]) -> Any:

@@ -121,7 +121,7 @@ LAYOUTS = [
     ({"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]}, chat(*"abcd")),
     ({"Question": "Who?", "Answer": "Me", "tags": [{"id": 1}]}, chat("Who?", "Me")),
     ({"input": "Who?", "output": "Me"}, chat("Who?", "Me")),
-    ({"prompt": "Who?", "completion": "Me", "answer": "no"}, chat("Who?", "Me")),
+    ({"prompt": "Who?", "completion": "Me", "answer": "no", "input": "no"}, chat("Who?", "Me")),
     ({"prompt": chat("Who?"), "completion": chat("", "Me")[1:]}, chat("Who?", "Me")),
 ]
 

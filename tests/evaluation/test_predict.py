@@ -125,3 +125,17 @@ def test_as_a_recipes_step(cli, classifiers, data, tmp_path):
         assert status in out
         assert f"{accuracy:.1%}" in out.splitlines()[-1]
     assert len((tmp_path / "votes.csv").read_text().splitlines()) == 25
+
+
+@pytest.mark.peer
+def test_a_real_classifier_predicts_as_transformers_pipeline_does(tmp_path):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    texts = ["A joy to watch.", "Not bad, not good.", "It goes on and on. " * 150, "Dull."]
+    data = write(tmp_path / "rows.jsonl", [{"sentence": text} for text in texts])
+    report = afinar.predict(name, data=data, output=tmp_path / "out.jsonl")
+    rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    expected = transformers.pipeline("text-classification", name)(texts, truncation=True)
+    for row, peer in zip(rows, expected, strict=True):
+        assert row["prediction"] == peer["label"]
+        assert row[f"probability_{peer['label']}"] == pytest.approx(peer["score"], abs=1e-5)
+    assert "1 rows are longer than 512" in report.warnings[-1]

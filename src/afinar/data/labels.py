@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from afinar.errors import InputError, suggestion
@@ -28,8 +29,10 @@ def in_order(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 def meaning(label: str) -> float | str:
-    """What stays the same from "Spam" to "spam", and from "1" to "1.0"."""
-    return float(label) if _WHOLE_NUMBER.fullmatch(label) else label.casefold()
+    """What stays the same from "Spam." to "spam", and from "1" to "1.0"."""
+    if _WHOLE_NUMBER.fullmatch(label):
+        return float(label)
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
 def respellings(labels: Iterable[str]) -> list[tuple[str, str]]:

@@ -53,7 +53,7 @@ def read_recipe(path: Path, outputs: Path) -> list[Step]:
     document = read_yaml(path)
     version, listed = document.content.get("version"), document.content.get("steps")
     problems = document.unknown_keys(document.content, ("version", "steps"))
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         problems.append(f"{document.place('version')}: it needs `version: {FORMAT_VERSION}`.")
     if not isinstance(listed, dict) or not listed:
         problems.append(f"{document.place('steps')}: `steps` should map names to steps.")
