@@ -42,11 +42,12 @@ def _lines() -> Listener:
 def _bars() -> Iterator[Listener]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskID, TextColumn
+    from rich.table import Column
 
     bars = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
-        TextColumn("{task.fields[status]}", markup=False),
+        TextColumn("{task.fields[status]}", markup=False, table_column=Column(no_wrap=False)),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,

@@ -188,16 +188,14 @@ class _Run:
         if not math.isfinite(loss := distributed.average(own).item()):
             self._diverged(f"After {history.steps} steps the validation loss is {loss}")
         history.validation_losses[history.steps] = loss
+        progress.say(f"Step {history.steps}: validation loss {loss:.4f}")
         if validation.keep_best and history.best_step == history.steps:
             learner.remember_best()
         self.has_stopped |= validation.is_exhausted(history)
 
     def report(self, task: progress.Task) -> None:
         history = self._history
-        shown = [f"loss {history.losses[-1]:.3f}"]
-        if history.validation_losses:
-            shown.append(f"validation {next(reversed(history.validation_losses.values())):.3f}")
-        shown.append(f"lr {history.rates[-1]:.1e}")
+        shown = [f"loss {history.losses[-1]:.3f}", f"lr {history.rates[-1]:.1e}"]
         if self._tokens:
             shown.append(f"{self._tokens / history.seconds:.0f} tokens/s")
         task.advance(history.steps - task.done, ", ".join(shown))
