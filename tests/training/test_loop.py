@@ -196,6 +196,21 @@ def test_loss_scaling_saves_small_float16_gradients_and_skips_overflows():
         descend(scalar(), 99, lambda module, step: module.weight.sum().sqrt(), scale_loss=True)
 
 
+def test_figures_leave_the_device_only_when_they_are_read():
+    class Readings(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function.__name__ in ("item", "tolist", "numpy", "__bool__", "__float__")
+            return function(*args, **kwargs or {})
+
+    module = network()
+    settings = {"optimizer": optim.optimizer("adamw", module, lr=0.1), "max_grad_norm": 1.0}
+    with Readings() as readings:
+        fit(module, BATCHES, squared_error, steps=8, sync_every=4, scale_loss=True, **settings)
+    assert readings.count == 2
+
+
 def test_a_checkpoint_of_version_1_still_resumes(tmp_path):
     """The sample is from step 2 of this run."""
     shutil.copy(

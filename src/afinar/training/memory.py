@@ -5,6 +5,7 @@ changes the rounding, and a rerun or a resumed run should round in the same way.
 """
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -53,9 +54,10 @@ def plan_passes(
 def held_bytes(trainee: Trainee, copies: int) -> int:
     """What a process holds throughout. A trained weight has float32 `copies`: itself, its gradient
     and the optimizer's moments."""
-    size = trainee.compute.activations.itemsize  # int16 has two bytes for each direction
+    # Integer weights are held once for each direction of their product.
+    size = 2 if trainee.compute.name == "int8" else trainee.compute.activations.itemsize
     weights = trainee.model.values()
-    frozen = sum(t.nbytes if t.stored_as == "nf4" else t.size * size for t in weights)
+    frozen = sum(t.nbytes if t.stored_as.startswith("nf4") else t.size * size for t in weights)
     total = (frozen if trainee.lora else 0) + 4 * copies * trainee.trainable_parameters
     if not trainee.sharded:
         return total
@@ -69,7 +71,9 @@ def capacity(device: torch.device) -> int:
         return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
     if device.type == "mps":
         return int(_USABLE * torch.mps.recommended_max_memory())
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [sys.maxsize]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
