@@ -18,7 +18,7 @@ from benchmarks.tools import ROOT
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LAYOUTS = [(1, False), (2, False), (2, True), (4, True)]
-_STEPS = 3
+_STEPS = 2
 _BYTES_ACKED = struct.Struct("120xQ")  # in Linux's struct tcp_info
 
 
@@ -41,10 +41,20 @@ def main(model: str = _MODEL) -> None:
 def _launch(count: int, settings: dict) -> dict:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "benchmarks.scaling"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    return json.loads(subprocess.check_output([*command, json.dumps(settings)], env=environment))
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    workers = [  # with the variables that torchrun would set
+        subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.scaling", json.dumps(settings)],
+            env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stdout=subprocess.PIPE,
+        )
+        for rank in range(count)
+    ]
+    printed = [worker.communicate()[0] for worker in workers]
+    if any(worker.returncode for worker in workers):
+        raise SystemExit("A process failed.")
+    return json.loads(printed[0])
 
 
 def _work(settings: dict) -> None:
@@ -58,11 +68,16 @@ def _work(settings: dict) -> None:
         if not isinstance(event, str) and event.label == "Training":
             sent.setdefault(event.done, _bytes_sent())
 
-    with progress.listening(listen):
+    with progress.listening(listen), afinar.use_threads(1):
         data = ROOT / "examples" / "orders.jsonl"
-        common = {"steps": _STEPS, "dtype": "float32", "device": "cpu", "sync": False}
-        report = afinar.train(data=data, **common, **settings)
-    each_step = (sent[_STEPS] - sent[1]) / (_STEPS - 1)
+        common = {
+            "steps": _STEPS,
+            "batch_size": 4,
+            "dtype": "float32",
+            "device": "cpu",
+        }
+        report = afinar.train(data=data, sync=False, **common, **settings)
+    each_step = sent[_STEPS] - sent[_STEPS - 1]
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     figures = distributed.gather((each_step, peak))
     if distributed.rank() == 0:

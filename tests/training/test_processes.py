@@ -65,11 +65,13 @@ def test_several_processes_train_the_same_model_as_one(cli, words, count, method
 def test_a_sharded_classifier_trains_in_scaled_float16(cli, base, tmp_path):
     labelled = [{"text": tiny.TEXT[: 9 * i + 5], "label": "abc"[i % 3]} for i in range(5)]
     words = ("train", base, "--data", rows.write(tmp_path / "rows.jsonl", labelled), "--json")
-    words += ("--task", "classify", "--steps", 8, "--schedule", "constant", "--device", "cpu")
-    words += ("--optimizer", "sgd", "--lr", 0.05, "--rank", 3, "--dtype", "float16")
+    words += ("--task", "classify", "--steps", 6, "--batch-size", 1, "--device", "cpu")
+    words += ("--optimizer", "sgd", "--lr", 0.02, "--rank", 3, "--dtype", "float16")
     sharded = processes.run(2, *words, "-o", tmp_path / "several", "--shard")[0].json
     one = cli(*words, "-o", tmp_path / "one").json
-    assert one["losses"][0] == one["losses"][1] > one["losses"][-1]  # the first step overflows
+    skipped = (tmp_path / "several/metrics.jsonl").read_text().count('"grad_norm": null')
+    assert 0 < skipped < 6
+    assert f"{skipped} of 6 steps overflowed float16 and were skipped." in one["warnings"]
     assert_same_run(sharded, one, tolerance=1e-2)
 
 

@@ -1,6 +1,7 @@
 """Fine-tuning: checking the inputs, planning a run, and reporting on it."""
 
 import importlib.util
+import math
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -182,6 +183,9 @@ def _completed(
     plan: TrainReport, history: "History", keep_best: bool, warnings: tuple[str, ...]
 ) -> TrainReport:
     kept = (history.best_step or 0) if keep_best else history.steps
+    skipped = sum(not math.isfinite(norm) for norm in history.gradient_norms)
+    if skipped > history.steps / 10:
+        warnings += (f"{skipped} of {history.steps} steps overflowed float16 and were skipped.",)
     if not kept:
         warnings += ("No step lowered the validation loss, so the output is the untrained start.",)
     return replace(

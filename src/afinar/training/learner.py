@@ -26,7 +26,9 @@ class Learner:
         }
         """In the optimizer's order."""
         self.device = next(iter(self.parameters.values())).device
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=scale_loss)
+        # With N processes, a row weighs N times as much until the gradients are averaged.
+        first_scale = 2.0**16 / distributed.count()
+        self.scaler = torch.amp.GradScaler(self.device.type, first_scale, enabled=scale_loss)
         self.history = History()
         self.best: dict[str, Tensor] = {}
         """A copy of this process's part of `weights()`, if the best are kept."""
