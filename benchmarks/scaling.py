@@ -17,7 +17,10 @@ from pathlib import Path
 from benchmarks.tools import ROOT
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LAYOUTS = [(1, False), (2, False), (2, True), (4, True)]
+_RUNS = [  # all the weights trained, processes, sharded
+    *((False, 1, False), (False, 2, False), (False, 2, True)),
+    *((True, 1, False), (True, 2, False), (True, 2, True), (True, 4, True)),
+]
 _STEPS = 2
 _BYTES_ACKED = struct.Struct("120xQ")  # in Linux's struct tcp_info
 
@@ -25,17 +28,16 @@ _BYTES_ACKED = struct.Struct("120xQ")  # in Linux's struct tcp_info
 def main(model: str = _MODEL) -> None:
     print("| Method | Processes | Weights | Trained | MB sent in a step | Peak MB | Last loss |")
     print("|---|--:|---|--:|--:|--:|--:|")
-    for full in (False, True):
-        for count, shard in _LAYOUTS:
-            with tempfile.TemporaryDirectory() as folder:
-                settings = {"model": model, "output": f"{folder}/out", "full": full, "shard": shard}
-                row = _launch(count, settings)
-            print(
-                f"| {'`--full`' if full else 'LoRA'} | {count} | {'sharded' if shard else 'whole'} "
-                f"| {row['trained'] / 1e6:.1f}M | {row['sent'] / 1e6:,.1f} "
-                f"| {row['peak'] / 1e6:,.0f} | {row['loss']:.5f} |",
-                flush=True,
-            )
+    for full, count, shard in _RUNS:
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"model": model, "output": f"{folder}/out", "full": full, "shard": shard}
+            row = _launch(count, settings)
+        print(
+            f"| {'`--full`' if full else 'LoRA'} | {count} | {'sharded' if shard else 'whole'} "
+            f"| {row['trained'] / 1e6:.1f}M | {row['sent'] / 1e6:,.1f} "
+            f"| {row['peak'] / 1e6:,.0f} | {row['loss']:.5f} |",
+            flush=True,
+        )
 
 
 def _launch(count: int, settings: dict) -> dict:

@@ -38,5 +38,21 @@ def keeping_freed_memory() -> Iterator[None]:
             libc.malloc_trim(0)
 
 
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """The opposite, for when memory matters more than time: large blocks that come and go among
+    longer-lived ones would leave the heap full of holes."""
+    keep_tile_buffers()
+    libc = _glibc()
+    if libc:
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 19)
+        libc.malloc_trim(0)
+    try:
+        yield
+    finally:
+        if libc:
+            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+
+
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

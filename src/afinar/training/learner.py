@@ -35,9 +35,9 @@ class Learner:
         self.optimized = dict(self.parameters)
         """What the optimizer updates: of a sharded parameter, a plain view of this process's rows.
         With those it runs its fused kernels, and plans no communication."""
-        self._is_sharded = all(map(sharding.is_sharded, self.parameters.values()))
+        self.is_sharded = all(map(sharding.is_sharded, self.parameters.values()))
         optimizer.zero_grad()
-        if self._is_sharded:
+        if self.is_sharded:
             self.optimized = {name: sharding.local(p) for name, p in self.parameters.items()}
             views = iter(self.optimized.values())
             for group in optimizer.param_groups:
@@ -70,13 +70,13 @@ class Learner:
             self.scaler.scale(part).backward()
             total += part.detach().reshape(())
         optimized = list(self.optimized.values())
-        if self._is_sharded:
+        if self.is_sharded:
             self._take_sharded_gradients()  # FSDP has averaged them
         elif distributed.count() > 1:
             _average_gradients(optimized)
         self.scaler.scale(total)  # makes the scale, in a process that had no part
         self.scaler.unscale_(self.optimizer)
-        norm = _joint_norm(optimized) if self._is_sharded else None
+        norm = _joint_norm(optimized) if self.is_sharded else None
         return torch.stack([total, clip_gradients(optimized, max_norm, norm=norm).to(total)])
 
     def update(self) -> None:

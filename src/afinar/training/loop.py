@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from afinar import distributed, progress
-from afinar.checkpoint.heap import keeping_freed_memory
+from afinar.checkpoint.heap import keeping_freed_memory, returning_freed_memory
 from afinar.errors import AfinarError, InputError
 from afinar.optim.schedules import Schedule, set_rate
 from afinar.training.checkpoints import Checkpoints, Saver
@@ -87,8 +87,10 @@ def fit(
         raise InputError(f"steps and sync_every must be at least 1, not {steps} and {sync_every}.")
     with ExitStack() as stack:
         stack.enter_context(distributed.joined())
-        stack.enter_context(keeping_freed_memory())
         learner = Learner(module, optimizer, scale_loss)
+        stack.enter_context(
+            returning_freed_memory() if learner.is_sharded else keeping_freed_memory()
+        )
         stack.enter_context(_own_random_state(learner.device))
         stack.callback(module.train, module.training)
         saver = Saver(checkpoints, learner) if checkpoints else None
