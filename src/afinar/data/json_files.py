@@ -77,9 +77,7 @@ def _documents(file: IO[str], columns: Columns) -> Iterator[Record]:
                 line += text.count("\n", at, getattr(error, "pos", at))
                 yield Record(f"line {line}", {}, f"not valid JSON ({_why(error)})")
             elif in_list:
-                yield Record(
-                    f"line {line}", {}, "the list has no closing ], so the file is cut off"
-                )
+                yield Record(f"line {line}", {}, "the file is cut off: its list has no closing ]")
             return
         if not in_list and (items := _wrapped(value, columns)):
             yield from (_record(f"item {number}", item) for number, item in enumerate(items, 1))
@@ -115,6 +113,6 @@ def _wrapped(value: Any, columns: Columns) -> list[Any]:
 
 
 def _record(place: str, value: Any) -> Record:
-    return (
-        Record(place, value) if isinstance(value, dict) else Record(place, {}, "not a JSON object")
-    )
+    if isinstance(value, dict):
+        return Record(place, value)
+    return Record(place, {}, "not a JSON object")

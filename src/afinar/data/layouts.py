@@ -89,10 +89,10 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
     if find("messages"):
         return find("messages", "system")
     pair = find("prompt", "completion")
-    if "prompt" not in pair:
-        pair |= {"prompt": name for name in find("input").values()}
-    elif plain(pair["prompt"]) != "prompt":  # a column of that name has the input in it already
+    if plain(pair.get("prompt", "")) != "prompt":  # a column of that name holds any input already
         pair |= find("input")
+    if "prompt" not in pair and "input" in pair:
+        pair["prompt"] = pair.pop("input")
     if "prompt" in pair and "completion" in pair:
         return pair | find("system", "history")
     if not pair and find("text"):

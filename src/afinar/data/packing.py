@@ -15,19 +15,21 @@ PASS_TOKENS = 1024
 
 def passes(examples: Sequence[Example], budget: int = PASS_TOKENS) -> Iterator[Sequence[Example]]:
     """Consecutive groups of about equal size, of about `budget` tokens or fewer."""
-    stored = isinstance(examples, Examples) and examples
-    lengths = stored.lengths if stored else np.array([len(e.tokens) for e in examples])
+    if isinstance(examples, Examples):
+        lengths = examples.lengths
+    else:
+        lengths = np.array([len(example.tokens) for example in examples])
     count = -(-lengths.sum() // budget)
     group_of = (np.cumsum(lengths) - lengths / 2) * count // lengths.sum()
     edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(examples)]
     return (examples[start:stop] for start, stop in itertools.pairwise(edges))
 
 
-def pack(examples: Sequence[Example], share_prefix: bool = True) -> Pack:
+def pack(examples: Sequence[Example]) -> Pack:
     examples = list(examples)  # so that stored ones are read once
     if examples[0].label is not None:
         return _pack_whole(examples)
-    shared = _shared_prefix(examples) if share_prefix else 0
+    shared = _shared_prefix(examples)
     # A row's last token is only a target: nothing is predicted from it.
     parts = [examples[0].tokens[:shared], *(example.tokens[shared:-1] for example in examples)]
     positions = [np.arange(shared), *(np.arange(shared, len(e.tokens) - 1) for e in examples)]

@@ -59,7 +59,7 @@ def read_rows(path: Path, columns: Columns | None = None) -> Rows:
     columns = columns or Columns()
     reader, warnings = _reader(path, columns)
     problems: list[str] = []
-    labels: dict[str | None, Row] = {}  # the first row with each
+    labels: dict[str, str] = {}  # where each first occurs
     headers: dict[tuple[str, ...], None] = {}
     first, count = None, 0
     for row in reader():
@@ -70,16 +70,17 @@ def read_rows(path: Path, columns: Columns | None = None) -> Rows:
             problems.append(f"{_line(row, path)}: it is {what}, unlike {_line(first, path)}")
         else:
             count += 1
-            labels.setdefault(row.label, row)
+            if row.label:
+                labels.setdefault(row.label, _line(row, path))
             headers[tuple(row.record)] = None
         if len(problems) == _MOST_PROBLEMS:
             break
     if first is None and len({problem.partition(": ")[2] for problem in problems}) == 1:
         raise InputError(f"{path}, {problems[0]}.")
-    names = in_order(label for label in labels if label is not None)
+    names = in_order(labels)
     if columns.task == "classify":
         problems += [
-            f"{_line(labels[b], path)}: the label '{b}' is spelt '{a}' at {_line(labels[a], path)}"
+            f"{labels[b]}: the label '{b}' is spelt '{a}' at {labels[a]}"
             for a, b in respellings(names)
         ]
     refuse_any(problems, f"{path} has rows that cannot be used")
@@ -119,8 +120,9 @@ def _reader(path: Path, columns: Columns) -> tuple[Reader, list[str]]:
         reader = partial(_text_pieces, source)
     else:
         raise InputError(f"{path} is plain text, which has no columns or labels.")
-    guessed = source.encoding == WINDOWS
-    return reader, [f"{path} is not UTF-8, and was read as Windows-1252."] * guessed
+    if source.encoding == WINDOWS:
+        return reader, [f"{path} is not UTF-8, and was read as Windows-1252."]
+    return reader, []
 
 
 def _check_is_data(path: Path, start: str, suffix: str) -> None:

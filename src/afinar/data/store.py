@@ -1,8 +1,8 @@
 """Examples in a temporary file, so that a dataset may be larger than memory."""
 
 import hashlib
-import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +39,7 @@ class _Tokens:
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115  (closed with the last view of it)
+        self.lock = threading.Lock()
         weakref.finalize(self, self.file.close)
 
     def write(self, examples: Iterable[Example]) -> Iterator[tuple[int, int, int, int]]:
@@ -58,7 +59,9 @@ class _Tokens:
             offset += stored.nbytes
 
     def read(self, offset: int, length: int) -> bytes:
-        return os.pread(self.file.fileno(), 4 * length, offset)
+        with self.lock:
+            self.file.seek(offset)
+            return self.file.read(4 * length)
 
 
 @dataclass(frozen=True, eq=False)
