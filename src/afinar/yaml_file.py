@@ -39,13 +39,14 @@ def is_yaml(name: object) -> bool:
     return isinstance(name, str | PurePath) and PurePath(name).suffix.lower() in (".yaml", ".yml")
 
 
-def read_yaml(path: Path) -> Document:
+def read_yaml(path: Path, text: str | None = None) -> Document:
+    """With `text` there need be no file, and `path` is only for messages."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
     lines: dict[Keys, int] = {(): 1}
     try:
-        content = _plain(YAML().load(path.read_bytes()), (), lines)
+        content = _plain(YAML().load(text or path.read_bytes()), (), lines)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except MarkedYAMLError as error:

@@ -1,5 +1,6 @@
 """Merging models."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from afinar import yaml_file
-from afinar.api.load import load, split_reference
+from afinar.api.load import load, locate, split_reference
 from afinar.api.options import (
     COMMA_SEPARATED,
     SEVERAL,
@@ -20,19 +21,23 @@ from afinar.api.options import (
     validate,
 )
 from afinar.api.quantize import QuantizeOptions, quantize
+from afinar.api.tuning import TuneOptions, Tuning
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import parse_float
 from afinar.errors import InputError, choose
 from afinar.merging import uniform
 from afinar.merging.embeddings import VocabularyPlan
 from afinar.merging.engine import OnMismatch, Policy
-from afinar.merging.merge import Merge, carry_out
-from afinar.merging.methods import Method, find_method
+from afinar.merging.merge import Blended, Merge, carry_out
+from afinar.merging.mergekit.writing import Draft
+from afinar.merging.methods import METHODS, Method, find_method
 
 _SAID_BY_YAML = (
     *("method", "base", "weights", "normalize", "density", "drop_prob", "t", "leaf"),
-    *("parameters", "tokenizer"),
+    *("parameters", "tokenizer", "tune"),
 )
+_ALSO_IN_YAML = ("seed", "on_mismatch", "only", "exclude", "quantize")
+"""What a configuration's `afinar` section can say."""
 
 
 def _assignments(value: Any) -> Any:
@@ -44,7 +49,7 @@ def _assignments(value: Any) -> Any:
 
 
 @options
-class MergeOptions:
+class MergeOptions(TuneOptions):
     models: Models
     """The models to merge, or one mergekit configuration (.yaml)."""
     _: KW_ONLY
@@ -67,7 +72,7 @@ class MergeOptions:
     parameters: Annotated[Mapping[str, float | bool] | None, BeforeValidator(_assignments)] = None
     """The method's other parameters, by mergekit's names, such as lambda=0.8,rescale=true."""
     seed: int | None = None
-    """Seeds the methods that drop at random. The default is 0."""
+    """Seeds the methods that drop at random, and the choice of rows in tuning. The default is 0."""
     tokenizer: str | None = None
     """Align embeddings by token, on the vocabulary of: union, base, or one of the models."""
     on_mismatch: OnMismatch = "error"
@@ -82,16 +87,23 @@ class MergeOptions:
     """Quantize the result to this type, in the same pass."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.dtype:
             parse_float(self.dtype)
         if self.quantize:
             validate(QuantizeOptions, {"model": {}, "type": self.quantize})
         if self.dtype and self.quantize:
             raise OptionError({"dtype": "has no effect on a result that is quantized."})
-        if self.configuration is None:
+        if self.configuration:
+            if given := [name for name in _SAID_BY_YAML if _is_given(self, name)]:
+                reason = "cannot be combined with a YAML configuration."
+                raise OptionError(dict.fromkeys(given, reason))
+        elif self.tune:
+            _check_tunable(_settle(self), self.base is not None)
+            if (self.seed or 0) < 0:
+                raise OptionError({"seed": "cannot be negative in a tuned merge."})
+        else:
             _check_seed(self, _settle(self).method)
-        elif given := [name for name in _SAID_BY_YAML if getattr(self, name) is not None]:
-            raise OptionError(dict.fromkeys(given, "cannot be combined with a YAML configuration."))
 
     @property
     def configuration(self) -> Path | None:
@@ -104,14 +116,78 @@ class MergeOptions:
 @command(MergeOptions)
 def merge(options: MergeOptions) -> Checkpoint:
     """Merge models. Everything that headers can tell is checked now; nothing is computed until
-    the result is saved or read."""
-    path = options.configuration
-    described = _from_yaml(path, options) if path else _from_options(options)
+    the result is saved or read. Only `tune` does its work at once."""
+    if options.tune:
+        return plan_tuning(options).run()
+    if path := options.configuration:
+        return _from_yaml(path, options)
+    return _quantized(_blend(_from_options(options), options), options)
+
+
+def plan_tuning(options: MergeOptions) -> Tuning:
+    """Every merge that tuning looks at comes from a configuration's text, as its repeat will."""
+    from afinar.merging.mergekit import assembly, plan
+
+    settings, has_base = _settle(options), options.base is not None
+    sources = [options.base, *options.models] if options.base is not None else options.models
+    references = [_reference(source, index) for index, source in enumerate(sources)]
+    if has_base and references[0] in references[1:]:
+        raise InputError("The base is also among the models, and has no change to weigh.")
+    inputs = dict(zip(references, map(load, sources), strict=True))
+    vocabulary = _vocabulary(options, [inputs[reference] for reference in references])
+    tokenizers = {None: "union", **dict(enumerate(references))}
+    own = {name: getattr(options, name) for name in _ALSO_IN_YAML if _is_given(options, name)}
+    if not settings.method.random:
+        own.pop("seed", None)  # which then chose only the rows
+    draft = Draft(
+        settings,
+        references[has_base and not settings.base_is_model :],
+        {
+            "base_model": references[0] if has_base else None,
+            "out_dtype": options.dtype,
+            "tokenizer_source": vocabulary and tokenizers[vocabulary.source],
+            "afinar": own,
+        },
+    )
+
+    def blend(text: str) -> Blended:
+        planned = plan.read_plan(Path("the tuned configuration"), text)
+        described = assembly.describe(planned, [inputs[name] for name in planned.references])
+        unstored = [
+            f"{name} is not stored, so the configuration cannot name it. Save it, and put its "
+            "path there."
+            for name, source in zip(references, sources, strict=True)
+            if isinstance(source, Mapping)
+        ]
+        return _blend(replace(described, warnings=unstored), options)
+
+    def finish(text: str) -> Checkpoint:
+        return _quantized(blend(text), options)
+
+    return Tuning(options, options.seed or 0, draft, blend(draft.text()), finish)
+
+
+def _reference(model: Model, index: int) -> str:
+    """What a configuration calls a model: its path as it was given, or its hub id and revision."""
+    if isinstance(model, Mapping):
+        return f"<input {index + 1}: {load(model).name}>"
+    origins = ((part, locate(part)[1]) for part in split_reference(os.fspath(model)))
+    return "+".join(f"{o['model']}@{o['revision']}" if "model" in o else p for p, o in origins)
+
+
+def _blend(described: Merge, options: MergeOptions) -> Blended:
     if options.dtype or options.quantize:  # which quantizes the values before any rounding
         described = replace(described, dtype=parse_float(options.dtype) if options.dtype else None)
     policy = Policy(options.seed or 0, options.on_mismatch, (*options.only,), (*options.exclude,))
-    merged = carry_out(described, policy)
-    return quantize(merged, options.quantize) if options.quantize else merged
+    return carry_out(described, policy)
+
+
+def _quantized(blended: Blended, options: MergeOptions) -> Checkpoint:
+    return quantize(blended.result, options.quantize) if options.quantize else blended.result
+
+
+def _is_given(options: MergeOptions, name: str) -> bool:
+    return getattr(options, name) not in (getattr(MergeOptions, name), [])
 
 
 def _settle(options: MergeOptions) -> uniform.Uniform:
@@ -142,28 +218,45 @@ def _check_seed(options: MergeOptions, method: Method) -> None:
         raise OptionError({"seed": "has no effect: this method draws no random numbers."})
 
 
+def _check_tunable(settings: uniform.Uniform, has_base: bool) -> None:
+    if settings.method.terms is None:
+        tunable = ", ".join(name for name, method in METHODS.items() if method.terms)
+        raise OptionError({"tune": f"does not apply to {settings.name}. It does to: {tunable}."})
+    if has_base and settings.method.base == "unused" and not settings.base_is_model:
+        raise OptionError({"base": "cannot go with a tuned linear merge. Use task_arithmetic."})
+    if not all(own["weight"] for own in settings.own):
+        raise OptionError({"weights": "tuning scales each weight, so none can start at 0."})
+
+
 def _from_options(options: MergeOptions) -> Merge:
     models = [load(model) for model in options.models]
     base = None if options.base is None else load(options.base)
-    vocabulary = None
-    if options.tokenizer is not None:
-        names = [model.name for model in (base, *models) if model is not None]
-        sources = {**{name: names.index(name) for name in names}, "union": None, "base": 0}
-        wanted = options.tokenizer if options.tokenizer in sources else str(Path(options.tokenizer))
-        vocabulary = VocabularyPlan(choose(sources, wanted, "tokenizer source"))
+    vocabulary = _vocabulary(options, models if base is None else [base, *models])
     return uniform.describe(_settle(options), models, base, vocabulary)
 
 
-def _from_yaml(path: Path, options: MergeOptions) -> Merge:
+def _vocabulary(options: MergeOptions, inputs: Sequence[Checkpoint]) -> VocabularyPlan | None:
+    if options.tokenizer is None:
+        return None
+    names = [model.name for model in inputs]
+    sources = {**{name: names.index(name) for name in names}, "union": None, "base": 0}
+    wanted = options.tokenizer if options.tokenizer in sources else str(Path(options.tokenizer))
+    return VocabularyPlan(choose(sources, wanted, "tokenizer source"))
+
+
+def _from_yaml(path: Path, options: MergeOptions) -> Checkpoint:
     from afinar.merging.mergekit import assembly, plan  # its schema takes a while to import
 
-    def locate(source: str) -> str:
+    def find(source: str) -> str:
         """As in mergekit, paths are relative to the current folder; failing that, to the file."""
         beside = path.parent / source
         return str(beside) if beside.exists() and not Path(source).exists() else source
 
     planned = plan.read_plan(path)
+    if twice := [name for name in planned.options if _is_given(options, name)]:
+        raise OptionError(dict.fromkeys(twice, f"is already set in {path}."))
+    options = validate(MergeOptions, vars(options) | planned.options)
     _check_seed(options, planned.method)
     references = (split_reference(reference, path.parent) for reference in planned.references)
-    inputs = [load("+".join(map(locate, parts))) for parts in references]
-    return assembly.describe(planned, inputs)
+    inputs = [load("+".join(map(find, parts))) for parts in references]
+    return _quantized(_blend(assembly.describe(planned, inputs), options), options)

@@ -1,12 +1,14 @@
 """Writing a model."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from pathlib import Path
 
 from afinar.api.load import load
 from afinar.api.options import ByteCount, Model, OptionError, command, options
-from afinar.formats import folder, saving
-from afinar.formats.saving import SaveReport
+from afinar.api.tuning_report import Tuned, TunedQuantizeReport, TunedReport
+from afinar.checkpoint import Checkpoint
+from afinar.formats import atomic, folder, saving
+from afinar.formats.saving import QuantizeReport, SaveReport
 from afinar.formats.table import FOLDER, output_format
 from afinar.pruning.ledger import ledger_of
 
@@ -25,11 +27,7 @@ class WriteOptions:
 
 
 @options
-class SaveOptions(WriteOptions):
-    model: Model
-    """The model to write."""
-    output: Path
-    """A file, if it ends in a format's suffix; otherwise a Hugging Face folder."""
+class LayoutOptions(WriteOptions):
     _: KW_ONLY
     format: str | None = None
     """The output's format, such as folder or gguf, whatever its name suggests."""
@@ -37,6 +35,14 @@ class SaveOptions(WriteOptions):
     """Split a folder's weights into files of at most this size. The default is 5GB."""
     modelfile: bool = False
     """Also write an Ollama Modelfile beside a .gguf output."""
+
+
+@options
+class SaveOptions(LayoutOptions):
+    model: Model
+    """The model to write."""
+    output: Path
+    """A file, if it ends in a format's suffix; otherwise a Hugging Face folder."""
 
     def __post_init__(self) -> None:
         kind = output_format(self.output, self.format)
@@ -50,6 +56,25 @@ class SaveOptions(WriteOptions):
 def save(options: SaveOptions) -> SaveReport:
     """Compute a model and write it, in one pass. The output is whole or absent."""
     model = load(options.model)
+    if not (isinstance(model, Tuned) and model.tensors is model.merged.tensors):
+        return _write(model, options)
+    beside = configuration_beside(options.output, model, force=options.force)
+    report = _write(replace(model.merged, warnings=model.warnings), options)
+    if not options.dry_run:
+        atomic.write_bytes(beside, model.tuning.configuration.encode())
+    kind = TunedQuantizeReport if isinstance(report, QuantizeReport) else TunedReport
+    return kind(**vars(report), configuration_file=str(beside), tuning=model.tuning)
+
+
+def configuration_beside(output: Path, model: Checkpoint, *, force: bool) -> Path:
+    """Where a tuned merge's configuration goes, once it is clear that it can."""
+    named = output if output.name not in ("", "..") else output.resolve()
+    beside = named.with_name(f"{named.name}.tuned.yaml")
+    atomic.check_destination(beside, model.sources, is_folder=False, force=force)
+    return beside
+
+
+def _write(model: Checkpoint, options: SaveOptions) -> SaveReport:
     report = saving.save(
         model,
         options.output,

@@ -28,10 +28,8 @@ _Column = list[str]
 def render(report: EvaluateReport) -> None:
     results = [result for result in report.models if result != report.reference]
     results = [report.reference, *results] if report.reference else results
-    names = [
-        "model",
-        *(result.model + " (reference)" * (result == report.reference) for result in results),
-    ]
+    names = ["model", *(result.model for result in results)]
+    names[1] += " (reference)" if report.reference else ""
     tables = [[names, ["size", *(size(result.size_bytes) for result in results)]]]
     room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     for index, title in enumerate(file_titles([score.data for score in results[0].scores])):

@@ -1,6 +1,39 @@
 """`afinar merge`."""
 
-from afinar.api.merge import MergeOptions, merge
-from afinar.cli.saving import saving_command
+from dataclasses import replace
+from typing import Any
 
-COMMAND = saving_command(MergeOptions, merge)
+from afinar.api.merge import MergeOptions, merge
+from afinar.api.tuned_merge import write_tuned
+from afinar.api.tuning_report import HeldOut, TunedReport
+from afinar.cli import saving
+from afinar.cli.text import estimate, file_titles, print_table, printable
+from afinar.formats.saving import SaveReport
+
+_UNTUNED = saving.saving_command(MergeOptions, merge)
+
+
+def call(**values: Any) -> SaveReport:
+    return write_tuned(**values) if "tune" in values else _UNTUNED.call(**values)
+
+
+def render(report: SaveReport) -> None:
+    saving.render(report)
+    if not isinstance(report, TunedReport):
+        return
+    tuning = report.tuning
+    print(
+        f"  the weights from step {tuning.best_step} of {tuning.steps}; "
+        f"{printable(report.configuration_file)} makes the same model again\n"
+    )
+    tasks = file_titles([score.data for score in tuning.tuned.scores])
+    rows = (*tuning.parents, tuning.untuned, tuning.tuned)
+    print_table(["held-out loss", *tasks, "mean"], map(_cells, rows))
+
+
+def _cells(row: HeldOut) -> list[str]:
+    losses = (estimate(score.loss, score.errors.get("loss"), ".3f") for score in row.scores)
+    return [row.model, *losses, f"{row.loss:.3f}"]
+
+
+COMMAND = replace(_UNTUNED, call=call, render=render)

@@ -45,8 +45,8 @@ class Policy:
 @dataclass
 class Merged:
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    blended: set[str] = field(default_factory=set)
-    """The names of those that were merged, and not copied."""
+    blended: dict[str, Operands] = field(default_factory=dict)
+    """What each was made of, for those that were merged and not copied."""
     warnings: list[str] = field(default_factory=list)
     mismatches: list[str] = field(default_factory=list)
 
@@ -102,7 +102,7 @@ def _merge_one(
         except InputError as error:
             raise InputError(f"{error} (First met at tensor {name}.)") from None
         merged.tensors[name] = operands.result(read, f"Merged tensor {name}")
-        merged.blended.add(name)
+        merged.blended[name] = operands
 
 
 def _mismatch(name: str, inputs: Sequence[Checkpoint]) -> str | None:

@@ -1,6 +1,6 @@
 """A merge from start to finish: align the inputs, merge the tensors, choose the side files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from afinar.checkpoint import Checkpoint, DType, Json, SideFiles
@@ -10,6 +10,7 @@ from afinar.errors import InputError
 from afinar.merging.alignment import align_names
 from afinar.merging.embeddings import VocabularyPlan, align_rows
 from afinar.merging.engine import Blend, Merged, Policy, merge_tensors
+from afinar.merging.operands import Operands
 from afinar.merging.side_files import choose_files, with_card
 from afinar.merging.vocabulary import compare_tokens
 
@@ -38,7 +39,16 @@ class Merge:
     edit_files: Callable[[SideFiles], SideFiles] = lambda files: files
 
 
-def carry_out(merge: Merge, policy: Policy) -> Checkpoint:
+@dataclass(frozen=True)
+class Blended:
+    result: Checkpoint
+    inputs: Sequence[Checkpoint]
+    """Aligned with each other."""
+    operands: Mapping[str, Operands]
+    """Of each tensor that was merged."""
+
+
+def carry_out(merge: Merge, policy: Policy) -> Blended:
     inputs = align_names(merge.inputs, len(merge.inputs) - merge.lenders)
     if merge.vocabulary:
         inputs = align_rows(inputs, merge.vocabulary, merge.has_base)
@@ -62,14 +72,15 @@ def carry_out(merge: Merge, policy: Policy) -> Checkpoint:
         name=f"the {merge.method} merge",
         warnings=[*merge.warnings, *merged.warnings, *notes, *differences],
     )
-    return with_card(result if merge.dtype is None else result.astype(merge.dtype), merge.method)
+    result = result if merge.dtype is None else result.astype(merge.dtype)
+    return Blended(with_card(result, merge.method), inputs, merged.blended)
 
 
 def _donors(inputs: Sequence[Checkpoint], merged: Merged) -> tuple[list[Checkpoint], list[str]]:
     """The models whose tokenizers fit the result's embedding, and so may lend it their files."""
     embedding = embedding_name(merged.tensors)
     clashes, notes = compare_tokens(inputs, merged.tensors[embedding].height if embedding else None)
-    if clashes and merged.blended & {embedding, head_name(merged.tensors)}:
+    if clashes and merged.blended.keys() & {embedding, head_name(merged.tensors)}:
         raise InputError(
             f"{next(iter(clashes.values()))} To align rows by token, use --tokenizer union or base "
             "(`tokenizer:` in a YAML file)."

@@ -18,6 +18,8 @@ from afinar.api.prune import PruneOptions, prune
 from afinar.api.quantize import QuantizeOptions, quantize
 from afinar.api.sweep import SweepOptions, SweepReport, sweep
 from afinar.api.train import TrainOptions, TrainReport, train
+from afinar.api.tuned_merge import TunedMergeOptions, write_tuned
+from afinar.api.tuning_report import TunedQuantizeReport, TunedReport
 from afinar.formats.saving import QuantizeReport, SaveReport
 from afinar.pruning.ledger import PruneReport
 
@@ -52,3 +54,6 @@ KINDS = {
     "generate": Kind(GenerateOptions, generate, GenerateReport),
     "predict": Kind(PredictOptions, predict, PredictReport, table=True),
 }
+
+TUNED_MERGE = Kind(TunedMergeOptions, write_tuned, TunedQuantizeReport | TunedReport, by_path=True)
+"""A merge with `tune` is too costly to be lazy, and its configuration names models by path."""

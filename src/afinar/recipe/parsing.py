@@ -11,7 +11,7 @@ from afinar.checkpoint import Json
 from afinar.errors import InputError, choose, refuse_any, suggestion
 from afinar.formats import hub
 from afinar.merging.mergekit.plan import read_plan
-from afinar.recipe.kinds import KINDS, Kind
+from afinar.recipe.kinds import KINDS, TUNED_MERGE, Kind
 from afinar.yaml_file import is_yaml, read_yaml
 
 FORMAT_VERSION = 1
@@ -23,6 +23,7 @@ _RUN_OPTIONS = option_names(WriteOptions)
 class Step:
     name: str
     command: str
+    kind: Kind
     values: Json
     """The command's options as the recipe has them, but for those below."""
     saving: Json
@@ -34,10 +35,6 @@ class Step:
     """The earlier steps that it names."""
     reads: tuple[Path, ...] = ()
     """Where the other models and the files that it names would be, if they are local."""
-
-    @property
-    def kind(self) -> Kind:
-        return KINDS[self.command]
 
     @property
     def makes_model(self) -> bool:
@@ -95,6 +92,8 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
         raise InputError("it should be one command and its options, as in {merge: {...}}.")
     [(command, values)] = body.items()
     kind = choose(KINDS, command, "command")
+    if command == "merge" and values.get("tune"):
+        kind = TUNED_MERGE
     if misplaced := [key for key in values if key in _RUN_OPTIONS]:
         raise OptionError(dict.fromkeys(misplaced, "is an option of `afinar run`, not of a step."))
     values, own = dict(values), option_names(kind.options)
@@ -104,7 +103,7 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
     if output is None and saving:
         raise OptionError(dict.fromkeys(saving, "has no effect without an output."))
     paths = (None if path is None else outputs / str(path) for path in (output, values.get("html")))
-    return Step(name, command, values, saving, next(paths), next(paths))
+    return Step(name, command, kind, values, saving, next(paths), next(paths))
 
 
 def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -> Step:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from afinar.checkpoint import DType
+from afinar.checkpoint import DType, Json
 from afinar.checkpoint.dtypes import parse_float
 from afinar.errors import InputError, refuse_any
 from afinar.merging.embeddings import TokenRule, VocabularyPlan
@@ -51,6 +51,8 @@ class Plan:
     chat_template: str | None
     dtype: DType | None
     lenders: int
+    options: Json
+    """Those of afinar's own that it sets."""
     warnings: list[str]
 
 
@@ -120,8 +122,8 @@ class _Reader:
         return parts
 
 
-def read_plan(path: Path) -> Plan:
-    file, document = schema.read_configuration(path)
+def read_plan(path: Path, text: str | None = None) -> Plan:
+    file, document = schema.read_configuration(path, text)
     name, base, method = file.merge_method, file.base_model, find_method(file.merge_method)
     reader = _Reader(document, name, method, [], [])
     parts = reader.parts((), file, base, [])
@@ -144,6 +146,7 @@ def read_plan(path: Path) -> Plan:
         chat_template=chat_template(file.chat_template),
         dtype=dtypes[0] if dtypes else None,
         lenders=len(set(references) - set(named)),
+        options=file.afinar.model_dump(exclude_none=True) if file.afinar else {},
         warnings=reader.warnings,
     )
 

@@ -8,6 +8,7 @@ import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from afinar.errors import refuse_any, suggestion
+from afinar.merging.engine import OnMismatch
 from afinar.yaml_file import Document, read_yaml
 
 
@@ -80,6 +81,16 @@ class Modules(_Section):
     default: Module | None = None
 
 
+class Options(_Section):
+    """afinar's options that change the result, and that mergekit has no key for."""
+
+    seed: int | None = None
+    on_mismatch: OnMismatch | None = None
+    only: list[str] | None = None
+    exclude: list[str] | None = None
+    quantize: str | None = None
+
+
 class Configuration(Module):
     merge_method: str
     modules: Modules | None = None
@@ -89,10 +100,11 @@ class Configuration(Module):
     tokenizer: Tokenizer | None = None
     tokenizer_source: Reference | None = None
     chat_template: str | None = None
+    afinar: Options | None = None
 
 
-def read_configuration(path: Path) -> tuple[Configuration, Document]:
-    document = read_yaml(path)
+def read_configuration(path: Path, text: str | None) -> tuple[Configuration, Document]:
+    document = read_yaml(path, text)
     problems = []
     try:
         configuration = Configuration.model_validate(document.content)
@@ -116,6 +128,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"`{key}`: {problem['msg'].removeprefix('Value error, ')}."
     if problem["loc"] == ("modules", key):
         return f"afinar implements only the module `default`, not `{key}`."
-    sections = (Configuration, Source, Slice, Tokenizer, Token, RowSource)
+    sections = (Configuration, Source, Slice, Tokenizer, Token, RowSource, Options)
     valid = {name for section in sections for name in section.model_fields} - {key}
     return f"'{key}' is not a key here.{suggestion(key, valid)}"

@@ -1,0 +1,40 @@
+"""A tuned merge with its output, for the command line and recipes.
+
+Tuning takes minutes, so the output is checked before it, and a dry run or a step that is already
+done goes without it.
+"""
+
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import Any
+
+from afinar.api.merge import MergeOptions, plan_tuning
+from afinar.api.options import command, option_names, options, validate
+from afinar.api.save import LayoutOptions, SaveOptions, configuration_beside, save
+from afinar.formats.saving import SaveReport
+
+
+@options
+class TunedMergeOptions(MergeOptions, LayoutOptions):
+    _: KW_ONLY
+    output: Path
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate(SaveOptions, {"model": {}, **self.saving})
+
+    @property
+    def saving(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("output", *option_names(LayoutOptions))}
+
+
+@command(TunedMergeOptions)
+def write_tuned(options: TunedMergeOptions) -> SaveReport:
+    tuning = plan_tuning(options)
+    untuned = tuning.untuned()
+    plan = save(untuned, **options.saving | {"dry_run": True})
+    configuration_beside(options.output, untuned, force=options.force)
+    if options.dry_run:
+        tuning.read()
+        return plan
+    return save(tuning.run(), **options.saving)

@@ -1,0 +1,63 @@
+"""Learning a merge's coefficients on several tasks, and scoring merges as they will be stored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+
+from afinar import optim
+from afinar.checkpoint import Checkpoint
+from afinar.data.store import Examples
+from afinar.training.history import History
+from afinar.training.loop import Validation, fit
+from afinar.training.mixture import Mixture
+from afinar.training.objective import Objective, batches
+
+_MOST_CHECKS, _FEWEST_STEPS_BETWEEN = 8, 4
+_PATIENCE = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    training: Examples
+    held_out: Examples
+
+
+def tune(
+    mixture: Mixture, tasks: Sequence[Task], *, steps: int, batch_size: int, lr: float, seed: int
+) -> History:
+    """Leaves the mixture at the coefficients that did best on the held-out rows.
+
+    The loss is the mean over the tasks of each one's mean loss, so that a task does not count for
+    more by having more rows or longer answers.
+    """
+    objective, streams = Objective(), [batches(task.training, batch_size, seed) for task in tasks]
+
+    def loss(mixture: Mixture, batch: Sequence[Examples]) -> Iterator[torch.Tensor]:
+        network = mixture.network()
+        for rows in batch:
+            yield from (part / len(batch) for part in objective(network, rows))
+        mixture.pull_back()  # by now the loop has differentiated every part
+
+    def held_out_loss(mixture: Mixture) -> float:
+        return fmean(objective.validate(mixture.network(), task.held_out) for task in tasks)
+
+    every = max(_FEWEST_STEPS_BETWEEN, steps // _MOST_CHECKS)
+    return fit(
+        mixture,
+        lambda step: [stream(step) for stream in streams],
+        loss,
+        optimizer=optim.optimizer("adam", mixture, lr=lr),
+        steps=steps,
+        schedule=optim.warmup_cosine(lr, lr / 10, 0, steps),
+        seed=seed,
+        validation=Validation(held_out_loss, every=every, patience=_PATIENCE, keep_best=True),
+        scale_loss=mixture.network().compute.name == "float16",
+        count_tokens=lambda batch: sum(int(rows.lengths.sum()) for rows in batch),
+    )
+
+
+def as_stored(model: Checkpoint) -> Checkpoint:
+    """With the values that a file will hold: a lazy tensor's own are not yet rounded."""
+    return replace(model, tensors={name: replace(t, read=t.stored) for name, t in model.items()})
