@@ -15,6 +15,9 @@ from pathlib import Path
 import afinar
 from benchmarks.tools import llama_program
 
+SMALL_BATCHES = ("-ub", 16)
+"""From 32 tokens up, a build with BLAS decodes the weights and leaves activations in float32."""
+
 _FIGURES = {
     "perplexity": r"Mean PPL\(Q\)\s+:\s+(\S+)",
     "kl": r"Mean\s+KLD:\s+(\S+)",
@@ -60,6 +63,7 @@ def main() -> None:
             llama_windows=True,
         )
         common = ("-c", arguments.length, "-t", arguments.threads, "--kl-divergence-base", logits)
+        compare = ("--kl-divergence", *common)
         afinar.convert(arguments.model, plain, dtype="float32", sync=False)
         llama_perplexity(plain, "-f", arguments.text, "--chunks", arguments.windows, *common)
         print(
@@ -69,8 +73,8 @@ def main() -> None:
             afinar.convert(file, plain, dtype="float32", force=True, sync=False)
             rows = {
                 "afinar": vars(result.scores[0]),
-                "llama.cpp, decoded": figures(llama_perplexity(plain, "--kl-divergence", *common)),
-                "llama.cpp": figures(llama_perplexity(file, "--kl-divergence", *common)),
+                "llama.cpp, decoded": figures(llama_perplexity(plain, *compare)),
+                "llama.cpp": figures(llama_perplexity(file, *SMALL_BATCHES, *compare)),
             }
             for scorer, row in rows.items():
                 cells = "{perplexity:.2f} | {kl:.4f} | {kl_p99:.3f} | {top_agreement:.1%}"
