@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score, log_loss
 
 import afinar
 from afinar.nn.decoder import Decoder
-from tests.support import rows, tiny
+from tests.support import processes, rows, tiny
 
 WINDOW = 32
 
@@ -172,3 +172,12 @@ def test_options_that_would_do_nothing_are_refused(taught, text):
         afinar.evaluate(taught, data=text, show=1)
     with pytest.raises(afinar.InputError, match="llama_windows: has no effect"):
         afinar.evaluate(taught, data=taught.parent / "colours.jsonl", llama_windows=True)
+
+
+def test_two_processes_report_what_one_does(taught, base, tmp_path, cli):
+    (text := tmp_path / "long.txt").write_text(tiny.TEXT * 30)
+    words = ("eval", base, "--reference", taught, "--json", "--data", text)
+    words += (taught.parent / "colours.jsonl",)  # one pass, so the second process has none
+    first, second = processes.run(2, *words)
+    assert first.json == cli(*words, "--threads", 1).json
+    assert (second.status, second.out) == (0, "")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from afinar import progress
+from afinar import distributed, progress
 from afinar.adapters.classifiers import is_classifier
 from afinar.api.load import load
 from afinar.api.model_half import TaskOptions, model_half
@@ -91,12 +91,13 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
     rows = [row for file in files if file.kind != "text" for row in itertools.islice(file, shown)]
     rows += [Row(_unanswered(prompt), "--ask") for prompt in options.ask]
     warnings = [warning for model in everyone for warning in model.warnings]
-    with model_half():
+    with distributed.joined(), model_half():
         from afinar.data.chat import Chat
         from afinar.evaluation import comparison
         from afinar.nn.precision import choose_compute
 
         compute = choose_compute(options.device, options.dtype)
+        distributed.check_device(compute.device)
         length = comparison.common_length(everyone, options.max_length)
         reading = comparison.Reading(length, options.max_rows, options.llama_windows)
         for model in everyone[1:] if reference else ():

@@ -73,4 +73,4 @@ def _render_answers(report: EvaluateReport, results: Sequence[ModelResult]) -> N
                 print(printable(f"  {name:<{width}}  {' '.join(answer.split())}"))
 
 
-COMMAND = Command(EvaluateOptions, evaluate, render)
+COMMAND = Command(EvaluateOptions, evaluate, render, distributes=True)

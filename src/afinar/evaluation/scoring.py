@@ -4,6 +4,8 @@ Exact match needs no generation. Greedy decoding writes an answer exactly when e
 the end token included, is the likeliest one given those before it, and a pass shows that at once.
 """
 
+import math
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -11,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afinar import progress
+from afinar import distributed, progress
 from afinar.checkpoint import Array
 from afinar.checkpoint.heap import keeping_freed_memory
 from afinar.data.examples import Example
@@ -30,29 +32,37 @@ class Predictor(Protocol):
 def score(
     model: Predictor, examples: Sequence[Example], label: str, reference: Predictor | None = None
 ) -> list[RowScore]:
-    rows: list[RowScore] = []
-    with keeping_freed_memory(), progress.task(label, len(examples), "rows") as task:
-        for group in passes(examples):
-            packed = pack(group)
-            losses, choices, *compared = _by_target(model, reference, packed)
-            if not np.isfinite(losses).all():
+    """Several processes share out whole passes, and so get just what one process would."""
+    groups, done = list(passes(examples)), {}
+    costs = [sum(len(example.tokens) for example in group) for group in groups]
+    own = distributed.share_out(costs, distributed.count())[distributed.rank()]
+    with keeping_freed_memory(), progress.task(label, sum(costs[i] for i in own), "tokens") as task:
+        for index in own:
+            done[index] = list(_by_row(model, reference, groups[index]))
+            if not all(math.isfinite(row.loss) for row in done[index]):
                 raise AfinarError(f"{label}: the loss is not finite. Is --dtype too narrow for it?")
-            hits, stop = choices == packed.targets.numpy(), 0
-            for example in group:
-                own = slice(stop, stop := stop + example.targets)
-                rows.append(
-                    RowScore(
-                        loss=float(losses[own].sum(dtype=np.float64)),
-                        targets=example.targets,
-                        exact=bool(hits[own].all()),
-                        label=example.label,
-                        predicted=None if example.label is None else int(choices[own.start]),
-                        divergences=compared[0][own] if compared else None,
-                        agreements=int((compared[1] == choices)[own].sum()) if compared else 0,
-                    )
-                )
-            task.advance(len(group))
-    return rows
+            task.advance(costs[index])
+    gathered = ChainMap(*distributed.gather(done))
+    return [row for index in range(len(groups)) for row in gathered[index]]
+
+
+def _by_row(
+    model: Predictor, reference: Predictor | None, group: Sequence[Example]
+) -> Iterator[RowScore]:
+    packed, stop = pack(group), 0
+    losses, choices, *compared = _by_target(model, reference, packed)
+    hits = choices == packed.targets.numpy()
+    for example in group:
+        own = slice(stop, stop := stop + example.targets)
+        yield RowScore(
+            loss=float(losses[own].sum(dtype=np.float64)),
+            targets=example.targets,
+            exact=bool(hits[own].all()),
+            label=example.label,
+            predicted=None if example.label is None else int(choices[own.start]),
+            divergences=compared[0][own] if compared else None,
+            agreements=int((compared[1][own] == choices[own]).sum()) if compared else 0,
+        )
 
 
 def _by_target(model: Predictor, reference: Predictor | None, packed: Pack) -> list[Array]:
