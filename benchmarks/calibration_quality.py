@@ -123,7 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("calibration", type=Path)
-    parser.add_argument("texts", nargs="+", type=Path, help="text, or JSON rows to join into one")
+    parser.add_argument("texts", nargs="*", type=Path, help="text, or JSON rows to join into one")
     parser.add_argument("--presets", nargs="+", default=["q4_0", "q4_k_m"])
     parser.add_argument("--series", nargs="+", choices=SERIES, default=["llama", "afinar"])
     parser.add_argument("--plot", type=Path, help="an image of the results on the first text")
@@ -134,6 +134,10 @@ def main() -> None:
     work = given.work or ROOT / "benchmarks" / "work" / f"{name}-{given.calibration.stem}"
     work.mkdir(parents=True, exist_ok=True)
     bench, points = Bench(given.model, given.calibration, work), {key: {} for key in given.series}
+    bench.exact()
+    bench.opening()
+    if not given.texts:  # the timings in cases/ start from these two
+        return
 
     print(f"| preset | made by | MB | {' | '.join(text.stem for text in given.texts)} |")
     print("|---|---" + "|--:" * (1 + len(given.texts)) + "|")

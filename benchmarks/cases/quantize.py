@@ -69,16 +69,17 @@ def memory(setup: Setup) -> list[Contender]:
 def calibrated(size: str, setup: Setup) -> list[Contender]:
     """Both take 32 windows of 512 tokens. llama.cpp is spared the conversion and the perplexity."""
     model = setup.hub_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
-    text, converted = setup.data_file("wikitext2-valid.txt"), setup.work / f"{size}-f16.gguf"
-    if not converted.exists():
-        command = [*AFINAR, "convert", model, "-o", converted, "--dtype", "float16"]
-        subprocess.run(command, check=True, capture_output=True)
+    text, work = setup.data_file("wikitext2-valid.txt"), setup.work / f"calibrate-{size}"
+    converted, opening = work / "exact.gguf", work / "opening.txt"
+    if not opening.exists():
+        command = [sys.executable, "-m", "benchmarks.calibration_quality", model, text]
+        subprocess.run([*command, "--work", work], check=True)
     matrix = setup.output / "imatrix.gguf"
     measure = [llama_program("llama-imatrix"), "-m", converted, "-f", text, "-o", matrix]
     measure += ["-c", "512", "--chunks", "32", "--no-ppl", "-t", str(os.cpu_count())]
     program, *words = llama_quantize(converted, "q4_k_m", setup)
     return [
-        Contender("afinar", [[*afinar(model, "q4_k_m", setup), "--calibrate", text]]),
+        Contender("afinar", [[*afinar(model, "q4_k_m", setup), "--calibrate", opening]]),
         Contender(
             "llama-imatrix, then llama-quantize", [measure, [program, "--imatrix", matrix, *words]]
         ),

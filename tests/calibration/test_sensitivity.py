@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 import afinar
 from afinar.api.calibration import CalibrationOptions
@@ -42,13 +41,3 @@ def test_a_layer_that_nothing_depends_on_gets_the_fewest_bits(text, tmp_path):
     ups = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)]
     fitted = afinar.quantize(folder, bits_per_weight=7.5, calibrate=text)
     assert [fitted[name].stored_as for name in ups] == ["q4_0", "q8_0"]
-
-
-def test_the_cost_of_rounding_inputs_to_8_bits():
-    torch.manual_seed(0)
-    x, gradient = torch.randn(4000, 64), torch.randn(4000, 64)
-    blocks = x.view(-1, 32)
-    steps = blocks.abs().amax(1, keepdim=True) / 127
-    errors = ((blocks / steps).round() * steps - blocks).view_as(x)
-    expected = (errors * gradient).sum(1).square().sum().item()
-    assert sensitivity._rounding_cost(x, gradient**2, 32).item() == pytest.approx(expected, rel=0.1)

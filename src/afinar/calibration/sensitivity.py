@@ -21,12 +21,10 @@ from afinar.calibration.windows import Calibration
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.heap import keeping_freed_memory
 from afinar.errors import InputError
-from afinar.quantization.budget import INPUT_BLOCKS, Sensitivity, Use
+from afinar.quantization.budget import Sensitivity, Use
 
 _TOKENS = 2048  # a tenth off in a sensitivity is only a fourteenth of a bit
 _PASS_TOKENS = 512
-_ROUNDING = 1 / (12 * 127**2)
-"""The mean squared error of 8-bit values, as a share of the square of their block's largest."""
 
 
 def sensitivities(model: Checkpoint, calibration: Calibration) -> dict[str, list[Sensitivity]]:
@@ -37,8 +35,7 @@ def sensitivities(model: Checkpoint, calibration: Calibration) -> dict[str, list
     sums |= {embedding: _Sums("lookup"), layered.head: _Sums("head")}
     embedding.register_forward_hook(sums[embedding].on_lookup)
     for linear in layered.linears:
-        linear.register_forward_pre_hook(sums[linear].on_input)
-        linear.register_full_backward_hook(sums[linear].on_gradient)
+        linear.register_forward_hook(sums[linear].on_product)
     for table in (embedding, layered.head):
         table.register_forward_pre_hook(lambda module, _: layered.load(module))
     for layer in layers:
@@ -55,12 +52,13 @@ def sensitivities(model: Checkpoint, calibration: Calibration) -> dict[str, list
             _backpropagate(layered.run(tokens), generator)
             task.advance()
 
-    found = defaultdict(list)
+    found, count = defaultdict(list), sum(map(len, passes))
     for module, own in sums.items():
         name = layered.weight_name(module)
-        if not all(total.isfinite().all() for total in own.totals):
+        if not own.rows.sum().isfinite():
             raise InputError(f"The gradients at {name} overflow on the calibration data.")
-        found[name].append(own.sensitivity(sum(map(len, passes))))
+        rows, columns = (total.numpy() / (2 * count) for total in (own.rows, own.columns))
+        found[name].append(Sensitivity(own.use, rows, columns))
     return dict(found)
 
 
@@ -90,48 +88,31 @@ def _backpropagate(logits: Tensor, generator: torch.Generator) -> None:
 
 
 class _Sums:
-    """Hooks for one module, and what they have added up: by row, by column, and for its inputs."""
+    """Forward hooks for one module, and what its gradients have added up to."""
 
     def __init__(self, use: Use) -> None:
         self.use = use
-        self.totals: list[Tensor] = []
-        self._input = torch.empty(0)
+        self.rows = self.columns = torch.zeros(())
 
-    def on_input(self, _: Module, given: tuple[Tensor]) -> None:
-        if torch.is_grad_enabled():
-            self._input = given[0].detach().flatten(0, -2)
+    def on_product(self, _: Module, given: tuple[Tensor], output: Tensor) -> None:
+        def on_gradient(gradient: Tensor) -> None:
+            x, g = given[0].detach().flatten(0, -2), gradient.flatten(0, -2).square()
+            # Error feedback cancels what the inputs have in common. The first token's may be huge.
+            x = (x - x[1:].sum(0) / len(x)).square_()
+            self._add(x.sum(1) @ g, g.sum(1) @ x)
 
-    def on_gradient(self, _: Module, of_inputs: Any, of_outputs: Any) -> None:
-        x, self._input = self._input, torch.empty(0)
-        g, dx = (gradients[0].flatten(0, -2).square() for gradients in (of_outputs, of_inputs))
-        roundings = torch.stack([_rounding_cost(x, dx, length) for length in INPUT_BLOCKS])
-        # Error feedback cancels what the inputs have in common. The first token's may be huge.
-        x = (x - x[1:].sum(0) / len(x)).square_()
-        self._add(x.sum(1) @ g, g.sum(1) @ x, roundings)
+        if output.requires_grad:
+            output.register_hook(on_gradient)
 
-    def on_lookup(self, table: Any, given: tuple[Tensor], output: Tensor) -> Tensor:
+    def on_lookup(self, table: Any, given: tuple[Tensor], output: Tensor) -> None:
         """A lookup is a linear layer across the table, whose input is 1 for one token."""
 
         def on_gradient(gradient: Tensor) -> None:
             g = gradient.flatten(0, -2).square() * getattr(table, "embed_scale", 1) ** 2
             rows = g.new_zeros(table.num_embeddings).index_add_(0, given[0].flatten(), g.sum(1))
-            self._add(rows, g.sum(0), g.new_zeros(len(INPUT_BLOCKS)))
+            self._add(rows, g.sum(0))
 
         output.requires_grad_().register_hook(on_gradient)
-        return output
 
-    def sensitivity(self, tokens: int) -> Sensitivity:
-        rows, columns, roundings = (total.cpu().numpy() / (2 * tokens) for total in self.totals)
-        by_block = dict(zip(INPUT_BLOCKS, roundings.tolist(), strict=True))
-        return Sensitivity(self.use, rows, columns, by_block)
-
-    def _add(self, *terms: Tensor) -> None:
-        earlier = self.totals or [0] * len(terms)
-        self.totals = [term + total for term, total in zip(terms, earlier, strict=True)]
-
-
-def _rounding_cost(x: Tensor, squared_gradient: Tensor, length: int) -> Tensor:
-    if x.shape[1] % length:  # then no type with such blocks fits the weight
-        return x.new_zeros(())
-    largest = x.abs().unflatten(1, (-1, length)).amax(2)
-    return (largest.square() * squared_gradient.unflatten(1, (-1, length)).sum(2)).sum() * _ROUNDING
+    def _add(self, rows: Tensor, columns: Tensor) -> None:
+        self.rows, self.columns = self.rows + rows.cpu(), self.columns + columns.cpu()

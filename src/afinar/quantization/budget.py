@@ -27,9 +27,6 @@ from afinar.quantization.planning import Plan
 START = "f16"
 """The preset whose plan is revised. It fits every tensor."""
 
-INPUT_BLOCKS = (32, 256)
-"""llama.cpp rounds a quantized weight's inputs to 8 bits, in blocks as long as the weight's."""
-
 Use = Literal["layer", "head", "lookup"]
 
 _LEFT: dict[Use, float] = {"layer": 0.4, "head": 0.65, "lookup": 1.0}
@@ -48,8 +45,6 @@ class Sensitivity:
     rows: Array
     columns: Array
     """Its sums along each axis. That of a value is about its row's times its column's share."""
-    input_rounding: Mapping[int, float]
-    """The divergence from rounding the layer's inputs, for each of INPUT_BLOCKS."""
 
 
 Measure = Callable[[], Mapping[str, Sequence[Sensitivity]]]
@@ -149,7 +144,6 @@ def _divergences(matrix: Tensor, kinds: Sequence[Scheme], found: Sequence[Sensit
             sample = _sample(matrix, each.rows)
             errors = [_squared_errors(sample, kind, each.columns / total) for kind in kinds]
             losses += _LEFT[each.use] * np.mean(errors, axis=1) @ each.columns
-        losses += [each.input_rounding[k.length] if isinstance(k, BlockType) else 0 for k in kinds]
     return losses
 
 
