@@ -142,7 +142,9 @@ def test_a_classifier_keeps_its_head_and_labels(model_type, tmp_path):
 
 
 def test_new_tokens_travel_only_with_their_rows(base, tmp_path):
-    tokenizer, built = tiny.tokenizer(), tiny.tuned(tiny.model(rms_norm_eps=0.01), 1)
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    built = tiny.tuned(tiny.model(rms_norm_eps=0.01, rope_parameters=rope), 1)
+    tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<tool>"])
     built.resize_token_embeddings(tiny.VOCABULARY + 1, mean_resizing=False)
     tuned = tiny.save(built, tmp_path / "tuned", tokenizer)
@@ -151,6 +153,7 @@ def test_new_tokens_travel_only_with_their_rows(base, tmp_path):
     assert {
         "model.embed_tokens.weight: new, resized or not floats",
         "rms_norm_eps in config.json: 0.01, where the base has 1e-06",
+        "rope_parameters.factor in config.json: 2.0, where the base has None",
         "the tokenizer, whose new tokens have no rows in the base",
     } <= set(plain.not_carried)
     assert not (tmp_path / "plain/tokenizer.json").exists()

@@ -173,17 +173,15 @@ def _side_files(
     lost = [
         f"{found.key} in {CONFIG}: {found.first}, where the base has {found.second}"
         for found in side_by_side.configs(model.files, base.files)
-        if found.file == CONFIG and None not in (found.first, found.second)
-        if not _IDLE_SETTINGS.search(found.key)
+        if found.file == CONFIG and not _IDLE_SETTINGS.search(found.key)
+        # An absent setting is usually one at its default, but not a rotary scaling.
+        if None not in (found.first, found.second) or found.key.startswith("rope_parameters.")
     ]
     new_tokens = side_by_side.vocabularies(model.files, base.files)
     if not (new_tokens or side_by_side.templates(model.files, base.files)):
         return SideFiles(), lost
     embedding = embedding_name(model) or ""
-    if (
-        embedding in base
-        and embedding not in whole
-        and model[embedding].size > base[embedding].size
-    ):
+    has_grown = embedding in base and model[embedding].size > base[embedding].size
+    if has_grown and embedding not in whole:
         return SideFiles(), [*lost, "the tokenizer, whose new tokens have no rows in the base"]
     return SideFiles().with_tokenizer_of(model.files), lost
