@@ -175,3 +175,15 @@ def test_a_model_that_lends_its_tokenizer_lends_its_template_and_no_head(
     )
     assert merged.files.chat_template == "{{ 'lent' }}"
     assert "lm_head.weight" not in merged
+
+
+def test_a_file_can_hold_afinars_own_options(base, fine_tunes, tmp_path):
+    (file := tmp_path / "merge.yaml").write_text(
+        f"merge_method: dare\nbase_model: {base}\nmodels: [{{model: {fine_tunes[0]}}}]\n"
+        "parameters: {weight: 1, density: 0.5}\nafinar: {seed: 4, exclude: [mlp]}\n"
+    )
+    expected = afinar.merge(fine_tunes[0], base=base, method="dare", seed=4, exclude="mlp")
+    for name, tensor in afinar.merge(file).items():
+        assert tensor.numpy().tobytes() == expected[name].numpy().tobytes()
+    with pytest.raises(afinar.InputError, match="seed: is already set in"):
+        afinar.merge(file, seed=5)

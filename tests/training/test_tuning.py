@@ -150,8 +150,9 @@ def test_the_model_that_was_scored_is_written_and_its_configuration_repeats_it(
         assert found[1].scores[0].loss == pytest.approx(parent, rel=2e-6)
 
 
+@pytest.mark.parametrize("method", ["task_arithmetic", "ties"])
 def test_tasks_count_equally_and_the_best_step_is_kept(
-    base, adapters, tasks, tmp_path, monkeypatch
+    method, base, adapters, tasks, tmp_path, monkeypatch
 ):
     runs, fit = [], tuning_module.fit
     monkeypatch.setattr(tuning_module, "fit", lambda *a, **k: runs.append(fit(*a, **k)) or runs[-1])
@@ -160,7 +161,7 @@ def test_tasks_count_equally_and_the_best_step_is_kept(
         rows.write(tmp_path / task.name, [json.loads(task.read_text().split("\n")[0])] * count)
         for task, count in zip(tasks, (3, 12), strict=True)
     ]
-    settings = {"base": base, "method": "task_arithmetic"}
+    settings = {"base": base, "method": method}
     tuned = afinar.merge(adapters, tune=same, steps=8, **settings)
     untuned = afinar.evaluate(afinar.merge(adapters, **settings), data=same).models[0].scores
     assert runs[0].losses[0] == pytest.approx((untuned[0].loss + untuned[1].loss) / 2, rel=1e-5)
@@ -204,3 +205,10 @@ def test_a_recipe_tunes_once_and_a_bad_output_is_refused_before_tuning(
 def test_what_cannot_be_tuned_is_refused(settings, message, adapters, tasks):
     with pytest.raises(afinar.InputError, match=message):
         afinar.merge(adapters, **{"tune": tasks} | settings)
+
+
+def test_models_in_memory_are_tuned_but_cannot_be_named_in_the_configuration(fine_tunes, tasks):
+    models = [afinar.load(folder) for folder in fine_tunes[:2]]
+    tuned = afinar.merge(models, method="linear", tokenizer="union", tune=tasks, steps=2, lr=0.3)
+    assert tuned.tuning.tuned.loss < tuned.tuning.untuned.loss
+    assert "cannot name it" in tuned.warnings[0]

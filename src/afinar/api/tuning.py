@@ -1,5 +1,6 @@
 """`merge --tune`: its options, its run and its report."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -112,7 +113,9 @@ class Tuning:
             lr=options.lr or _LR,
             seed=self.seed,
         )
-        return self.draft.text((mixture.layers, mixture.table)), history, mixture.low_rank
+        files = json.dumps([path.name for path in options.tune])
+        heading = f"# Tuned on {files} with seed {self.seed}, up to step {history.best_step}.\n"
+        return heading + self.draft.text((mixture.layers, mixture.table)), history, mixture.low_rank
 
     def _held_out(
         self, files: Sequence[Rows], tasks: Sequence["Task"], model: Checkpoint, name: str

@@ -20,7 +20,7 @@ COMMANDS = {
     "convert": "Write a model in another format or dtype.",
     "inspect": "Describe a model from its headers.",
     "diff": "Show how two models differ.",
-    "eval": "Score models on held-out rows.",
+    "eval": "Score models on held-out data, alone or against a reference.",
     "generate": "Answer a prompt.",
     "predict": "Run classifiers or regressors over a data file, and let them vote.",
 }
