@@ -1,5 +1,6 @@
 """Scoring models on held-out data."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -102,10 +103,9 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
         reading = comparison.Reading(length, options.max_rows, options.llama_windows)
         for model in everyone[1:] if reference else ():
             warnings += comparison.check_comparable(everyone[0], model)
-        chats = {model: Chat.of(model) for model in everyone}
-        data = {}
+        chat_of, data = functools.cache(Chat.of), {}
         for model in [reference] if reference else everyone:  # KL needs the same tokens in both
-            data[model], found = reading.encode(files, model, chats[model])
+            data[model], found = reading.encode(files, model, chat_of(model))
             warnings += found
 
         results, baseline = {}, None
@@ -114,10 +114,11 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
                 scored, baseline = comparison.score_reference(model, data[model], compute)
             else:
                 scored = comparison.score_model(model, data[reference or model], compute, baseline)
+            answers = []
             if labels := comparison.class_names(model):
                 answers = _choices(labels, scored, shown)
-            else:
-                answers = _answers(model, chats[model], compute, rows, options.max_tokens)
+            elif rows:
+                answers = _answers(model, chat_of(model), compute, rows, options.max_tokens)
             scores = [summarise(str(file.path), file.kind, scored[file.path]) for file in files]
             results[model] = ModelResult(model.name, model.nbytes, scores, answers)
     warnings += _caveats(results, reference)
@@ -182,8 +183,6 @@ def _answers(
 ) -> list[str]:
     from afinar.evaluation.generation import complete, load_writer
 
-    if not rows:
-        return []
     module, answers = load_writer(model, compute), []
     with progress.task(f"Answering with {model.name}", len(rows), "rows") as task:
         for row in rows:

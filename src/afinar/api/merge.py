@@ -135,7 +135,7 @@ def plan_tuning(options: MergeOptions) -> Tuning:
         raise InputError("The base is also among the models, and has no change to weigh.")
     inputs = dict(zip(references, map(load, sources), strict=True))
     vocabulary = _vocabulary(options, [inputs[reference] for reference in references])
-    tokenizers = {None: "union", **dict(enumerate(references))}
+    tokenizers: dict[int | None, str] = dict([(None, "union"), *enumerate(references)])
     own = {name: getattr(options, name) for name in _ALSO_IN_YAML if _is_given(options, name)}
     if not settings.method.random:
         own.pop("seed", None)  # which then chose only the rows

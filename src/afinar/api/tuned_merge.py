@@ -32,7 +32,8 @@ class TunedMergeOptions(MergeOptions, LayoutOptions):
 def write_tuned(options: TunedMergeOptions) -> SaveReport:
     tuning = plan_tuning(options)
     untuned = tuning.untuned()
-    plan = save(untuned, **options.saving | {"dry_run": True})
+    planning: dict[str, Any] = {**options.saving, "dry_run": True}
+    plan = save(untuned, **planning)
     configuration_beside(options.output, untuned, force=options.force)
     if options.dry_run:
         tuning.read()

@@ -37,7 +37,7 @@ class Tuned(Checkpoint):
     """As its configuration gives it. If `tensors` are no longer its, `tuning` is out of date."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TunedReport(SaveReport):
     configuration_file: str
     tuning: TuningReport
