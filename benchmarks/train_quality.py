@@ -14,7 +14,7 @@ parser = argparse.ArgumentParser("python -m benchmarks.train_quality", descripti
 parser.add_argument("--data", type=Path, required=True, help="has gsm8k-{train,test}.jsonl")
 parser.add_argument("--steps", type=int, default=24)
 parser.add_argument("--rows", default="48", help="how many held-out rows to score")
-parser.add_argument("--dtypes", nargs="+", default=["int8", "int16"])
+parser.add_argument("--dtypes", nargs="+", default=["auto"])
 parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work" / "train-quality")
 arguments = parser.parse_args()
 

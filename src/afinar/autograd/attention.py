@@ -46,15 +46,9 @@ def padded_attention(
 ) -> Tensor:
     """The same by torch's fused attention, which wins on a GPU. Each row gets its own prefix."""
     sources, places = _layout(tuple(bounds), q.device)
-    out = torch.nn.functional.scaled_dot_product_attention(
-        q[sources].transpose(1, 2),
-        *(
-            x[sources].repeat_interleave(q.shape[1] // x.shape[1], 2).transpose(1, 2)
-            for x in (k, v)
-        ),
-        is_causal=True,
-        scale=scale,
-    )
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    q, k, v = (x[sources].transpose(1, 2) for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     return out.transpose(1, 2).flatten(0, 1)[places]
 
 

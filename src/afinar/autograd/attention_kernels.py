@@ -30,10 +30,10 @@ class FusedAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float
     ) -> Tensor:
-        ctx.jobs = _jobs(tuple(bounds), q.shape[1], k.shape[1], torch.get_num_threads())
-        ctx.scale = np.float32(scale)
+        jobs = _jobs(tuple(bounds), q.shape[1], k.shape[1], torch.get_num_threads())
+        ctx.work = *jobs, np.float32(scale)
         out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2])
-        _forward(*ctx.jobs, ctx.scale, *strided_arrays(q, k, v), *arrays(out, log_sums))
+        _forward(*ctx.work, *strided_arrays(q, k, v), *arrays(out, log_sums))
         ctx.save_for_backward(q, k, v, out, log_sums)
         return out
 
@@ -41,10 +41,8 @@ class FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, *results = ctx.saved_tensors
         # Jobs share keys, so each thread sums its own gradient of them.
-        dq, d_kv = q.new_empty(q.shape), q.new_zeros(len(ctx.jobs[0]) - 1, 2, *k.shape)
-        _backward(
-            *ctx.jobs, ctx.scale, *strided_arrays(q, k, v), *arrays(*results, d_out, dq, d_kv)
-        )
+        dq, d_kv = q.new_empty(q.shape), q.new_zeros(len(ctx.work[0]) - 1, 2, *k.shape)
+        _backward(*ctx.work, *strided_arrays(q, k, v), *arrays(*results, d_out, dq, d_kv))
         return dq, *d_kv.sum(0), None, None
 
 

@@ -89,3 +89,9 @@ def carried(
 def repeated(build: Any, value: Any, kind: Any) -> Any:
     one = build.insert_element(kind(None), value, I32(0))
     return build.shuffle_vector(one, one, ir.VectorType(I32, kind.count)(None))
+
+
+@emitted
+def claim(build: Any, taken: View, turn: View) -> None:
+    """Count one more in `taken`, which threads share, and put its former value in `turn`."""
+    build.store(build.atomic_rmw("add", taken.address(I64), I64(1), "monotonic"), turn.address(I64))

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from afinar.autograd.cpu import arrays, parallel_kernel, rounded_up, shares
+from afinar.autograd.emitting import claim
 from afinar.autograd.integer_codes import input_bytes, shorts, weight_bytes
 from afinar.autograd.tiles import COLUMNS, MIXED, int8_product, int16_product
 from afinar.checkpoint import Array
 from afinar.checkpoint.jit import inline
 
 _DEEPEST = 1536  # longer sums are cut into segments, which keeps their precision and cache use
-_BLOCK_ROWS = 90  # of the left factor stay in the cache while the right one streams by
+_BLOCK_ROWS = 48  # of the left factor stay in the cache while the right one streams by
 _SIGNS = np.random.RandomState(0).choice([-1, 1], 4 * MIXED).astype(np.float32)
 
 
@@ -111,7 +112,8 @@ def product(left: Tensor, right: Packed) -> Tensor:
     if left.shape[1:] != (depth,) or left.dtype != torch.float32:
         raise ValueError(f"cannot multiply {left.dtype} {list(left.shape)} by {[depth, columns]}")
     out = torch.empty(len(left), right.scales.shape[1])
-    _product(shares(len(left), _BLOCK_ROWS), *arrays(left), *right[:-1], out.numpy())
+    rows, sums = arrays(left, out)
+    _product(shares(len(left), _BLOCK_ROWS), np.zeros(1, np.int64), rows, *right[:-1], sums)
     return out if columns == out.shape[1] else out[:, :columns].contiguous()
 
 
@@ -154,7 +156,7 @@ def _pack(
 
 
 @inline
-def _columns(matrix: Array, first: int) -> Array:
+def _columns(matrix: Array, first: np.int64) -> Array:
     """One panel's columns as rows."""
     rows = np.empty((min(COLUMNS, matrix.shape[1] - first), len(matrix)), np.float32)
     for i in range(len(matrix)):
@@ -166,6 +168,7 @@ def _columns(matrix: Array, first: int) -> Array:
 @parallel_kernel
 def _product(
     edges: Array,
+    taken: Array,
     left: Array,
     panels: Array,
     scales: Array,
@@ -173,19 +176,24 @@ def _product(
     balance: Array,
     out: Array,
 ) -> None:
+    """Threads take blocks as they become free, so a slower core does not hold up the others."""
     segments, _, words, _ = panels.shape
-    depth = words * (4 if balance.size else 2)
-    for block in numba.prange(len(edges) - 1):
-        rows, sums = left[edges[block] : edges[block + 1]], out[edges[block] : edges[block + 1]]
-        codes, steps = np.empty((len(rows), words), np.int32), np.empty(len(rows), np.float32)
-        mixed = np.empty(depth, np.float32)
-        for k in range(segments):
-            part = slice(k * depth, (k + 1) * depth)
-            if balance.size:
-                for row in range(len(rows)):
-                    steps[row] = input_bytes(rows[row, part], balance[part], mixed, codes[row])
-                int8_product(codes, steps, panels[k], scales[k], starts[k], sums, k > 0)
-            else:
-                for row in range(len(rows)):
-                    steps[row] = shorts(rows[row, part], codes[row].view(np.int16))
-                int16_product(codes, steps, panels[k], scales[k], starts[k], sums, k > 0)
+    depth, blocks = words * (4 if balance.size else 2), len(edges) - 1
+    for _ in numba.prange(blocks):
+        mixed, turn = np.empty(depth, np.float32), np.empty(1, np.int64)
+        claim(taken, turn)
+        while turn[0] < blocks:
+            block = slice(edges[turn[0]], edges[turn[0] + 1])
+            rows, sums = left[block], out[block]
+            codes, steps = np.empty((len(rows), words), np.int32), np.empty(len(rows), np.float32)
+            for k in range(segments):
+                part = slice(k * depth, (k + 1) * depth)
+                if balance.size:
+                    for row in range(len(rows)):
+                        steps[row] = input_bytes(rows[row, part], balance[part], mixed, codes[row])
+                    int8_product(codes, steps, panels[k], scales[k], starts[k], sums, k > 0)
+                else:
+                    for row in range(len(rows)):
+                        steps[row] = shorts(rows[row, part], codes[row].view(np.int16))
+                    int16_product(codes, steps, panels[k], scales[k], starts[k], sums, k > 0)
+            claim(taken, turn)

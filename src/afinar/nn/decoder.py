@@ -130,8 +130,9 @@ class _Layer(torch.nn.Module):
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
         x = x + self.output(attended)
-        changes: Tensor = self.down(swiglu(self.gate_up(rms_norm(x, self.mlp_norm, self.epsilon))))
-        return x + changes
+        gated = swiglu(self.gate_up(rms_norm(x, self.mlp_norm, self.epsilon)))
+        result: Tensor = x + self.down(gated)
+        return result
 
 
 class Decoder(Network):

@@ -51,8 +51,8 @@ def own_code(
     unread = [name for name, _ in skeleton.named_parameters() if hollow and name in stored]
     dtype = torch.float32 if whole else compute.activations
     module = load_module(model, dtype, hollow=[*unread, *(f"{name}.weight" for name in packed)])
-    for name, weight in packed.items():
-        module.set_submodule(name, _FrozenLinear(weight, module.get_submodule(name).bias))
+    for name, held in packed.items():
+        module.set_submodule(name, _FrozenLinear(held, module.get_submodule(name).bias))
     for name in whole:
         module.get_parameter(name).requires_grad_()
     module = module if hollow else module.to(compute.device)

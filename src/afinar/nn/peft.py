@@ -58,12 +58,13 @@ def _shortest(targets: list[str], modules: list[str]) -> list[str]:
 
 def read_lora(
     adapter: Checkpoint, skeleton: Any, head: Collection[str], dropout: float
-) -> tuple[Lora, dict[str, torch.Tensor]]:
+) -> tuple[Lora, dict[str, torch.Tensor | None]]:
     """A stored adapter's updates, and DoRA's magnitudes by module."""
     config, shapes = read_config(adapter), linear_shapes(skeleton)
     changes = {name: parts for name, parts in changes_of(adapter).items() if name not in head}
     renamed = match_prefix(changes, {f"{module}.weight" for module in shapes})
-    lora, magnitudes, problems = {}, {}, []
+    lora, problems = {}, []
+    magnitudes: dict[str, torch.Tensor | None] = {}
     for name, stored in changes.items():
         module, own_name = (each.rpartition(".")[0] for each in (renamed.get(name, name), name))
         if module not in shapes or stored.keys() - {"magnitude"} != {"a", "b"}:

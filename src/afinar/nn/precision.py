@@ -39,6 +39,10 @@ class Compute:
             return integers.Int8(weight) if self.product_bits == 8 else integers.Int16(weight)
         return Dense(weight.to(self.device, self.activations))
 
+    def for_adapter(self) -> "Compute":
+        """Bytes are too coarse to score a model with, but an adapter learns as well through them."""
+        return replace(self, name="int8") if self.automatic and self.product_bits else self
+
     def for_own_code(self) -> "Compute":
         """The same for a model that runs its own code, which has no integer products."""
         if not self.product_bits:

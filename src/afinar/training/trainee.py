@@ -121,7 +121,6 @@ def prepare(
             raise InputError("--shard cannot split a base that is held in NF4.")
         model, record = qlora.quantized(model, how), record | {qlora.RECORD: how}
 
-    magnitudes: dict[str, Any]
     if method.adapter:
         config = method.adapter.files.json(ADAPTER_CONFIG)
         dropout = config.get("lora_dropout") or 0.0 if method.dropout is None else method.dropout
@@ -138,7 +137,7 @@ def prepare(
     _stored_as_is(model, skeleton, list(magnitudes), "DoRA")
 
     fused = not sharded and decoder.fits(model, skeleton)
-    compute = compute if fused else compute.for_own_code()
+    compute = compute.for_adapter() if fused else compute.for_own_code()
     config |= {"lora_dropout": dropout}
     return Trainee(model, skeleton, compute, fused, sharded, head, lora, magnitudes, config, record)
 
