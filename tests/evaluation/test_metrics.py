@@ -45,3 +45,8 @@ def test_errors_count_rows_and_not_their_correlated_tokens():
 def test_one_row_has_no_error():
     assert metrics.ratio([6.0], [3]) == metrics.Estimate(2.0, None)
     assert metrics.quantile([np.arange(101.0)], 0.99) == metrics.Estimate(99.0, None)
+
+
+def test_a_quantile_is_no_surer_than_from_independent_values():
+    interleaved = [np.arange(start, 400, 4) / 400 for start in range(4)]
+    assert metrics.quantile(interleaved, 0.5).error == pytest.approx(0.5 / 400**0.5, rel=0.01)

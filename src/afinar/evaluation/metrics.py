@@ -55,6 +55,8 @@ def quantile(rows: Sequence[Array], share: float) -> Estimate:
     spread = ratio([(row <= value).sum() for row in rows], [len(row) for row in rows]).error
     if spread is None:
         return Estimate(value, None)
+    # A few rows may share the tail evenly by chance. They tell no more than independent values.
+    spread = max(spread, math.sqrt(share * (1 - share) / len(values)))
     low, high = np.quantile(values, np.clip([share - spread, share + spread], 0, 1))
     return Estimate(value, float(high - low) / 2)
 
