@@ -40,7 +40,7 @@ class Compute:
         return Dense(weight.to(self.device, self.activations))
 
     def for_adapter(self) -> "Compute":
-        """Bytes are too coarse to score a model with, but an adapter learns as well through them."""
+        """Bytes are too coarse to score a model with, but an adapter learns well through them."""
         return replace(self, name="int8") if self.automatic and self.product_bits else self
 
     def for_own_code(self) -> "Compute":
