@@ -5,11 +5,13 @@ must make the same calls in the same order. Importing this module does not impor
 """
 
 import atexit
+import functools
 import heapq
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from afinar.checkpoint.scheduler import chosen_threads, thread_count, use_threads
@@ -129,17 +131,24 @@ def on_first(work: Callable[[], T]) -> T:
     """Do `work` in the first process alone. Each process gets its result, or its error."""
     if count() == 1:
         return work()
+    group = _patient_group(_group().group.WORLD)
     outcome: list[Any] = [None]
     if rank() == 0:
         try:
             outcome = [work()]
         except AfinarError as error:
             outcome = [(InputError if isinstance(error, InputError) else AfinarError)(str(error))]
-    _group().broadcast_object_list(outcome, src=0)
+    _group().broadcast_object_list(outcome, src=0, group=group)
     result: T = outcome[0]
     if isinstance(result, AfinarError):
         raise result
     return result
+
+
+@functools.cache
+def _patient_group(world: object) -> Any:
+    """Writing a large model can outlast torch's timeout. A death still ends the wait at once."""
+    return _group().new_group(backend="gloo", timeout=timedelta(days=1))
 
 
 def anywhere(flags: Sequence[bool]) -> list[bool]:

@@ -113,9 +113,10 @@ def test_passes_shrink_before_activations_are_recomputed(room, expected):
 def test_a_run_in_little_memory_trains_the_same_adapter(train, tmp_path):
     flags = ("--steps", 2, "--optimizer", "sgd", "--lr", 0.1, "--dtype", "float32")
     assert "recomputed" not in train(*flags, output="roomy").err
-    refused = train(*flags, "--max-memory", "1kB")
-    assert refused.status == 2
-    needed = float(refused.err.split("needs about ")[1].split(" MB")[0]) + 0.01
+    needed = 0.01
+    for culprit in ("The weights and the optimizer need", "tokens needs"):
+        refusal = train(*flags, "--max-memory", f"{needed}MB").err
+        needed += float(refusal.split(f"{culprit} about ")[1].split(" MB")[0]) + 0.01
     assert "recomputed" in train(*flags, "--max-memory", f"{needed}MB").err
     torch.testing.assert_close(tiny.weights(tmp_path / "out"), tiny.weights(tmp_path / "roomy"))
 

@@ -86,6 +86,7 @@ class Run:
                 [line for other in others for line in checkpoints.differences(first, other)],
                 "The processes do not have the same data and options",
             )
+        self._room()
         saved = partial(checkpoints.saved_state, self._checkpoints)
         if self.options.resume and not distributed.on_first(saved):
             progress.say(f"{self.folder} has no checkpoint, so the run starts from step 0")
@@ -123,6 +124,11 @@ class Run:
 
         return history, distributed.on_first(finish)
 
+    def _room(self) -> int:
+        options = self.options
+        copies = (2 if options.optimizer == "sgd" else 4) + options.keep_best
+        return memory.room_for_passes(self.trainee, copies, int(options.max_memory or 0) or None)
+
     def _build(self) -> tuple[Any, Objective]:
         options, trainee = self.options, self.trainee
         among = f", shared among {distributed.count()} processes" * (distributed.count() > 1)
@@ -134,10 +140,7 @@ class Run:
         if options.shard:
             sharding.shard(network, network.unread, trainee.compute)
 
-        device = trainee.compute.device
-        capacity = min(distributed.gather(int(options.max_memory or memory.capacity(device))))
-        copies = (2 if options.optimizer == "sgd" else 4) + options.keep_best
-        room = capacity - memory.held_bytes(trainee, copies)
+        device, room = trainee.compute.device, self._room()
         longest = max(int(part.lengths.max()) for part in (self.examples, self.held_out) if part)
         tokens, network.recompute = memory.plan_passes(network.pass_bytes, room, longest, device)
         if network.recompute:

@@ -69,7 +69,7 @@ def saved_state(checkpoints: Checkpoints) -> Json | None:
     refuse_any(
         differences(state["settings"], json.loads(json.dumps(dict(checkpoints.settings)))),
         f"The run in {checkpoints.folder} cannot be resumed, since it has changed",
-        "Give the same data and options, or start again (--force in place of --resume).",
+        "Give the same data and options, or start again with --force and no --resume.",
     )
     return state
 
@@ -86,10 +86,11 @@ def _discard_unfinished(folder: Path) -> None:
 
 
 def differences(old: Json, new: Json) -> list[str]:
+    """An option that a later release adds is no difference while it is off."""
     return [
         f"{key}: {json.dumps(old.get(key))} against {json.dumps(new.get(key))}"
         for key in {**old, **new}
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) and (key in old or new[key])
     ]
 
 

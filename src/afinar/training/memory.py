@@ -24,6 +24,7 @@ _GPU_PASS_TOKENS = 16_384
 _USABLE = 0.8
 """The share of a device that is planned for. The rest is for the runtime and for estimates."""
 
+_REMEDY = "--quantize-base nf4 and --shard need less, and --max-memory sets the limit."
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -46,14 +47,26 @@ def plan_passes(
     short = pass_bytes(longest, True) - room
     raise InputError(
         f"With the weights, a row of {longest} tokens needs about {short / 1e6:,.2f} MB more "
-        f"memory than this process may use on {device}. Lower --max-length, use --quantize-base "
-        "nf4 or --shard, or raise --max-memory."
+        f"memory than this process may use on {device}. Lower --max-length. {_REMEDY}"
     )
 
 
-def held_bytes(trainee: Trainee, copies: int) -> int:
-    """What a process holds throughout. A trained weight has float32 `copies`: itself, its gradient
-    and the optimizer's moments."""
+def room_for_passes(trainee: Trainee, copies: int, limit: int | None) -> int:
+    """The bytes that the weights leave, in the process with fewest.
+
+    A trained weight has float32 `copies`: itself, its gradient and the optimizer's moments.
+    """
+    device, held = trainee.compute.device, _held_bytes(trainee, copies)
+    limit = min(distributed.gather(limit or _capacity(device)))
+    if held >= limit:
+        raise InputError(
+            f"The weights and the optimizer need about {held / 1e6:,.2f} MB, and a process may use "
+            f"{limit / 1e6:,.2f} MB on {device}. {_REMEDY}"
+        )
+    return limit - held
+
+
+def _held_bytes(trainee: Trainee, copies: int) -> int:
     # Integer weights are held once for each direction of their product.
     size = 2 if trainee.compute.name == "int8" else trainee.compute.activations.itemsize
     weights = trainee.model.values()
@@ -61,11 +74,12 @@ def held_bytes(trainee: Trainee, copies: int) -> int:
     total = (frozen if trainee.lora else 0) + 4 * copies * trainee.trainable_parameters
     if not trainee.sharded:
         return total
-    # Gathered: the embedding and the head, with a gradient or two layers beside them.
-    return total // distributed.count() + 4 * size * max(tensor.size for tensor in weights)
+    # The embedding and the head are gathered, through a buffer, and so are their gradients.
+    gathered = 2 * max(tensor.size for tensor in weights) * (2 * size + (0 if trainee.lora else 4))
+    return total // distributed.count() + gathered
 
 
-def capacity(device: torch.device) -> int:
+def _capacity(device: torch.device) -> int:
     """The bytes that this process may plan to use."""
     if device.type == "cuda":
         return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
