@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from afinar.cli import main
@@ -9,6 +11,12 @@ from tests.support.processes import Outcome
 def _no_hub_outside_peer_tests(request, monkeypatch):
     if not request.node.get_closest_marker("peer"):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_is_heard():
+    """A shell starts a background job with it ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
