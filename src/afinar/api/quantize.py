@@ -69,7 +69,6 @@ class QuantizeOptions(CalibrationOptions):
     name, and a type such as q8_0, int8, f16 or keep. The first that matches applies."""
     imatrix: InputPath | None = None
     """An importance matrix from llama-imatrix, for a llama.cpp preset."""
-
     save_imatrix: bool = False
     """With calibration, also write NAME.imatrix.gguf for llama-quantize, beside the output."""
 
@@ -108,11 +107,9 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
     has_importance = bool(options.imatrix or options.calibrate)
     plan = planning.plan(model, _setting(options), options.tensor_type, has_importance)
     job, measure = Job(model, plan, _record(options)), None
-    if options.imatrix:
-        importance, warnings = imatrix.match(
-            imatrix.read(options.imatrix), model, plan, options.imatrix
-        )
-        job = replace(_reading(job, options.imatrix, warnings), importance=importance)
+    if path := options.imatrix:
+        importance, warnings = imatrix.match(imatrix.read(path), model, plan, path)
+        job = replace(_reading(job, path, warnings), importance=importance)
     if options.calibrate:
         job, measure = _calibrating(job, options, options.calibrate)
     if options.type is None:
@@ -121,14 +118,16 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
 
 
 def _calibrating(job: Job, options: QuantizeOptions, path: Path) -> tuple[Job, Measure]:
+    """The data is checked now. The model runs only when the job's result is first read."""
     model, plan = job.model, job.plan
-    if options.type and not (engine.codecs_to_calibrate(model, plan) or options.save_imatrix):
+    codecs = engine.codecs_to_calibrate(model, plan)
+    if options.type and not (codecs or options.save_imatrix):
         raise InputError(f"{path} would change nothing: no tensor is to be rounded to integers.")
     calibration = options.calibration(model)
     with model_half():
         from afinar.calibration import gptq, sensitivity
 
-        linears = gptq.linear_weights(model, engine.codecs_to_calibrate(model, plan))
+        linears = gptq.linear_weights(model, codecs)
     header = imatrix.Header(
         path.name, len(calibration.windows), calibration.length, calibration.tokens, linears
     )

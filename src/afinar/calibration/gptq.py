@@ -15,6 +15,7 @@ from afinar.calibration.spill import Spill
 from afinar.calibration.walk import Linear, walk
 from afinar.calibration.windows import Calibration
 from afinar.checkpoint import Checkpoint, Tensor
+from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.views import transposed
 from afinar.codecs import schemes
 from afinar.codecs.ggml import BlockType
@@ -28,12 +29,16 @@ from afinar.quantization.engine import Calibrated
 def linear_weights(model: Checkpoint, quantized: Collection[str]) -> frozenset[str]:
     """The weights that calibration reaches. Of the others, only lookup tables may be quantized."""
     linears, tables = weights_by_use(model)
+    _refuse_unreached(set(quantized) - linears - tables)
+    return linears
+
+
+def _refuse_unreached(names: Collection[str]) -> None:
     refuse_any(
-        [name for name in quantized if name not in linears | tables],
-        "Calibration cannot reach these, which are not linear layers of the language model",
+        sorted(names, key=natural_order),
+        "Calibration cannot reach these, which the language model does not run as linear layers",
         "Leave them out with --tensor-type PATTERN=keep, or quantize without calibration.",
     )
-    return linears
 
 
 def gptq(
@@ -58,6 +63,8 @@ def gptq(
         result.tensors[name] = transposed(encoded) if linear.transposed else encoded
         if not linear.is_head:
             linear.weight = to_torch(encoded, torch.float32).to(target.device)
+    _, tables = weights_by_use(model)
+    _refuse_unreached(codecs.keys() - result.tensors.keys() - tables)
     return result
 
 
