@@ -23,8 +23,6 @@ SERIES = {
     "llama": ("llama-quantize --imatrix", "#888888", "s"),
     "afinar": ("afinar --calibrate", "#1f77b4", "o"),
     "budget": ("afinar --calibrate --target-size", "#d62728", "D"),
-    "plain": ("afinar, no data", "#9ecae1", "o"),
-    "plain-budget": ("afinar --target-size, no data", "#f4a582", "D"),
 }
 
 
@@ -68,12 +66,11 @@ class Bench:
             if series == "llama":
                 words = self.imatrix(), self.exact(), to, preset, thread_count()
                 return run("llama-quantize", "--imatrix", *words)
-            data = {} if series.startswith("plain") else {"calibrate": self.opening()}
-            aim: dict[str, object] = {"type": preset}
-            if series.endswith("budget"):
-                planned = afinar.quantize(self.model, preset, **data)
-                aim = {"target_size": afinar.save(planned, to, dry_run=True, force=True).size_bytes}
-            return afinar.save(afinar.quantize(self.model, **aim, **data), to, force=True)
+            model = afinar.quantize(self.model, preset, calibrate=self.opening())
+            if series == "budget":
+                size = afinar.save(model, to, dry_run=True, force=True).size_bytes
+                model = afinar.quantize(self.model, target_size=size, calibrate=self.opening())
+            return afinar.save(model, to, force=True)
 
         return self.made(f"{series}-{preset}.gguf", make)
 
@@ -111,12 +108,12 @@ def plot(points: dict[str, dict[str, tuple[float, float]]], title: str, path: Pa
         axes.semilogy(
             *zip(*sorted(own.values()), strict=True), marker=marker, c=colour, label=label
         )
-    for preset, point in points.get("llama", {}).items():
+    for preset, point in points["llama"].items():
         axes.annotate(preset, point, (6, 4), textcoords="offset points", size=8)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(which="both", alpha=0.2)
     axes.legend()
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
@@ -125,7 +122,7 @@ def main() -> None:
     parser.add_argument("calibration", type=Path)
     parser.add_argument("texts", nargs="*", type=Path, help="text, or JSON rows to join into one")
     parser.add_argument("--presets", nargs="+", default=["q4_0", "q4_k_m"])
-    parser.add_argument("--series", nargs="+", choices=SERIES, default=["llama", "afinar"])
+    parser.add_argument("--budgets", nargs="+", help="presets whose sizes to aim for")
     parser.add_argument("--plot", type=Path, help="an image of the results on the first text")
     parser.add_argument("--work", type=Path, help="a folder for this model and calibration alone")
     parser.add_argument("--threads", type=int)
@@ -133,7 +130,7 @@ def main() -> None:
     name = Path(given.model).name
     work = given.work or ROOT / "benchmarks" / "work" / f"{name}-{given.calibration.stem}"
     work.mkdir(parents=True, exist_ok=True)
-    bench, points = Bench(given.model, given.calibration, work), {key: {} for key in given.series}
+    bench = Bench(given.model, given.calibration, work)
     bench.exact()
     bench.opening()
     if not given.texts:  # the timings in cases/ start from these two
@@ -141,14 +138,16 @@ def main() -> None:
 
     print(f"| preset | made by | MB | {' | '.join(text.stem for text in given.texts)} |")
     print("|---|---" + "|--:" * (1 + len(given.texts)) + "|")
+    wanted = {"llama": given.presets, "afinar": given.presets, "budget": given.budgets}
+    points = {series: {} for series, presets in wanted.items() if presets}
     with use_threads(given.threads):
-        for preset in given.presets:
-            for series in given.series:
+        for series, own in points.items():
+            for preset in wanted[series]:
                 file = bench.file(series, preset)
                 size = file.stat().st_size / 1e6
                 results = [bench.divergence(file, text) for text in given.texts]
-                points[series][preset] = size, results[0][0]
-                cells = " | ".join(f"{mean:.4f} ± {error:.4f}" for mean, error in results)
+                own[preset] = size, results[0][0]
+                cells = " | ".join(f"{mean:.5f} ± {error:.5f}" for mean, error in results)
                 print(f"| {preset} | {SERIES[series][0]} | {size:.2f} | {cells} |", flush=True)
     if given.plot:
         plot(points, f"{name} on {given.texts[0].stem}", given.plot)

@@ -79,9 +79,8 @@ class QuantizeOptions(CalibrationOptions):
             raise OptionError({"type": "is required, unless there is a size to aim for."})
         if len(aims) > 1:
             raise OptionError(dict.fromkeys(aims, "sets the types, so give only one of these."))
-        if self.type is None:
-            allowed = (*_BUDGETS, "calibrate", "save_imatrix")
-        else:
+        allowed: tuple[str, ...] = (*_BUDGETS, "calibrate", "save_imatrix")
+        if self.type is not None:
             allowed = choose(_OPTIONS_OF, self.type.lower(), "quantization type")
         if unused := [name for name in _given(self) if name not in allowed]:
             raise OptionError(dict.fromkeys(unused, f"does not apply to {self.type or 'a size'}."))
@@ -113,7 +112,8 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
     if options.calibrate:
         job, measure = _calibrating(job, options, options.calibrate)
     if options.type is None:
-        job = budget.within(job, options.target_size, options.bits_per_weight, measure)
+        size = int(options.target_size) if options.target_size else None
+        job = budget.within(job, size, options.bits_per_weight, measure)
     return engine.quantize(job)
 
 

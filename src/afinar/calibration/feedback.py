@@ -75,9 +75,10 @@ class Feedback:
         for start in range(0, len(columns), _BLOCK):
             block = slice(start, start + _BLOCK)
             wanted = torch.addmm(columns[block], self.shares[:start, block].T, columns[:start])
-            given = arrays(columns[block].cpu(), wanted.cpu(), self.shares[block, block].cpu())
-            _round_block(*given, terms, runs[block], np.float32(top), codes[block])
-            columns[block] = torch.from_numpy(given[0])
+            within = self.shares[block, block]
+            own, aims, shares = arrays(*(x.cpu() for x in (columns[block], wanted, within)))
+            _round_block(own, aims, shares, terms, runs[block], np.float32(top), codes[block])
+            columns[block] = torch.from_numpy(own)
         return codes
 
 

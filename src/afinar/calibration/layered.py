@@ -39,7 +39,7 @@ class Layered:
         self.head = self.module.get_output_embeddings()
 
         self._sources = _sources(self.module, stored)
-        self.linears = {
+        self.linears: dict[Any, str] = {
             owner: name
             for (owner, key), name in self._sources.items()
             if key == "weight" and isinstance(owner, _LINEAR)
@@ -80,10 +80,12 @@ class Layered:
 
     def _multiply(self, linear: Any, x: Tensor) -> Tensor:
         owner, frozen = self._product
+        bias: Tensor | None = linear.bias
         if owner is not linear:
             return cast(Tensor, type(linear).forward(linear, x))
-        y = frozen.forward(x.flatten(0, -2).to(self.compute.activations)).float().contiguous()
-        return (y if linear.bias is None else y + linear.bias).unflatten(0, x.shape[:-1])
+        y: Tensor = frozen.forward(x.flatten(0, -2).to(self.compute.activations))
+        y = y.float().contiguous()
+        return (y if bias is None else y + bias).view(*x.shape[:-1], -1)
 
     def run(self, tokens: Tensor) -> Tensor:
         """A window's logits."""

@@ -61,7 +61,7 @@ def within(job: Job, size: int | None, bits: float | None, measure: Measure | No
     def nbytes(plan: Plan, **options: int) -> int:
         model = quantize(Job(job.model, plan, job.options | options))
         if size:
-            return (gguf if model.config else safetensors).plan(model).size
+            return (gguf.plan if model.config else safetensors.plan)(model).size
         return sum(model[name].nbytes for name in stored)
 
     if (least := nbytes(menu.smallest)) > limit:
@@ -152,7 +152,7 @@ def _relative_errors(matrix: Tensor, kinds: Sequence[Scheme]) -> Array:
     sample = _sample(matrix, np.ones(matrix.height))
     signal = np.square(sample.numpy(), dtype=float).mean() or 1.0
     errors = [_squared_errors(sample, kind, None).mean() for kind in kinds]
-    return np.array(errors) * matrix.size / signal
+    return np.asarray(np.array(errors) * matrix.size / signal)
 
 
 def _sample(matrix: Tensor, weights: Array) -> Tensor:

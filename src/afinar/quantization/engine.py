@@ -79,7 +79,9 @@ def quantize(job: Job) -> Checkpoint:
         warnings=warnings,
         groundwork=[calibrated] if job.calibrate else [],
     )
-    header = job.imatrix_header
+    matrix = None
+    if header := job.imatrix_header:
+        matrix = imatrix.contents(header, model, lambda: calibrated().importance)
     ledger = Ledger(
         tensors,
         original_bytes={name: tensor.nbytes for name, tensor in model.items()},
@@ -87,7 +89,7 @@ def quantize(job: Job) -> Checkpoint:
         fallbacks=[choice.fallback for choice in job.plan.choices.values() if choice.fallback],
         has_budget=bool(job.choose_types),
         size_limit=job.size_limit,
-        imatrix=header and imatrix.contents(header, model, lambda: calibrated().importance),
+        imatrix=matrix,
     )
     return Quantized(**{f.name: getattr(derived, f.name) for f in fields(derived)}, ledger=ledger)
 
