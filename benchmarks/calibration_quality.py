@@ -111,6 +111,7 @@ def plot(points: dict[str, dict[str, tuple[float, float]]], title: str, path: Pa
     for preset, point in points["llama"].items():
         axes.annotate(preset, point, (6, 4), textcoords="offset points", size=8)
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.margins(x=0.08)
     axes.grid(which="both", alpha=0.2)
     axes.legend()
     figure.savefig(path, metadata={"Date": None})
