@@ -1,4 +1,4 @@
-"""Perplexity after each way of pruning.
+"""Perplexity after each method of pruning, at 50% and at 2:4.
 
 Run `python -m benchmarks.prune_quality MODEL CALIBRATION_TEXT TEST_TEXT [CASE ...]`.
 """
@@ -11,24 +11,11 @@ from pathlib import Path
 import afinar
 
 WINDOW = 512
-
-
-def cases(config: dict) -> dict[str, dict]:
-    """A fifth of the layers, and a quarter of each MLP, are about as many parameters."""
-    layers, neurons = config["num_hidden_layers"], config["intermediate_size"]
-    depth, amounts = round(0.8 * layers), {"50%": {"sparsity": 0.5}, "2:4": {"pattern": "2:4"}}
-    return {
-        "dense": {},
-        **{
-            f"{method}-{name}": {"method": method, **amount}
-            for name, amount in amounts.items()
-            for method in ("magnitude", "wanda", "sparsegpt")
-        },
-        "last-layers": {"drop_layers": range(depth, layers)},
-        "depth": {"depth": depth},
-        "mlp": {"mlp_width": neurons * 3 // 4},
-        "mlp-calibrated": {"mlp_width": neurons * 3 // 4},
-    }
+CASES = {"dense": {}} | {
+    f"{method}-{name}": {"method": method, **amount}
+    for name, amount in (("50%", {"sparsity": 0.5}), ("2:4", {"pattern": "2:4"}))
+    for method in ("magnitude", "wanda", "sparsegpt")
+}
 
 
 def main() -> None:
@@ -36,16 +23,15 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("calibration", type=Path)
     parser.add_argument("test", type=Path)
-    parser.add_argument("cases", nargs="*")
+    parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--calibration-tokens", type=int, default=8192)
     parser.add_argument("--test-tokens", type=int, default=4096)
     arguments = parser.parse_args()
     dense = afinar.load(arguments.model)
-    table = cases(dense.config)
     print("| case | parameters | perplexity | CPU seconds to prune |\n|---|--:|--:|--:|")
-    for name in arguments.cases or table:
-        options = table[name]
-        if name.startswith(("wanda", "sparsegpt", "depth", "mlp-calibrated")):
+    for name in arguments.cases:
+        options = dict(CASES[name])
+        if name.startswith(("wanda", "sparsegpt")):
             options |= {"calibrate": arguments.calibration, "max_length": WINDOW}
             options |= {"calibration_tokens": arguments.calibration_tokens}
         with tempfile.TemporaryDirectory() as folder:
