@@ -124,11 +124,21 @@ def test_the_float32_loss_equals_torchs():
         (lambda x: attention.packed_attention(x, x[:3], x[:3], [0, 4]), "do not fit"),
         (lambda x: lora_linear(x[0], x[0], [(x[0], x[0])]), "are no factors"),
         (lambda x: swiglu(x[0, :, :3]), "no two halves"),
+        (lambda x: rotate(x[:, :1], x[:, 0, :8], x[:, 0, :8]), "do not rotate"),
+        (lambda x: loss.linear_cross_entropy(x, x[0], x[..., 0].long()), "hidden must be"),
     ],
 )
 def test_shapes_are_checked_before_a_kernel_runs(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.ones(4, 2, 16))
+
+
+@pytest.mark.parametrize("size", [16, 6], ids=["fused", "plain"])
+@pytest.mark.parametrize("bounds", [[0, 0, 5, 5], [5], torch.tensor([0, 5], dtype=torch.int32)])
+def test_bounds_may_have_empty_rows_or_be_a_tensor(size, bounds):
+    x = torch.randn(2, 5, size)
+    found = attention.packed_attention(*[x.transpose(0, 1)] * 3, bounds).transpose(0, 1)
+    torch.testing.assert_close(found, F.scaled_dot_product_attention(x, x, x, is_causal=True))
 
 
 @pytest.mark.parametrize("spread", [1, 30], ids=["ordinary", "extreme"])

@@ -6,6 +6,7 @@ head size; float32 has kernels of its own.
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ def packed_attention(
     Tokens before bounds[0] are a prefix that every row sees. Row i is bounds[i]:bounds[i + 1].
     """
     scale = q.shape[2] ** -0.5 if scale is None else scale
+    bounds = [operator.index(bound) for bound in bounds]  # they may be a tensor, as cu_seqlens is
     edges = [0, *bounds]
     if not (q.ndim == k.ndim == 3 and k.shape == v.shape == (len(q), k.shape[1], q.shape[2])):
         raise ValueError(f"q, k and v do not fit: {[list(x.shape) for x in (q, k, v)]}")
@@ -34,6 +36,9 @@ def packed_attention(
         raise ValueError("q, k and v need one dtype, and each key head as many query heads")
     if edges != sorted(edges) or not edges[-1] == len(q) > 0:
         raise ValueError(f"bounds must rise to the {len(q)} tokens, and are {list(bounds)}")
+    bounds = sorted(set(bounds))  # without empty rows
+    if len(bounds) == 1:  # a prefix alone is a row
+        bounds = [0, len(q)]
     if not q.is_cpu:
         return padded_attention(q, k, v, bounds, scale)
     operation = FusedAttention if fits_kernels(q, q.shape[2]) else _PackedAttention

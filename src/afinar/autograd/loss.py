@@ -26,6 +26,11 @@ class Scores(NamedTuple):
 
 def linear_cross_entropy(hidden: Tensor, head: Tensor | Frozen, targets: Tensor) -> Scores:
     """Cross-entropy of the logits hidden·Wᵀ, for hidden of [tokens, width] and a frozen W."""
+    if hidden.ndim != 2 or targets.shape != hidden.shape[:1]:
+        raise ValueError(
+            f"hidden must be [tokens, width] and targets [tokens], and they are "
+            f"{list(hidden.shape)} and {list(targets.shape)}"
+        )
     return Scores(*_LinearCrossEntropy.apply(hidden, as_frozen(head), targets))
 
 

@@ -31,12 +31,20 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary embedding of x [tokens, heads, d], pairing its halves; cos, sin [tokens, 1, d/2]."""
     if cos.requires_grad or sin.requires_grad:
         raise ValueError("rotate has no gradient for its angles: detach them")
-    waves = (len(x), 1, x.shape[-1] / 2)
+    half = (*x.shape[:-1], x.shape[-1] // 2)
+    if not all(_broadcasts(wave.shape, half) for wave in (cos, sin)) or x.shape[-1] % 2:
+        raise ValueError(f"{list(cos.shape)} and {list(sin.shape)} do not rotate {list(x.shape)}")
+    waves = (len(x), 1, half[-1])
     fused = (
         x.ndim == 3 and all(map(fits_kernels, (x, cos, sin))) and cos.shape == sin.shape == waves
     )
     result: Tensor = (FusedRotate if fused else _Rotate).apply(x, cos, sin)
     return result
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in sizes)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -44,7 +44,7 @@ class Nf4Weight:
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
         levels, blocks = _level_pairs(self.codes.device), self.codes.view(len(self.scales), -1)
         if self.codes.is_cpu:
-            values = torch.empty(*blocks.shape, 2)
+            values = self.scales.new_empty(*blocks.shape, 2)
             _decode(
                 *arrays(blocks, self.scales, levels.view(torch.int64).ravel(), values.flatten(1))
             )
