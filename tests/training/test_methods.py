@@ -98,6 +98,70 @@ def test_training_goes_on_from_where_an_adapter_stopped(tmp_path, base, labelled
     assert scored.loss == pytest.approx(second.validation_loss_after, rel=1e-4)
 
 
+def test_an_adapter_of_a_classifier_goes_on_with_its_own_head(tmp_path, labelled):
+    module = transformers.AutoModelForSequenceClassification.from_pretrained(
+        pretrained("distilbert", tmp_path / "base"), id2label=dict(enumerate(LABELS))
+    )
+    model, settings = tiny.save(module, tmp_path / "m"), {"steps": 2, "validation": labelled}
+    first = train(model, labelled, tmp_path / "a", **settings)
+    second = train(model, labelled, tmp_path / "b", adapter=tmp_path / "a", **settings)
+    assert second.validation_loss_before == pytest.approx(first.validation_loss_after, rel=1e-5)
+
+
+@pytest.mark.parametrize("adapted", [False, True], ids=["a classifier", "PEFT's adapter"])
+def test_numbers_as_labels_keep_a_head_that_names_none(tmp_path, adapted):
+    model = pretrained("distilbert", tmp_path / "base")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(model)
+    if adapted:
+        config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin"])
+        theirs = peft.get_peft_model(theirs, config)
+    saved, labels = tiny.save(theirs, tmp_path / "saved"), [0, 1, 1, 0, 1, 1]
+    records = [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
+    data, options = rows.write(tmp_path / "r.jsonl", records), {"adapter": saved} if adapted else {}
+    report = train(
+        model if adapted else saved, data, tmp_path / "out", steps=1, validation=data, **options
+    )
+    loss = torch.nn.functional.cross_entropy(classify(theirs), torch.tensor(labels))
+    assert report.validation_loss_before == pytest.approx(loss.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_copy_of_an_adapter_folds_as_it_does(tmp_path, labelled, monkeypatch, dtype):
+    monkeypatch.chdir(tmp_path)
+    pretrained("llama", "base")
+    train("base", labelled, "adapter", task="classify", quantize_base="nf4", steps=1)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+    afinar.convert("../adapter", "copy", as_adapter=True, dtype=dtype, sync=False)
+    original, copy = (load_module(afinar.load(name)) for name in ("../adapter", "copy"))
+
+    assert copy.config.id2label == dict(enumerate(LABELS))
+    torch.testing.assert_close(copy.state_dict(), original.state_dict())
+
+
+def test_nf4_rounding_neither_erases_an_adapter_nor_passes_unsaid_as_a_change(tmp_path, base):
+    data, (a, b, on_a, plain) = rows.colours(tmp_path / "r"), (tmp_path / name for name in "abop")
+    for seed, (model, output) in enumerate([(base, a), (base, b), (a, on_a)]):
+        train(model, data, output, steps=2, seed=seed, quantize_base="nf4")
+    train(base, data, plain, steps=1)
+
+    def weight(model):
+        return torch.from_numpy(afinar.load(model)["model.layers.0.mlp.up_proj.weight"].numpy())
+
+    def change(adapter):
+        key, factors = "base_model.model.model.layers.0.mlp.up_proj.lora_", tiny.weights(adapter)
+        return 2 * factors[f"{key}B.weight"] @ factors[f"{key}A.weight"]
+
+    torch.testing.assert_close(weight(f"{a}+{b}"), weight(a) + change(b))
+    assert not torch.allclose(weight(f"{a}+{on_a}"), weight(a) + change(on_a), atol=1e-4)
+    with pytest.raises(afinar.InputError, match="would erase most of"):
+        afinar.load(f"{plain}+{b}")
+    [warning] = afinar.merge([a, plain], method="ties", base=base).warnings
+    assert warning.startswith(f"{a} was folded onto NF4 weights")
+    report = afinar.convert(a, tmp_path / "a.gguf", as_adapter=True, sync=False)
+    assert "trained on NF4 weights" in report.warnings[0]
+
+
 def test_the_options_reach_pefts_config(cli, tmp_path, base):
     flags = ["--rank", 2, "--alpha", 3, "--dropout", 0.1, "--rslora", "--targets", "q_proj,v_proj"]
     data = rows.colours(tmp_path / "rows.jsonl")

@@ -37,7 +37,9 @@ def with_saved_head(
         and labels == labels_of(base)
         and (not last or last.height == len(labels))
     ):
-        return base
+        fitting = (name for name in saved if name in base and saved[name].shape == base[name].shape)
+        head = {name: saved[name].astype(base[name].dtype) for name in fitting}
+        return replace(base, tensors={**base, **head})
     if last and last.height != len(labels):  # PEFT records no labels
         labels = [f"LABEL_{index}" for index in range(last.height)]
     kept = {n: t for n, t in base.items() if is_classifier(base) and not n.startswith(body)}

@@ -4,7 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from afinar.checkpoint import Checkpoint
+from afinar.adapters import qlora
+from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 
 
@@ -23,3 +24,14 @@ def with_base(adapter: Checkpoint, base: Checkpoint, output: Path) -> Checkpoint
         warning = f"The adapter cannot record its base: use it as MODEL+{output}."
         return replace(adapter, warnings=(*adapter.warnings, warning))
     return adapter
+
+
+def record_for_copy(adapter: Checkpoint, output: Path) -> Json:
+    """What folding needs of a stored adapter's provenance, for a copy of it at `output`."""
+    made = adapter.provenance.get("made", {})
+    kept = {key: made[key] for key in ("labels", qlora.RECORD) if key in made}
+    for source in adapter.sources if "base_path" in made else ():
+        folder = source if source.is_dir() else source.parent
+        if (base := folder.resolve() / made["base_path"]).exists():
+            kept["base_path"] = os.path.relpath(base.resolve(), output.resolve())
+    return kept

@@ -7,6 +7,8 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from afinar.adapters.config import is_adapter
+from afinar.adapters.origin import record_for_copy
+from afinar.adapters.qlora import quantized_base
 from afinar.api.load import load, open_source, recorded_base, stored_format
 from afinar.api.options import Model, OptionError, command, option_names, options
 from afinar.api.save import SaveOptions, save
@@ -68,8 +70,10 @@ def convert(options: ConvertOptions) -> ConvertReport:
     target = output_format(options.output, options.format)
     if options.as_adapter:
         model = _adapter(options, target)
+        record = record_for_copy(model, options.output) if target == FOLDER else {}
     else:
         model = load(options.model, key=options.key, original_base=options.original_base)
+        record = {}
     if options.dtype:
         cast = model.astype(dtype := parse_float(options.dtype))
         model = derive(
@@ -81,7 +85,7 @@ def convert(options: ConvertOptions) -> ConvertReport:
             name=model.name,
         )
     writing: dict[str, Any] = {name: getattr(options, name) for name in option_names(SaveOptions)}
-    writing["model"] = model
+    writing["model"] = replace(model, provenance=model.provenance | record) if record else model
     saved = save(**writing)
     return ConvertReport(
         **{field.name: getattr(saved, field.name) for field in fields(SaveReport)},
@@ -110,8 +114,13 @@ def _adapter(options: ConvertOptions, target: str) -> Checkpoint:
     base = load(base)
     if CONFIG not in base.files:
         raise InputError(f"{base.name} has no {CONFIG}, which a GGUF adapter is laid out by.")
+    warning = (
+        f"{adapter.name} was trained on NF4 weights, and llama.cpp will apply it to others. "
+        "For the model as it was trained, convert without --as-adapter."
+    )
     return replace(
         adapter,
+        warnings=(*adapter.warnings, warning) if quantized_base(adapter) else adapter.warnings,
         files=adapter.files.replacing({CONFIG: base.files[CONFIG]}),
         sources=adapter.sources | base.sources,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
+from afinar.adapters.qlora import rounding_warnings
 from afinar.checkpoint import Checkpoint, DType, Json, SideFiles
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, head_name
@@ -58,6 +59,8 @@ def carry_out(merge: Merge, policy: Policy) -> Blended:
     if template is None and merge.vocabulary and merge.vocabulary.source is not None:
         template = inputs[merge.vocabulary.source].files.chat_template
     donors, notes = _donors(inputs[: len(inputs) - merge.lenders], merged)
+    if merge.has_base:
+        notes += rounding_warnings(inputs[0], inputs[1 : len(inputs) - merge.lenders])
     files, differences = choose_files(
         donors, merge.has_base, None if template == AUTO else template
     )

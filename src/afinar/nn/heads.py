@@ -7,30 +7,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from afinar.adapters.classifiers import as_classifier, labels_of
+from afinar.adapters.classifiers import as_classifier
 from afinar.checkpoint import Checkpoint, Tensor
 from afinar.errors import InputError
 from afinar.nn.loading import CLASSIFIERS, load_config, stored_names
 
 
-def with_head(model: Checkpoint, labels: Sequence[str], seed: int) -> tuple[Checkpoint, list[str]]:
+def with_head(
+    model: Checkpoint, labels: Sequence[str], outputs: list[int] | None, seed: int
+) -> tuple[Checkpoint, list[str]]:
     """The model as a classifier of these labels, and the names of its head's parameters.
 
-    What the model has of that head is kept: its last layer too, if the labels are the same.
+    What the model has of that head is kept: its last layer too, if `outputs` gives each label's.
     """
     skeleton, larger = (_skeleton(model, len(labels) + more) for more in (0, 1))
-    stored, known = stored_names(model, skeleton), labels_of(model)
+    stored = stored_names(model, skeleton)
     body, random = f"{skeleton.base_model_prefix}.", np.random.default_rng(seed)
     head = {}
     for name, parameter in skeleton.named_parameters():
         if name.startswith(body) and (name in stored or ".pooler." not in name):
             continue
         is_last = parameter.shape != larger.get_parameter(name).shape
-        if name not in stored or (is_last and sorted(known) != sorted(labels)):
+        if name not in stored or (is_last and outputs is None):
             values = _initial(name, tuple(parameter.shape), random)
         else:
             values = model[stored[name]].astype(np.dtype(np.float32)).numpy()
-            values = values[[known.index(label) for label in labels]] if is_last else values
+            values = values[outputs] if is_last else values
         head[name] = Tensor.of(values, name)
     used = set(stored.values())  # an encoder may also have a pooler that its classifier lacks
     tensors = {name: t for name, t in model.items() if name in used or "pooler." not in name}

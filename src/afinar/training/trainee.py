@@ -9,7 +9,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from afinar.adapters import qlora
-from afinar.adapters.classifiers import is_classifier, labels_of
+from afinar.adapters.classifiers import is_classifier
 from afinar.adapters.config import read_config
 from afinar.adapters.folding import classifier_under
 from afinar.adapters.method import Method
@@ -18,11 +18,12 @@ from afinar.checkpoint.dtypes import FLOAT32
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.side_files import ADAPTER_CONFIG, dump_json
 from afinar.checkpoint.tying import settle_tie
+from afinar.data.labels import class_of
 from afinar.errors import InputError, refuse_any
 from afinar.nn import decoder, peft
 from afinar.nn.generic import own_code
 from afinar.nn.heads import with_head
-from afinar.nn.loading import skeleton_of, stored_names, to_torch
+from afinar.nn.loading import load_config, skeleton_of, stored_names, to_torch
 from afinar.nn.lora import Lora, is_transposed, linear_shapes, matching, new_lora
 from afinar.nn.network import Network
 from afinar.nn.precision import Compute, choose_compute
@@ -154,12 +155,24 @@ def _for_task(
         return model, []
     if adapter:
         model = classifier_under(model, adapter)
-        if sorted(labels_of(model)) != sorted(labels):
-            raise InputError(
-                f"{adapter.name} tells {', '.join(labels_of(model))} apart, and the data has the "
-                f"labels {', '.join(labels)}."
-            )
-    return with_head(model, labels, seed)
+    named = load_config(model).id2label if is_classifier(model) else {}
+    known = [str(named[index]) for index in sorted(named)]
+    outputs = _outputs_for(labels, known)
+    if adapter and outputs is None:
+        raise InputError(
+            f"{adapter.name} tells {', '.join(known)} apart, and the data has the labels "
+            f"{', '.join(labels)}."
+        )
+    return with_head(model, labels, outputs, seed)
+
+
+def _outputs_for(labels: Sequence[str], known: Sequence[str]) -> list[int] | None:
+    """A classifier's output for each label, if the labels are just its classes, however spelt."""
+    try:
+        outputs = [class_of(label, known) for label in labels]
+    except InputError:
+        return None
+    return outputs if sorted(outputs) == list(range(len(known))) else None
 
 
 def _quantization(method: Method, model: Checkpoint, skeleton: Any, linears: list[str]) -> Json:
