@@ -10,7 +10,6 @@ import numpy as np
 
 from afinar.checkpoint import Array
 from afinar.evaluation import metrics
-from afinar.evaluation.metrics import Estimate
 
 
 @dataclass(frozen=True)
@@ -56,12 +55,9 @@ class Score:
     """Each score's standard error, by its name. A single row has none."""
 
 
-def mean_loss(rows: Sequence[RowScore]) -> Estimate:
-    return metrics.ratio([row.loss for row in rows], [row.targets for row in rows])
-
-
 def summarise(data: str, kind: str, rows: Sequence[RowScore]) -> Score:
-    found, counts = {"loss": mean_loss(rows)}, [row.targets for row in rows]
+    counts = [row.targets for row in rows]
+    found = {"loss": metrics.ratio([row.loss for row in rows], counts)}
     if kind == "text":
         found["perplexity"] = metrics.perplexity(found["loss"])
     elif kind == "chat":
