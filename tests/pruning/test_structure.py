@@ -73,6 +73,30 @@ def test_layers_that_cannot_be_renumbered_are_refused(key, value, message, tmp_p
 
 
 @pytest.mark.parametrize(
+    ("model_type", "settings", "harmless"),
+    [
+        ("modernbert-decoder", {}, [1]),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "num_experts": 2}, [0, 1]),
+        ("llama4_text", {"num_local_experts": 2, "head_dim": 8}, None),
+    ],
+)
+def test_no_layer_lands_where_other_parts_are_expected(model_type, settings, harmless, tmp_path):
+    source = tiny.save(tiny.model(model_type, num_hidden_layers=4, **settings), tmp_path / "source")
+    with pytest.raises(afinar.InputError, match="depend on their numbers"):
+        afinar.prune(source, drop_layers=[0])
+    if harmless:
+        afinar.save(afinar.prune(source, drop_layers=harmless), tmp_path / "out")
+        assert loaded(tmp_path / "out").config.num_hidden_layers == 4 - len(harmless)
+
+
+def test_a_dense_first_layer_can_go_where_the_config_counts_them(tmp_path):
+    experts = {"n_routed_experts": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
+    source = tiny.save(tiny.model("glm4_moe", **experts), tmp_path / "source")
+    afinar.save(afinar.prune(source, drop_layers=[0]), tmp_path / "out")
+    assert loaded(tmp_path / "out").config.first_k_dense_replace == 0
+
+
+@pytest.mark.parametrize(
     ("model_type", "settings", "reader"),
     [
         ("llama", {"mlp_bias": True}, "down_proj"),

@@ -18,7 +18,7 @@ _LEADING_COUNTS = {
 
 _BY_POSITION = (
     *("scale_attn_by_inverse_layer_idx", "num_kv_shared_layers", "cross_attention_layers"),
-    *("mlp_only_layers", "attention_types", "attn_layer_period"),
+    *("mlp_only_layers", "moe_layers", "attention_types", "attn_layer_period"),
 )
 _PERIODS = ("sliding_window_pattern", "full_attention_interval", "global_attn_every_n_layers")
 """Settings by which a layer's number decides what it does. `layer_types` overrules a period."""
@@ -36,6 +36,7 @@ def without_layers(model: Checkpoint, dropped: Collection[int]) -> Checkpoint:
         raise InputError(f"That would drop all {depth} layers of {model.name}.")
 
     model = model.listing(filter(split_layer, model.aliases))  # a tie would name the old number
+    _check_places(model, stack, depth, kept)
     tensors = {}
     for name, tensor in model.items():
         part = split_layer(name)
@@ -57,6 +58,26 @@ def layers_are_alike(model: Checkpoint) -> bool:
         for m in singles
     }
     return len(forms) == 1
+
+
+def _check_places(model: Checkpoint, stack: str, depth: int, kept: list[int]) -> None:
+    """Where layers differ in their parts, and no setting that is rewritten says which has which,
+    the model's code goes by their numbers: ModernBERT's first layer has one norm fewer."""
+    parts: list[set[str]] = [set() for _ in range(depth)]
+    for prefix, index, part in filter(None, map(split_layer, model)):
+        if prefix == stack:
+            parts[index].add(part)
+    config = text_config(model.config)
+    lists = [value for value in config.values() if isinstance(value, list) and len(value) == depth]
+    counts = [count for key in _LEADING_COUNTS if isinstance(count := config.get(key), int)]
+    kinds = [[*(own[i] for own in lists), *(i < count for count in counts)] for i in range(depth)]
+    if config and any(parts[kinds.index(kinds[i])] != parts[i] for i in range(depth)):
+        moves = [(old, new) for new, old in enumerate(kept) if parts[old] != parts[new]]
+        refuse_any(
+            [f"layer {old} would become layer {new}, which has other parts" for old, new in moves],
+            f"Layers of {model.name} depend on their numbers",
+            "Give --drop-layers others, so that each lands where a layer like it was.",
+        )
 
 
 def _config(model: Checkpoint, kept: list[int]) -> SideFiles:
