@@ -164,6 +164,17 @@ def test_new_tokens_travel_only_with_their_rows(base, tmp_path):
     assert b"<tool>" in folded.files["tokenizer.json"]
 
 
+@pytest.mark.parametrize(("template", "lost"), [(tiny.CHAT_TEMPLATE, [2, 7]), ("{{ 1 }}", [7])])
+def test_stop_tokens_that_do_not_travel_are_reported(template, lost, tmp_path):
+    """The tokenizer, whose end token is 2, travels only if its template differs."""
+    base = tiny.save(tiny.model(eos_token_id=0), tmp_path / "base")
+    built = with_lora(tiny.model(eos_token_id=[0, 2, 7]))
+    tuned = tiny.save(built, tmp_path / "tuned", tiny.tokenizer(chat_template=template))
+    report = afinar.extract(tuned, base=base, rank=8, output=tmp_path / "adapter")
+    assert report.not_carried == [f"the stop tokens {lost}, which the base does not stop at"]
+    assert {0, 2, 7} - set(afinar.load(tmp_path / "adapter").files.stop_tokens) == set(lost)
+
+
 def test_the_seed_decides_the_bytes_and_the_threads_do_not(base, fine_tunes, cli, tmp_path):
     def written(name, *flags):
         words = ("extract", fine_tunes[0], "--base", base, "--rank", 4, "-o", tmp_path / name)

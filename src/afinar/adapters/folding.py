@@ -175,7 +175,7 @@ def _with_vocabulary(
     """An adapter that was saved with a tokenizer was trained with it, added tokens and all."""
     if TOKENIZER_CONFIG in adapter_files:
         template = adapter_files.chat_template or files.chat_template
-        files = _stopping_at_its_end_token(files.with_tokenizer_of(adapter_files))
+        files = stopping_at_its_end_token(files.with_tokenizer_of(adapter_files))
         if template and not files.chat_template:
             files = files.replacing({CHAT_TEMPLATE: template.encode()})
     embedding = embedding_name(base)
@@ -184,7 +184,8 @@ def _with_vocabulary(
     return files
 
 
-def _stopping_at_its_end_token(files: SideFiles) -> SideFiles:
+def stopping_at_its_end_token(files: SideFiles) -> SideFiles:
+    """With the tokenizer's end token among the stop tokens."""
     token = files.json(TOKENIZER_CONFIG).get("eos_token")
     token = token.get("content") if isinstance(token, dict) else token
     added = files.json(TOKENIZER).get("added_tokens", [])

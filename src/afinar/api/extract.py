@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt
 from afinar.adapters import extraction
 from afinar.adapters.classifiers import labels_of
 from afinar.adapters.extraction import Change
+from afinar.adapters.folding import stopping_at_its_end_token
 from afinar.adapters.origin import with_base
 from afinar.analysis import side_by_side
 from afinar.api.load import load
@@ -133,7 +134,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
         size_bytes=saved.size_bytes,
         energy_kept=kept / total if total else None,
         tensors=found,
-        not_carried=[*_left_out(found, total), *settings],
+        not_carried=[*_left_out(found, total), *settings, *_lost_stops(model, base, files)],
         seconds=time.perf_counter() - started,
         warnings=saved.warnings,
     )
@@ -185,3 +186,12 @@ def _side_files(
     if has_grown and embedding not in whole:
         return SideFiles(), [*lost, "the tokenizer, whose new tokens have no rows in the base"]
     return SideFiles().with_tokenizer_of(model.files), lost
+
+
+def _lost_stops(model: Checkpoint, base: Checkpoint, carried: SideFiles) -> list[str]:
+    """An adapter adds only its tokenizer's end token to those at which the base stops."""
+    folded = base.files
+    if carried:
+        folded = stopping_at_its_end_token(folded.with_tokenizer_of(carried))
+    lost = [token for token in model.files.stop_tokens if token not in folded.stop_tokens]
+    return [f"the stop tokens {lost}, which the base does not stop at"] if lost else []
