@@ -51,6 +51,24 @@ def test_later_layers_make_up_for_earlier_ones(base, text, monkeypatch):
     assert corrected < 0.9 * loss()
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])  # GGUF keeps the copy, and drops it
+def test_a_tied_head_that_is_stored_too_is_calibrated(family, text, tmp_path):
+    once = afinar.load(examples.build(family, tmp_path / "model", tie_word_embeddings=True))
+    embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+    twice = afinar.Checkpoint({**once, head: once[embedding]}, once.files)
+    tied, copied = (afinar.quantize(model, "q4_0", calibrate=text) for model in (once, twice))
+    as_head = copied[head if family == "qwen3" else embedding]
+    np.testing.assert_array_equal(as_head.numpy(), tied[embedding].numpy())
+    fitted = afinar.quantize(twice, bits_per_weight=6, calibrate=text)
+    assert 5.8 < afinar.save(fitted, tmp_path / "m.gguf", dry_run=True).bits_per_weight <= 6
+
+
+def test_rows_that_are_too_long_to_use_are_counted(base, tmp_path):
+    rows = [{"prompt": "red " * count, "completion": "blue"} for count in (1, 300, 400)]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert "2 rows have no answer" in afinar.quantize(base, "q4_0", calibrate=path).warnings[0]
+
+
 def test_a_pruned_model_keeps_its_zeros(text, tmp_path):
     built = tiny.model()
     weight = built.get_parameter(DOWN).data

@@ -12,7 +12,10 @@ from afinar.api.calibration import CalibrationOptions
 from afinar.api.load import load
 from afinar.api.model_half import model_half
 from afinar.api.options import SEVERAL, ByteCount, InputPath, Model, OptionError, command, options
+from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, Json
+from afinar.checkpoint.names import head_name
+from afinar.checkpoint.side_files import CONFIG
 from afinar.codecs import integer_grid, nf4
 from afinar.codecs.integer_grid import Granularity, Grid, RangeMethod
 from afinar.errors import InputError, choose
@@ -20,7 +23,7 @@ from afinar.quantization import budget, engine, imatrix, planning
 from afinar.quantization.budget import Measure
 from afinar.quantization.engine import Job
 from afinar.quantization.planning import INTEGER_TYPES, Setting
-from afinar.quantization.presets import PRESETS
+from afinar.quantization.presets import PRESETS, Preset
 
 _OPTIONS_OF = {
     **dict.fromkeys(PRESETS, ("imatrix", "calibrate", "save_imatrix")),
@@ -119,8 +122,8 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
 
 def _calibrating(job: Job, options: QuantizeOptions, path: Path) -> tuple[Job, Measure]:
     """The data is checked now. The model runs only when the job's result is first read."""
-    model, plan = job.model, job.plan
-    codecs = engine.codecs_to_calibrate(model, plan)
+    model = _as_written(job.model, _setting(options))
+    codecs = engine.codecs_to_calibrate(model, job.plan)
     if options.type and not (codecs or options.save_imatrix):
         raise InputError(f"{path} would change nothing: no tensor is to be rounded to integers.")
     calibration = options.calibration(model)
@@ -137,6 +140,16 @@ def _calibrating(job: Job, options: QuantizeOptions, path: Path) -> tuple[Job, M
         imatrix_header=header if options.save_imatrix else None,
     )
     return job, model_half()(partial(sensitivity.sensitivities, model, calibration))
+
+
+def _as_written(model: Checkpoint, setting: Setting) -> Checkpoint:
+    """Where GGUF drops a stored head as a copy of the embedding, that must be fitted as one."""
+    head = head_name(model)
+    if not (head and model.config and isinstance(setting, Preset)) or head in placements(model):
+        return model
+    tensors = {name: tensor for name, tensor in model.items() if name != head}
+    files = model.files.updating(CONFIG, {"tie_word_embeddings": True})
+    return replace(model, tensors=tensors, files=files)
 
 
 def _reading(job: Job, path: Path, warnings: Sequence[str]) -> Job:

@@ -106,12 +106,15 @@ def weights_by_use(model: Checkpoint) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def _sources(module: Module, stored: Mapping[str, str]) -> dict[tuple[Module, str], str]:
-    """The checkpoint's name for each parameter of each module, through any tie."""
+    """The checkpoint's name for each parameter of each module, through any tie.
+
+    A tied pair that is stored twice, as in Qwen3, keeps both of its names.
+    """
     weights = module.named_parameters(remove_duplicate=False)
     names = {id(weight): stored[name] for name, weight in weights if name in stored}
     return {
-        (owner, key): names[id(weight)]
-        for owner in module.modules()
+        (owner, key): stored.get(f"{path}.{key}", names[id(weight)])
+        for path, owner in module.named_modules()
         for key, weight in owner.named_parameters(recurse=False)
         if id(weight) in names
     }

@@ -47,10 +47,16 @@ def sample(
     if is_classifier(model):
         raise InputError(f"{model.name} is a classifier, and calibration needs a language model.")
     length = min(length_limit(config, max_length), max_length or _LENGTH)
-    examples = encode_rows(rows, Chat.of(model), length).examples
+    data = encode_rows(rows, Chat.of(model), length)
+    examples = data.examples
     count = min(len(examples), max(1, round(budget / examples.lengths.mean())))
     chosen = examples.select(np.arange(count) * len(examples) // count)
     tokens, warnings = int(chosen.lengths.sum()), list(rows.warnings)
+    if data.dropped:  # a row that is only cut still shows the model's inputs
+        warnings.append(
+            f"{rows.path}: {data.dropped} rows have no answer within {length} tokens, and were "
+            "left out of calibration. Raise --max-length to use them."
+        )
     if tokens < (enough := _FEW_TOKENS_PER_INPUT * config.hidden_size):
         warnings.append(
             f"Calibration has only {tokens:,} tokens, and will tell little about {model.name}. "

@@ -25,7 +25,7 @@ class Calibrated:
     tensors: dict[str, Tensor]
     """Encoded."""
     importance: dict[str, Array]
-    """The mean square of each linear layer's inputs, in the original model."""
+    """The mean square of each linear layer's inputs, behind the layers that were quantized."""
 
 
 @dataclass(frozen=True)
