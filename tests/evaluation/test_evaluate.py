@@ -1,5 +1,7 @@
 import os
 import sys
+from dataclasses import replace
+from threading import current_thread
 
 import numpy as np
 import pytest
@@ -120,8 +122,26 @@ def test_a_reference_with_another_vocabulary_is_refused(base, text, tmp_path):
     wider = tiny.save(tiny.model(vocab_size=330), tmp_path / "wider")
     with pytest.raises(afinar.InputError, match="320 and 330 tokens"):
         afinar.evaluate(wider, reference=base, data=text)
-    [warning] = afinar.evaluate([base, other], data=text).warnings
-    assert "perplexities cannot be compared" in warning
+    for limits in ({}, {"max_rows": 2, "max_length": WINDOW}):  # which give both as many tokens
+        [warning] = afinar.evaluate([base, other], data=text, **limits).warnings
+        assert "perplexities cannot be compared" in warning
+    assert not afinar.evaluate([base, wider], data=text).warnings
+
+
+def test_a_row_too_long_to_show_is_named_before_any_scoring(base, tmp_path, monkeypatch):
+    chats = [{"messages": rows.chat("red " * count, "blue")} for count in (1, 300)]
+    data = rows.write(tmp_path / "long.jsonl", chats)
+    monkeypatch.setattr("afinar.evaluation.comparison.score", None)
+    with pytest.raises(afinar.InputError, match=r"long\.jsonl.*2: .* The prompt has"):
+        afinar.evaluate(base, data=data, show=2, max_tokens=1)
+
+
+def test_slow_groundwork_is_done_where_ctrl_c_reaches_it(base, text):
+    threads = []
+    model = replace(afinar.load(base), groundwork=(lambda: threads.append(current_thread()),))
+    afinar.evaluate(model, data=text)
+    afinar.generate(model, "Hello", max_tokens=1)
+    assert threads == [current_thread()] * 2
 
 
 def test_a_classifier_equals_transformers_and_scikit_learn(base, tmp_path):

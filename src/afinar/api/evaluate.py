@@ -107,21 +107,25 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
         for model in [reference] if reference else everyone:  # KL needs the same tokens in both
             data[model], found = reading.encode(files, model, chat_of(model))
             warnings += found
+        warnings += comparison.differently_split(files, data.values())
 
         results, baseline = {}, None
         for model in everyone:
+            for work in model.groundwork:
+                work()
+            labels, answers = comparison.class_names(model), []
+            if rows and not labels:  # first, so that a prompt that is refused costs no scoring
+                answers = _answers(model, chat_of(model), compute, rows, options.max_tokens)
             if model is reference:
                 scored, baseline = comparison.score_reference(model, data[model], compute)
             else:
                 scored = comparison.score_model(model, data[reference or model], compute, baseline)
-            answers = []
-            if labels := comparison.class_names(model):
+            if labels:
                 answers = _choices(labels, scored, shown)
-            elif rows:
-                answers = _answers(model, chat_of(model), compute, rows, options.max_tokens)
             scores = [summarise(str(file.path), file.kind, scored[file.path]) for file in files]
             results[model] = ModelResult(model.name, model.nbytes, scores, answers)
-    warnings += _caveats(results, reference)
+    if reference and any(file.kind == "chat" for file in files):
+        warnings += _other_templates(models, reference)
     return EvaluateReport(
         [results[model] for model in models],
         results[reference] if reference else None,
@@ -187,25 +191,18 @@ def _answers(
     with progress.task(f"Answering with {model.name}", len(rows), "rows") as task:
         for row in rows:
             prompt = row.messages[: _last_answer(row)]
-            answer = complete(module, chat, prompt, max_tokens or _ANSWER_TOKENS)
+            try:
+                answer = complete(module, chat, prompt, max_tokens or _ANSWER_TOKENS)
+            except InputError as error:
+                raise InputError(f"{row.place}: {model.name} cannot answer. {error}") from None
             answers.append(answer.text + ("" if answer.finished else "…"))
             task.advance()
     return answers
 
 
-def _caveats(results: dict[Checkpoint, ModelResult], reference: Checkpoint | None) -> list[str]:
-    """Where the table's rows are not what they seem beside each other."""
-    caveats = []
-    for scores in zip(*(result.scores for result in results.values()), strict=True):
-        if scores[0].kind == "text" and len({score.targets for score in scores}) > 1:
-            caveats.append(
-                f"The models split {scores[0].data} into different tokens, so their perplexities "
-                "cannot be compared."
-            )
-        if scores[0].kind == "chat" and reference:
-            caveats += [
-                f"{model.name} has another chat template, and was scored on {reference.name}'s."
-                for model in results
-                if model.files.chat_template != reference.files.chat_template
-            ]
-    return caveats
+def _other_templates(models: Sequence[Checkpoint], reference: Checkpoint) -> list[str]:
+    return [
+        f"{model.name} has another chat template, and was scored on {reference.name}'s."
+        for model in models
+        if model.files.chat_template != reference.files.chat_template
+    ]

@@ -73,7 +73,10 @@ def generate(options: _StreamOptions) -> GenerateReport:
         from afinar.evaluation.generation import Sampling, complete, load_writer
         from afinar.nn.precision import choose_compute
 
-        module = load_writer(model, choose_compute(options.device, options.dtype))
+        compute = choose_compute(options.device, options.dtype)
+        for work in model.groundwork:
+            work()
+        module = load_writer(model, compute)
         sampling = Sampling(options.temperature, options.top_p or 1.0, options.seed or 0)
         write = partial(complete, module, Chat.of(model), messages, options.max_tokens, sampling)
         if options.on_text:

@@ -47,7 +47,7 @@ class Checkpoint(Mapping[str, Tensor]):
     """What its files hold that was not read, such as an optimizer's state, in words."""
     groundwork: tuple[Callable[[], object], ...] = ()
     """Slow work, such as calibration, that the first read would start and that keeps its result.
-    A writer does it beforehand, where it has every thread and Ctrl-C reaches it."""
+    Do it before reading, where it has every thread and Ctrl-C reaches it."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__

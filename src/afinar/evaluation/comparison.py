@@ -1,6 +1,6 @@
 """Several models on several files. All is tokenized, and so checked, before any model is run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,6 +85,16 @@ def check_comparable(reference: Checkpoint, model: Checkpoint) -> list[str]:
             f"{theirs}. Leave out --reference."
         )
     return warnings
+
+
+def differently_split(files: Sequence[Rows], data: Collection[Encoded]) -> list[str]:
+    """Warnings for the texts whose tokens are not the same for all the models."""
+    return [
+        f"The models split {rows.path} into different tokens, so their perplexities cannot be "
+        "compared."
+        for rows in files
+        if rows.kind == "text" and len({each[rows.path].fingerprint for each in data}) > 1
+    ]
 
 
 def score_model(
