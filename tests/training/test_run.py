@@ -171,6 +171,22 @@ def test_a_changed_run_is_not_resumed(train, data, fine_tunes, tmp_path, monkeyp
     assert len(metrics(tmp_path / "out")) == 4
 
 
+def test_the_end_token_check_can_be_turned_off_and_is_no_part_of_a_run(
+    train, tmp_path, monkeypatch
+):
+    built = tiny.model(tie_word_embeddings=False)
+    with torch.no_grad():
+        built.lm_head.weight[2] = built.lm_head.weight[1] + 1e-4  # the end token is like the BOS
+    model = tiny.save(built, tmp_path / "model")
+    refused = train("--steps", 1, model=model)
+    assert (refused.status, "--no-check-end-token" in refused.err) == (2, True)
+    assert train("--steps", 1, "--no-check-end-token", model=model, output="anyway").status == 0
+
+    processes.Signal(signal.SIGINT, step=1)(0, monkeypatch.setattr)
+    assert train("--steps", 2).status == 130
+    assert "Resuming after step 1" in train("--steps", 2, "--resume", "--no-check-end-token").err
+
+
 def test_a_recipe_resumes_by_itself_and_chains_its_training(base, data, tmp_path, cli, monkeypatch):
     common = {"data": data.name, "steps": 3, "lr": 0.01, "dtype": "float32"}
     steps = {

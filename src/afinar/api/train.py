@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _UNRECORDED = (
     *option_names(WriteOptions),
     *("model", "adapter", "output", "preview", "resume", "checkpoint_every", "tensorboard"),
-    *("max_memory", "shard", "device"),
+    *("max_memory", "shard", "device", "check_end_token"),
 )
 """Models are recorded in another way. The rest change at most the rounding of the result."""
 
@@ -44,6 +44,8 @@ class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions):
     """The folder for the adapter, or with --full for the model. Only a preview needs none."""
     preview: bool = False
     """Only show the first rows with their trained tokens marked, and count the tokens."""
+    check_end_token: bool = True
+    """Refuse to train an adapter if answers end with a token that the model seems not to know."""
 
     def __post_init__(self) -> None:
         MethodOptions.__post_init__(self)
@@ -142,7 +144,7 @@ def train(options: TrainOptions) -> TrainReport:
         if options.preview or output is None:
             return replace(plan, preview=preview(rows, chat, data, limit, labels))
 
-        if rows.kind == "chat" and not method.full:
+        if options.check_end_token and rows.kind == "chat" and not method.full:
             check_end_tokens(model, chat, examples)
         settings = _settings(options, method) | {"dtype": plan.dtype}
         run = Run(options, output, model, method.adapter, trainee, examples, held_out, settings)

@@ -38,7 +38,8 @@ def check_end_tokens(model: Checkpoint, chat: Chat, examples: Examples) -> None:
                 f"never trained on: its row of {name} is like that of an unused token. An adapter "
                 "does not change that row, so the model would not learn to stop.\n"
                 "Start from the instruct version of the model, or train all weights with --full, "
-                "or remove the chat template so that answers end with the model's own end token."
+                "or remove the chat template so that answers end with the model's own end token. "
+                "If the model does know this token, give --no-check-end-token."
             )
 
 
