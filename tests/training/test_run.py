@@ -3,13 +3,17 @@
 import json
 import signal
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import afinar
+from afinar.autograd.loss import Scores
 from afinar.cli.curve import loss_curve
+from afinar.data.store import Example, Examples
 from afinar.training.memory import plan_passes
+from afinar.training.objective import Objective
 from tests.support import processes, rows, tiny
 
 
@@ -108,6 +112,28 @@ def test_passes_shrink_before_activations_are_recomputed(room, expected):
         return tokens * (2 if recompute else 10)
 
     assert plan_passes(pass_bytes, room, 100, torch.device("cpu")) == expected
+
+
+def test_padding_counts_towards_a_pass():
+    """On a GPU, one long row would otherwise make each short row beside it as dear."""
+    lengths = [10, 150, 10, 12, 60, 10, 30]
+    batch = Examples.of(Example(np.arange(n, dtype=np.int32), np.arange(n) > 1) for n in lengths)
+    seen = []
+
+    def network(pack):
+        seen.append(pack.positions[pack.predictors].bincount().tolist())
+        return Scores(torch.tensor(float(len(pack.targets))), None, None)
+
+    assert sum(Objective(100, padded=True)(network, batch)) == pytest.approx(1)
+    blocks = [(max(counts), len(counts) + 1) for counts in seen]  # rows, and the longest
+    assert blocks == [(4, 12), (1, 30), (1, 60), (1, 150)]
+
+
+def test_a_classifiers_frozen_weights_are_planned_for_in_float32(train, data):
+    rows.write(data, [{"text": "red", "label": "warm"}, {"text": "blue", "label": "cold"}])
+    flags = ("--task", "classify", "--max-memory", "0.01MB", "--dtype")
+    needs = [train(*flags, name).err.split("need about ")[1] for name in ("bfloat16", "float32")]
+    assert needs[0] == needs[1]
 
 
 def test_a_run_in_little_memory_trains_the_same_adapter(train, tmp_path):

@@ -94,11 +94,11 @@ class Run:
     def perform(self) -> tuple[History, tuple[str, ...]]:
         """Train and write the output. Returns the history, and warnings about the output."""
         options = self.options
-        network, objective = self._build()
-        trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        if not options.resume:
-            distributed.on_first(self._clear)
         try:
+            network, objective = self._build()
+            trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
+            if not options.resume:
+                distributed.on_first(self._clear)
             history = self._fit(network, objective)
         except DivergenceError as error:
             raise AfinarError(f"{error}{distributed.on_first(self._rescue)}") from None
@@ -148,7 +148,8 @@ class Run:
         if options.shard:  # each pass must call each layer once, in every process
             tokens = 1 if network.padding < 0 else tokens
             network.padding = math.inf
-        return network, Objective(tokens, lockstep=options.shard)
+        padded = options.shard or device.type != "cpu"
+        return network, Objective(tokens, lockstep=options.shard, padded=padded)
 
     def _fit(self, network: Any, objective: Objective) -> History:
         options, compute, held_out = self.options, self.trainee.compute, self.held_out

@@ -69,8 +69,9 @@ def room_for_passes(trainee: Trainee, copies: int, limit: int | None) -> int:
 def _held_bytes(trainee: Trainee, copies: int) -> int:
     # Integer weights are held once for each direction of their product.
     size = 2 if trainee.compute.name == "int8" else trainee.compute.activations.itemsize
+    kept = 4 if trainee.whole else size  # a model with a head to train is loaded in float32
     weights = trainee.model.values()
-    frozen = sum(t.nbytes if t.stored_as.startswith("nf4") else t.size * size for t in weights)
+    frozen = sum(t.nbytes if t.stored_as.startswith("nf4") else t.size * kept for t in weights)
     total = (frozen if trainee.lora else 0) + 4 * copies * trainee.trainable_parameters
     if not trainee.sharded:
         return total

@@ -53,6 +53,8 @@ class Objective:
     """Tokens in a pass."""
     lockstep: bool = False
     """Whether all processes must make equally many passes, as they must with sharded weights."""
+    padded: bool = False
+    """Whether a pass's rows are padded to its longest, so that the budget must count padding."""
 
     def __call__(self, network: Network, batch: Examples) -> Iterator[Tensor]:
         for group, weight in self._passes(batch):
@@ -68,12 +70,22 @@ class Objective:
 
     def _passes(self, examples: Examples) -> list[tuple[Sequence[Example], float]]:
         """This process's passes, each with the weight of its summed loss."""
-        if self.lockstep:  # a pass is then one padded block, so its rows should be alike
-            examples = examples.select(examples.lengths.argsort(kind="stable"))
+        split = _padded_passes if self.padded else passes
         shares = distributed.share_out(examples.lengths.tolist(), distributed.count())
-        plans = [list(passes(examples.select(s), self.budget)) if s else [] for s in shares]
+        plans = [list(split(examples.select(s), self.budget)) if s else [] for s in shares]
         weight = len(shares) / int(examples.targets.sum())  # the loop averages over processes
         own = [(group, weight) for group in plans[distributed.rank()]]
         if self.lockstep:
-            own += [(examples[:1], 0.0)] * (max(map(len, plans)) - len(own))
+            shortest = examples.select([int(examples.lengths.argmin())])
+            own += [(shortest, 0.0)] * (max(map(len, plans)) - len(own))
         return own
+
+
+def _padded_passes(examples: Examples, budget: int) -> Iterator[Sequence[Example]]:
+    """Rows of like length, as many as fit the budget when each is as long as the longest."""
+    examples, start = examples.select(examples.lengths.argsort(kind="stable")), 0
+    for index, length in enumerate(examples.lengths.tolist()):
+        if index > start and (index + 1 - start) * length > budget:
+            yield examples[start:index]
+            start = index
+    yield examples[start:]
