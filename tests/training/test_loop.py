@@ -153,6 +153,24 @@ def test_after_a_signal_the_run_resumes_to_the_same_bits(tmp_path, number):
     assert_same(resumed, unbroken)
 
 
+def test_weights_that_are_not_contiguous_resume_too(tmp_path):
+    def run(folder, steps):
+        torch.manual_seed(0)
+        module = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        fit(
+            module,
+            lambda step: torch.randn(2, 3, 4, 4),
+            lambda module, images: module(images).square().mean(),
+            optimizer=optim.optimizer("adamw", module, lr=0.1),
+            steps=steps,
+            checkpoints=Checkpoints(tmp_path / folder, every=2, resume=True),
+        )
+        return module
+
+    run("broken", 3)
+    assert_same(run("broken", 5), run("unbroken", 5))
+
+
 def test_a_second_ctrl_c_does_not_wait(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         shuffled_run(tmp_path, *[lambda history: signal.raise_signal(signal.SIGINT)] * 2)
@@ -192,7 +210,7 @@ def test_loss_scaling_saves_small_float16_gradients_and_skips_overflows():
     assert history.gradient_norms == [math.inf] * 3 + [4, 4]
     assert large.weight.item() == -8
 
-    with pytest.raises(AfinarError, match="At step 33 the gradient"):
+    with pytest.raises(AfinarError, match=r"At step 33 the gradient.*--dtype"):
         descend(scalar(), 99, lambda module, step: module.weight.sum().sqrt(), scale_loss=True)
 
 

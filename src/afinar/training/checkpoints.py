@@ -190,4 +190,8 @@ class Saver:
 
 
 def _own_part(values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return sharding.part_of(values, weight).to(weight.device, copy=True)
+    """Laid out in memory as the weight is: a fused optimizer pairs elements by their addresses."""
+    part, like = sharding.part_of(values, weight), sharding.local(weight)
+    if part.shape != like.shape:
+        return part.to(like.device, copy=True)
+    return torch.empty_like(like, dtype=part.dtype).copy_(part)

@@ -220,7 +220,8 @@ class _Run:
         kept = (
             f" The last good checkpoint is from step {saver.step}." if saver and saver.step else ""
         )
-        raise DivergenceError(f"{finding}, so training stopped. Try a lower --lr.{kept}")
+        wider = ", or a --dtype with more range" if self._learner.scaler.is_enabled() else ""
+        raise DivergenceError(f"{finding}, so training stopped. Try a lower --lr{wider}.{kept}")
 
 
 def _stream(batches: Iterable[B] | Callable[[int], B], first: int, seed: int) -> Iterator[B]:
@@ -259,4 +260,4 @@ def _seed_step(seed: int, step: int) -> None:
 
 def _own_random_state(device: torch.device) -> Any:
     """Leaves the caller's generators as they were."""
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
