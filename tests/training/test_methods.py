@@ -189,6 +189,25 @@ def test_options_that_cannot_hold_are_refused(tmp_path, base, options, message):
         train(base, rows.colours(tmp_path / "rows.jsonl"), tmp_path / "out", **options)
 
 
+@pytest.mark.parametrize("family", ["mamba", "phimoe"])
+def test_qlora_takes_linear_layers_that_are_used_in_other_ways(tmp_path, family):
+    base = tiny.save(tiny.model(family, num_local_experts=3), tmp_path / "base")
+    data = rows.colours(tmp_path / "r.jsonl")
+    report = train(base, data, tmp_path / "out", steps=2, validation=data, quantize_base="nf4")
+    [scored] = afinar.evaluate(tmp_path / "out", data=data, dtype="float32").models[0].scores
+    assert scored.loss == pytest.approx(report.validation_loss_after, rel=1e-4)
+
+
+def test_no_code_is_fetched_for_a_model(base):
+    assert not load_module(afinar.load(base)).use_kernels
+
+
+def test_a_token_that_the_model_lacks_is_named(tmp_path):
+    model = tiny.save(tiny.model(vocab_size=280), tmp_path / "small")
+    with pytest.raises(afinar.InputError, match=r"needs the token .* the model has only 280"):
+        train(model, rows.colours(tmp_path / "r.jsonl"), tmp_path / "out")
+
+
 def test_an_encoder_is_not_trained_as_a_language_model(tmp_path):
     with pytest.raises(afinar.InputError, match="Train it with --task classify"):
         train(

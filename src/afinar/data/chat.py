@@ -24,12 +24,15 @@ class Chat:
     tokenizer: Any
     known_stops: list[int]
     """An encoder has none, and needs none."""
+    vocabulary: int | None = None
+    """How many tokens the model has an embedding for."""
 
     @staticmethod
     def of(model: Checkpoint) -> "Chat":
         tokenizer = load_tokenizer(model)
         stops = dict.fromkeys([tokenizer.eos_token_id, *model.files.stop_tokens])
-        return Chat(tokenizer, [token for token in stops if token is not None])
+        known = [token for token in stops if token is not None]
+        return Chat(tokenizer, known, model.config.get("vocab_size"))
 
     @property
     def stop_tokens(self) -> list[int]:

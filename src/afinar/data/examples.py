@@ -68,7 +68,7 @@ def encode_rows(
         made = _texts(rows, chat, max_length)
     else:
         made = _classified(rows, chat, max_length, rows.labels if labels is None else labels, lost)
-    examples = Examples.of(itertools.islice(made, limit))
+    examples = Examples.of(itertools.islice(_embedded(made, rows, chat), limit))
     if not examples:
         raise InputError(
             f"No row of {rows.path} has any answer within its first {max_length} tokens. "
@@ -100,13 +100,25 @@ def text_windows(
             if not row.continued:
                 tokens = _joined(tokens, between)
 
-    examples = Examples.of(itertools.islice(windows(), limit))
+    examples = Examples.of(itertools.islice(_embedded(windows(), rows, chat), limit))
     if not examples:
         raise InputError(
             f"{rows.path} is shorter than one window of {length} tokens. Give more text, or lower "
             "--max-length."
         )
     return examples
+
+
+def _embedded(examples: Iterator[Example], rows: Rows, chat: Chat) -> Iterator[Example]:
+    """A tokenizer may have more tokens than its model, as long as none of those occurs."""
+    for example in examples:
+        if chat.vocabulary and (last := int(example.tokens.max(initial=0))) >= chat.vocabulary:
+            raise InputError(
+                f"{rows.path} needs the token {chat.tokenizer.decode(last)!r}, number {last}, and "
+                f"the model has only {chat.vocabulary}. Use the model's own tokenizer and chat "
+                "template, or resize its embedding."
+            )
+        yield example
 
 
 def _conversations(rows: Rows, chat: Chat, limit: int, lost: Counter[str]) -> Iterator[Example]:

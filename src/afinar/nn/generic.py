@@ -16,6 +16,7 @@ from afinar.autograd.devices import send
 from afinar.autograd.frozen import Frozen
 from afinar.autograd.lora import linear
 from afinar.autograd.loss import Scores, chunks, cross_entropy
+from afinar.autograd.quantized import Nf4Weight
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint import Tensor as Stored
 from afinar.errors import InputError
@@ -52,7 +53,7 @@ def own_code(
     dtype = torch.float32 if whole else compute.activations
     module = load_module(model, dtype, hollow=[*unread, *(f"{name}.weight" for name in packed)])
     for name, held in packed.items():
-        module.set_submodule(name, _FrozenLinear(held, module.get_submodule(name).bias))
+        module.set_submodule(name, _FrozenLinear(held, module.get_submodule(name).bias, dtype))
     for name in whole:
         module.get_parameter(name).requires_grad_()
     module = module if hollow else module.to(compute.device)
@@ -62,9 +63,15 @@ def own_code(
 
 
 class _FrozenLinear(torch.nn.Module):
-    def __init__(self, weight: Frozen, bias: Tensor | None) -> None:
+    def __init__(self, weight: Frozen, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.frozen, self.bias = weight, bias
+        self.frozen, self.bias, self.dtype = weight, bias, dtype
+
+    @property
+    def weight(self) -> Tensor:
+        """Some models, such as Mamba, multiply by a layer's weight without calling the layer."""
+        assert isinstance(self.frozen, Nf4Weight)
+        return self.frozen.decode(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         y = linear(x.reshape(-1, x.shape[-1]), self.frozen).view(*x.shape[:-1], -1)

@@ -131,6 +131,7 @@ def load_module(
         dtype=dtype,
         ignore_mismatched_sizes=True,  # to list them below with the rest
         output_loading_info=True,
+        use_kernels=False,  # on a GPU the default would fetch code from the hub, and run it
     )
     # RoBERTa's checkpoints have a pooler, which its classifier does not use.
     strays = sorted(name for name in found["unexpected_keys"] if ".pooler." not in name)

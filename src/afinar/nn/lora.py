@@ -51,7 +51,10 @@ Lora = dict[str, Update]
 
 
 def linear_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
-    """(outputs, inputs) of each linear layer in the model's body, which leaves out its heads."""
+    """(outputs, inputs) of each linear layer in the model's body, which leaves out its heads.
+
+    Some routers among experts derive from a linear layer, but return their choices.
+    """
     body, head = set(skeleton.base_model.modules()), skeleton.get_output_embeddings()
     return {
         name: (module.nf, module.nx)
@@ -59,6 +62,7 @@ def linear_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
         else (module.out_features, module.in_features)
         for name, module in skeleton.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module in body and module is not head
+        if not type(module).__name__.endswith("Router")
     }
 
 
