@@ -187,3 +187,13 @@ def test_a_name_that_two_models_tie_differently_is_merged(tmp_path):
         torch.save({"a": one, "b": two, "c": tied}, tmp_path / name)
     merged = afinar.merge([tmp_path / "first.pt", tmp_path / "second.pt"], method="linear")
     assert values(merged)["c"] == [1.5, 1.5]
+
+
+def test_classifiers_whose_labels_are_in_another_order_are_refused(base, tmp_path):
+    auto = transformers.AutoModelForSequenceClassification
+    models = [
+        tiny.save(auto.from_pretrained(base, id2label=dict(enumerate(labels))), tmp_path / labels)
+        for labels in ("abc", "acb")
+    ]
+    with pytest.raises(afinar.InputError, match=r"'c' is output 2 of .*abc and output 1 of"):
+        afinar.merge(models, method="linear")

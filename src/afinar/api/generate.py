@@ -74,8 +74,7 @@ def generate(options: _StreamOptions) -> GenerateReport:
         from afinar.nn.precision import choose_compute
 
         compute = choose_compute(options.device, options.dtype)
-        for work in model.groundwork:
-            work()
+        model.lay_groundwork()
         module = load_writer(model, compute)
         sampling = Sampling(options.temperature, options.top_p or 1.0, options.seed or 0)
         write = partial(complete, module, Chat.of(model), messages, options.max_tokens, sampling)

@@ -111,7 +111,7 @@ def product(left: Tensor, right: Packed) -> Tensor:
     depth, columns = right.shape
     if left.shape[1:] != (depth,) or left.dtype != torch.float32:
         raise ValueError(f"cannot multiply {left.dtype} {list(left.shape)} by {[depth, columns]}")
-    out = torch.empty(len(left), right.scales.shape[1])
+    out = torch.empty(len(left), right.scales.shape[1], dtype=torch.float32)
     rows, sums = arrays(left, out)
     _product(shares(len(left), _BLOCK_ROWS), np.zeros(1, np.int64), rows, *right[:-1], sums)
     return out if columns == out.shape[1] else out[:, :columns].contiguous()

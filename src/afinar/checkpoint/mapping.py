@@ -46,8 +46,7 @@ class Checkpoint(Mapping[str, Tensor]):
     left_out: tuple[str, ...] = ()
     """What its files hold that was not read, such as an optimizer's state, in words."""
     groundwork: tuple[Callable[[], object], ...] = ()
-    """Slow work, such as calibration, that the first read would start and that keeps its result.
-    Do it before reading, where it has every thread and Ctrl-C reaches it."""
+    """Slow work, such as calibration, that the first read would start and that keeps its result."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -85,6 +84,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return {
             alias: name for alias, name in self.ties.items() if name in self and alias not in self
         }
+
+    def lay_groundwork(self) -> None:
+        """Call it before reading: here the work has every thread, and Ctrl-C reaches it."""
+        for work in self.groundwork:
+            work()
 
     def listing(self, aliases: Iterable[str]) -> "Checkpoint":
         """The same model, with a tensor of its own under each of these tied names."""

@@ -95,8 +95,7 @@ def save(
         atomic.check_destination(other, model.sources, is_folder=False, force=force)
     output = replace(output, destinations={**output.destinations, **beside})
     if not dry_run:
-        for work in model.groundwork:
-            work()
+        model.lay_groundwork()
         output.write(sync=sync)
     if kind == "gguf" and not is_adapter(model):
         model = _as_gguf_holds(model)

@@ -8,7 +8,7 @@ from afinar.checkpoint import Checkpoint, DType, Json, SideFiles
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.errors import InputError
-from afinar.merging.alignment import align_names
+from afinar.merging.alignment import align_names, check_labels
 from afinar.merging.embeddings import VocabularyPlan, align_rows
 from afinar.merging.engine import Blend, Merged, Policy, merge_tensors
 from afinar.merging.operands import Operands
@@ -51,6 +51,7 @@ class Blended:
 
 def carry_out(merge: Merge, policy: Policy) -> Blended:
     inputs = align_names(merge.inputs, len(merge.inputs) - merge.lenders)
+    check_labels(inputs[: len(inputs) - merge.lenders])
     if merge.vocabulary:
         inputs = align_rows(inputs, merge.vocabulary, merge.has_base)
     merged = merge_tensors(merge.blends(inputs), policy)
