@@ -46,24 +46,19 @@ def judged(model: afinar.Checkpoint, output: Path) -> dict[str, list[float]]:
     return {"losses": [s.loss for s in scores], "exact": [s.exact_match for s in scores]}
 
 
-def merge(adapters: list[Path], **settings: object) -> afinar.Checkpoint:
-    return afinar.merge(adapters, base=BASE, method="task_arithmetic", **settings)
-
-
-def grid_loss(adapters: list[Path], scale: float, files: list[Path]) -> float:
-    merged = merge(adapters, parameters={"lambda": scale})
-    return fmean(s.loss for s in afinar.evaluate(merged, data=files, dtype="auto").models[0].scores)
-
-
 def trial(folder: Path, seed: int) -> dict[str, dict[str, list[float]]]:
-    adapters, output, files = fine_tunes(folder, seed), folder / "merged", sample(folder)
-    losses = {scale: grid_loss(adapters, scale, files) for scale in GRID}
-    while (best := min(losses, key=losses.get)) == max(losses):  # a better one may lie beyond
-        further = round(best + GRID[1] - GRID[0], 2)
-        losses[further] = grid_loss(adapters, further, files)
+    adapters, output = fine_tunes(folder, seed), folder / "merged"
+
+    def merge(**settings: object) -> afinar.Checkpoint:
+        return afinar.merge(adapters, base=BASE, method="task_arithmetic", **settings)
+
+    merges = [merge(parameters={"lambda": scale}) for scale in GRID]
+    results = afinar.evaluate(merges, data=sample(folder), dtype="auto").models
+    losses = [fmean(score.loss for score in result.scores) for result in results]
+    best = losses.index(min(losses))
     return {
-        f"grid, {best}": judged(merge(adapters, parameters={"lambda": best}), output),
-        "tuned": judged(merge(adapters, tune=TRAINING, seed=seed, **TUNING), output),
+        f"grid, {GRID[best]}": judged(merges[best], output) | {"grid": losses},
+        "tuned": judged(merge(tune=TRAINING, seed=seed, **TUNING), output),
     }
 
 
