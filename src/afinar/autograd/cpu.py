@@ -55,7 +55,17 @@ def shares(count: int, most: int) -> Array:
 
 def parallel_kernel(function: Callable[P, None]) -> Callable[P, None]:
     """A kernel whose `prange` loops are shared among threads. Its sums may be regrouped."""
-    compiled = deferred(function, parallel=True, fastmath={"reassoc", "contract"})
+    return _threaded(function, fastmath={"reassoc", "contract"})
+
+
+def strict_parallel_kernel(function: Callable[P, None]) -> Callable[P, None]:
+    """The same in IEEE arithmetic, for a sum of two products. Either could be fused with the sum,
+    and a kernel that was just compiled does not always choose as its cached copy does."""
+    return _threaded(function)
+
+
+def _threaded(function: Callable[P, None], **options: Any) -> Callable[P, None]:
+    compiled = deferred(function, parallel=True, **options)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> None:

@@ -7,7 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afinar.autograd.cpu import LOG2_E, arrays, exp2, parallel_kernel, strided_arrays
+from afinar.autograd.cpu import (
+    LOG2_E,
+    arrays,
+    exp2,
+    parallel_kernel,
+    strict_parallel_kernel,
+    strided_arrays,
+)
 from afinar.checkpoint import Array
 from afinar.checkpoint.jit import inline
 
@@ -59,7 +66,7 @@ class FusedRotate(torch.autograd.Function):
         return dx, None, None
 
 
-@parallel_kernel
+@strict_parallel_kernel
 def _rotate(direction: np.float32, cos: Array, sin: Array, x: Array, y: Array) -> None:
     half = np.uint64(cos.shape[2])
     for row in numba.prange(len(x)):
