@@ -18,7 +18,7 @@ BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASKS = ("orders", "tickets", "dates")
 TRAINING = [ROOT / "examples" / f"{task}.jsonl" for task in TASKS]
 TEST = [ROOT / "examples" / f"{task}-test.jsonl" for task in TASKS]
-GRID = (0.4, 0.55, 0.7, 0.85, 1.0)
+GRID = (0.4, 0.55, 0.7, 0.85, 1.0, 1.15)
 GRID_ROWS = 24
 TUNING = {"steps": 12, "held_out": 8}
 
