@@ -81,26 +81,33 @@ def read_config(adapter: Checkpoint) -> LoraConfig:
 
 def new_config(
     *,
-    base: str | None,
-    revision: str | None,
     rank: int,
     alpha: float,
-    targets: list[str],
+    targets: set[str],
+    modules: set[str],
     fan_in_fan_out: bool,
 ) -> Json:
-    """The config of a plain LoRA adapter for a causal language model."""
+    """The config of a plain LoRA adapter on `targets`, among all of a causal language model's
+    `modules`. `origin.with_base` fills in its base."""
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": revision,
+        "base_model_name_or_path": None,
+        "revision": None,
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": fan_in_fan_out,
-        "target_modules": targets,
+        "target_modules": _shortest(targets, modules),
     }
+
+
+def _shortest(targets: set[str], modules: set[str]) -> list[str]:
+    """PEFT matches the ends of names: the last word does, unless another module shares it."""
+    taken = {module.rpartition(".")[2] for module in modules - targets}
+    ends = {target: target.rpartition(".")[2] for target in targets}
+    return sorted({target if end in taken else end for target, end in ends.items()})
 
 
 def _is_known(key: str) -> bool:

@@ -160,11 +160,10 @@ def assemble(
             tensors[KEY_PREFIX + loaded(name)] = tensor.astype(tensor.dtype)
 
     config = new_config(
-        base=None,
-        revision=None,
         rank=rank,
         alpha=rank,
-        targets=_shortest({loaded(m) for m in adapted}, {loaded(_module(n)) for n in model}),
+        targets={loaded(module) for module in adapted},
+        modules={loaded(_module(name)) for name in model},
         fan_in_fan_out=any(is_conv1d(name, model.config) for name in factors),
     )
     return tensors, config | {
@@ -177,13 +176,6 @@ def assemble(
 def _task_type(model: Checkpoint) -> str | None:
     classes = map(str, model.config.get("architectures") or ())
     return next((_TASKS[end] for name in classes for end in _TASKS if name.endswith(end)), None)
-
-
-def _shortest(targets: set[str], modules: set[str]) -> list[str]:
-    """PEFT matches the ends of names: the last word does, unless another module shares it."""
-    taken = {module.rpartition(".")[2] for module in modules - targets}
-    ends = {target: target.rpartition(".")[2] for target in targets}
-    return sorted({target if end in taken else end for target, end in ends.items()})
 
 
 def _module(name: str) -> str:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.layers import is_conv1d
 from afinar.checkpoint.names import match_prefix
-from afinar.checkpoint.views import transposed
 from afinar.codecs import nf4, schemes
 from afinar.errors import InputError, refuse_any
 
@@ -93,6 +92,4 @@ def _count_folds(origin: object) -> int:
 def _encoded(tensor: Tensor, scheme: nf4.Nf4, across: bool) -> Tensor:
     if tensor.stored_as == scheme.name:
         return tensor
-    if across:  # blocks run along the inputs, as bitsandbytes has them
-        return transposed(schemes.encode(transposed(tensor), scheme))
-    return schemes.encode(tensor, scheme)
+    return schemes.encode(tensor, scheme, across=across)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from afinar.checkpoint import Array, DType, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, FLOAT64, UINT8, narrow, widen
+from afinar.checkpoint.views import transposed
 from afinar.codecs import ggml, integer, nf4
 from afinar.codecs.error import Observer
 from afinar.codecs.ggml import BlockType
@@ -24,10 +25,18 @@ def encode(
     tensor: Tensor,
     scheme: Scheme,
     *,
+    across: bool = False,
     importance: Array | None = None,
     observe: Observer | None = None,
 ) -> Tensor:
-    """`tensor` as `scheme` stores it. `observe` sees the values that are computed."""
+    """`tensor` as `scheme` stores it. `observe` sees the values that are computed.
+
+    `across` encodes its transpose, so that blocks run along the inputs of a weight like GPT-2's.
+    """
+    if across:
+        return transposed(
+            encode(transposed(tensor), scheme, importance=importance, observe=observe)
+        )
     if tensor.dtype == FLOAT64:  # refuses what float32 cannot hold
         tensor = replace(tensor, read=tensor.astype(FLOAT32).stored)
     match scheme:

@@ -31,13 +31,12 @@ def stored_key(parameter: str, modules: Sequence[str]) -> str:
 
 
 def config_of(method: Method, lora: Lora, skeleton: Any, head: Collection[str]) -> Json:
-    """The adapter_config.json of a new adapter, whose base is filled in when it is written."""
+    """The adapter_config.json of a new adapter."""
     config = new_config(
-        base=None,
-        revision=None,
         rank=method.rank,
         alpha=method.alpha,
-        targets=_shortest(list(lora), [name for name, _ in skeleton.named_modules()]),
+        targets=set(lora),
+        modules={name for name, _ in skeleton.named_modules()},
         fan_in_fan_out=any(is_transposed(skeleton, name) for name in lora),
     )
     config |= {"use_rslora": method.rslora, "use_dora": method.dora}
@@ -47,13 +46,6 @@ def config_of(method: Method, lora: Lora, skeleton: Any, head: Collection[str]) 
         }
         config |= {"task_type": "SEQ_CLS", "modules_to_save": sorted(saved)}
     return config
-
-
-def _shortest(targets: list[str], modules: list[str]) -> list[str]:
-    """Last names such as q_proj, if they pick out just these modules; or else the whole names."""
-    endings = {name.rpartition(".")[2] for name in targets}
-    picked = [name for name in modules if name.rpartition(".")[2] in endings]
-    return sorted(endings) if set(picked) == set(targets) else targets
 
 
 def read_lora(

@@ -8,7 +8,7 @@ from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, is_float
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.scheduler import once
-from afinar.checkpoint.views import deferred, transposed
+from afinar.checkpoint.views import deferred
 from afinar.codecs import schemes
 from afinar.codecs.error import Observer, Tally
 from afinar.codecs.ggml import BLOCK_TYPES, BlockType
@@ -139,10 +139,9 @@ def encode(
         return schemes.encode(tensor, scheme, observe=observe)
     if _is_copied(tensor, choice):
         return tensor
-    if choice.transposed:
-        across = schemes.encode(transposed(tensor), scheme, importance=importance, observe=observe)
-        return transposed(across)
-    return schemes.encode(tensor, scheme, importance=importance, observe=observe)
+    return schemes.encode(
+        tensor, scheme, across=choice.transposed, importance=importance, observe=observe
+    )
 
 
 def unquantized(name: str, tensor: Tensor, plan: Plan) -> Tensor:
