@@ -126,3 +126,10 @@ def test_full_weights_beside_an_adapter_are_not_taken_for_it(sharded, base):
 def test_a_folder_without_weights_says_what_it_lacks(tmp_path):
     with pytest.raises(afinar.InputError, match=r"holds no model.*model\.safetensors"):
         afinar.load(tmp_path)
+
+
+def test_the_report_counts_the_copy_that_a_tied_name_gets(tmp_path):
+    shared = torch.ones(2, 3)
+    torch.save({"a": shared, "b": shared}, tmp_path / "tied.pt")
+    report = afinar.convert(tmp_path / "tied.pt", tmp_path / "out")
+    assert (report.tensors, report.parameters) == (len(tiny.weights(tmp_path / "out")), 12)

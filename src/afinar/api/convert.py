@@ -11,7 +11,7 @@ from afinar.adapters.origin import record_for_copy
 from afinar.adapters.qlora import quantized_base
 from afinar.api.load import load, open_source, recorded_base, stored_format
 from afinar.api.options import Model, OptionError, command, option_names, options
-from afinar.api.save import SaveOptions, save
+from afinar.api.save import SaveOptions, claiming_output, save
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import parse_float
 from afinar.checkpoint.mapping import derive
@@ -64,6 +64,7 @@ class ConvertReport(SaveReport):
 
 
 @command(ConvertOptions)
+@claiming_output
 def convert(options: ConvertOptions) -> ConvertReport:
     """Write a model in another format or dtype, and report what was not carried over."""
     started = time.perf_counter()

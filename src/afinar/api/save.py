@@ -1,8 +1,13 @@
 """Writing a model."""
 
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import KW_ONLY, replace
 from pathlib import Path
+from typing import TypeVar
 
+from afinar import distributed
 from afinar.api.load import load
 from afinar.api.options import ByteCount, Model, OptionError, command, options
 from afinar.api.tuning_report import Tuned, TunedQuantizeReport, TunedReport
@@ -11,6 +16,25 @@ from afinar.formats import atomic, folder, saving
 from afinar.formats.saving import QuantizeReport, SaveReport
 from afinar.formats.table import FOLDER, output_format
 from afinar.pruning.ledger import ledger_of
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def claiming_output(function: Callable[[T], R]) -> Callable[[T], R]:
+    """A command that claims its `output` or `html` first, so that a second run stops at once."""
+
+    @functools.wraps(function)
+    def claimed(options: T) -> R:
+        given = vars(options)
+        writes = not (given.get("dry_run") or given.get("preview") or distributed.rank())
+        with ExitStack() as stack:
+            for name in ("output", "html"):
+                if writes and given.get(name):
+                    stack.enter_context(atomic.claim(given[name]))
+            return function(options)
+
+    return claimed
 
 
 @options
@@ -53,15 +77,15 @@ class SaveOptions(LayoutOptions):
 
 
 @command(SaveOptions)
+@claiming_output
 def save(options: SaveOptions) -> SaveReport:
     """Compute a model and write it, in one pass. The output is whole or absent."""
     model = load(options.model)
     if not (isinstance(model, Tuned) and model.tensors is model.merged.tensors):
-        return _write(model, options)
+        return _write(model, options, {})
     beside = configuration_beside(options.output, model, force=options.force)
-    report = _write(replace(model.merged, warnings=model.warnings), options)
-    if not options.dry_run:
-        atomic.write_bytes(beside, model.tuning.configuration.encode())
+    text = model.tuning.configuration.encode(errors="surrogateescape")
+    report = _write(replace(model.merged, warnings=model.warnings), options, {beside: text})
     kind = TunedQuantizeReport if isinstance(report, QuantizeReport) else TunedReport
     return kind(**vars(report), configuration_file=str(beside), tuning=model.tuning)
 
@@ -74,7 +98,7 @@ def configuration_beside(output: Path, model: Checkpoint, *, force: bool) -> Pat
     return beside
 
 
-def _write(model: Checkpoint, options: SaveOptions) -> SaveReport:
+def _write(model: Checkpoint, options: SaveOptions, beside: Mapping[Path, bytes]) -> SaveReport:
     report = saving.save(
         model,
         options.output,
@@ -84,5 +108,6 @@ def _write(model: Checkpoint, options: SaveOptions) -> SaveReport:
         sync=options.sync,
         dry_run=options.dry_run,
         modelfile=options.modelfile,
+        beside=beside,
     )
     return ledger.report(report) if (ledger := ledger_of(model)) else report

@@ -20,6 +20,7 @@ from afinar.checkpoint.side_files import METRICS
 from afinar.data.store import Examples
 from afinar.errors import AfinarError, InputError, refuse_any
 from afinar.formats import atomic, saving
+from afinar.formats.room import check_room
 from afinar.formats.table import FOLDER
 from afinar.nn import sharding
 from afinar.training import checkpoints, memory, metrics, tensor_file
@@ -87,6 +88,7 @@ class Run:
                 "The processes do not have the same data and options",
             )
         self._room()
+        distributed.on_first(self._check_disk)
         saved = partial(checkpoints.saved_state, self._checkpoints)
         if self.options.resume and not distributed.on_first(saved):
             progress.say(f"{self.folder} has no checkpoint, so the run starts from step 0")
@@ -123,6 +125,15 @@ class Run:
             return warnings
 
         return history, distributed.on_first(finish)
+
+    def _check_disk(self) -> None:
+        """At the end the output lies beside two checkpoints, which hold float32."""
+        options, weights = self.options, 4 * self.trainee.trainable_parameters
+        checkpoint = weights * ((1 if options.optimizer == "sgd" else 3) + options.keep_best)
+        output = weights if self.trainee.lora else self.base.nbytes
+        reusable = sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
+        needed = output + 2 * checkpoint + weights * options.shard - reusable
+        check_room(self.output, needed, " with its checkpoints")
 
     def _room(self) -> int:
         options = self.options
@@ -216,8 +227,9 @@ class Run:
     def _clear(self) -> None:
         """Remove a run's own files, and the folder if nothing else is in it."""
         checkpoints.discard(self.folder)
-        for name in (METRICS, _GATHERED):
-            (self.folder / name).unlink(missing_ok=True)
+        with atomic.claim(self.folder / _GATHERED):
+            for name in (METRICS, _GATHERED):
+                (self.folder / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.folder.rmdir()
 

@@ -8,12 +8,16 @@ from collections.abc import Callable
 import numpy as np
 
 from afinar.checkpoint import Array, Tensor
+from afinar.formats.room import check_temporary_room, keeping
+
+_WHAT = "the calibrated weights"
 
 
 class Spill:
     """A temporary file with no name, which lasts as long as any tensor in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, expected_bytes: int = 0) -> None:
+        check_temporary_room(expected_bytes, _WHAT)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
@@ -26,7 +30,7 @@ class Spill:
             start, self._size = self._size, self._size + tensor.size * dtype.itemsize
 
         def transfer(move: Callable[[memoryview], object], rows: slice, tile: Array) -> Array:
-            with self._lock:
+            with self._lock, keeping(_WHAT):
                 self._file.seek(start + rows.start * width * dtype.itemsize)
                 move(tile.ravel().view(np.uint8).data)
             return tile

@@ -11,13 +11,15 @@ from typing import overload
 import numpy as np
 
 from afinar.checkpoint import Array
-from afinar.errors import AfinarError
+from afinar.formats.room import keeping
 
 UNLABELLED = -1
 """The label of a row that is to be classified, and whose class is not known."""
 
 _NO_CLASS = -2
-_ENTRY = np.dtype([("offset", "i8"), ("length", "i4"), ("targets", "i4"), ("label", "i4")])
+_ENTRY = np.dtype(
+    [("offset", "i8"), ("length", "i4"), ("targets", "i4"), ("label", "i4"), ("cut", "?")]
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Example:
     """A flag for each token. The last is true: later tokens could teach nothing."""
     label: int | None = None
     """The class of a row to classify, which stands in for its one supervised token."""
+    cut: bool = False
+    """Whether the length limit took the end of its answers."""
 
     @property
     def targets(self) -> int:
@@ -42,20 +46,15 @@ class _Tokens:
         self.lock = threading.Lock()
         weakref.finalize(self, self.file.close)
 
-    def write(self, examples: Iterable[Example]) -> Iterator[tuple[int, int, int, int]]:
+    def write(self, examples: Iterable[Example]) -> Iterator[tuple[int, int, int, int, bool]]:
         offset = 0
         for example in examples:
             stored = np.where(example.supervised, ~example.tokens, example.tokens).astype(np.int32)
-            try:
+            with keeping("the tokens"):
                 self.file.write(stored.tobytes())
                 self.file.flush()
-            except OSError as error:
-                raise AfinarError(
-                    f"Cannot keep the tokens in {tempfile.gettempdir()}: {error.strerror}. "
-                    "Set TMPDIR to a folder with more room."
-                ) from None
             label = _NO_CLASS if example.label is None else example.label
-            yield offset, len(stored), example.targets, label
+            yield offset, len(stored), example.targets, label, example.cut
             offset += stored.nbytes
 
     def read(self, offset: int, length: int) -> bytes:
@@ -66,7 +65,7 @@ class _Tokens:
 
 @dataclass(frozen=True, eq=False)
 class Examples(Sequence[Example]):
-    """Only an index of 20 bytes an example stays in memory."""
+    """Only an index of 21 bytes an example stays in memory."""
 
     _tokens: _Tokens
     _entries: Array
@@ -93,7 +92,7 @@ class Examples(Sequence[Example]):
         """A digest of all that training sees: tokens, masks and labels, in order."""
         digest = hashlib.sha256()
         for entry in self._entries:
-            offset, length, _, label = entry.item()
+            offset, length, _, label, _ = entry.item()
             digest.update(b"%d %d " % (length, label) + self._tokens.read(offset, length))
         return digest.hexdigest()
 
@@ -110,8 +109,8 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> "Example | Examples":
         if isinstance(index, slice):
             return replace(self, _entries=self._entries[index])
-        offset, length, _, label = self._entries[index].item()
+        offset, length, _, label, cut = self._entries[index].item()
         stored = np.frombuffer(self._tokens.read(offset, length), np.int32)
         return Example(
-            np.maximum(stored, ~stored), stored < 0, None if label == _NO_CLASS else label
+            np.maximum(stored, ~stored), stored < 0, None if label == _NO_CLASS else label, cut
         )

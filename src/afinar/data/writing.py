@@ -15,10 +15,12 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 
 
-def write_records(path: Path, names: Sequence[str], records: Records, *, sync: bool) -> None:
+def write_records(
+    path: Path, names: Sequence[str], records: Records, *, sync: bool, force: bool = True
+) -> None:
     """The format is that of the suffix, which is one of `WRITERS`."""
     with (
-        atomic.staged(path, sync=sync) as staging,
+        atomic.staged(path, sync=sync, force=force) as staging,
         staging.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         WRITERS[path.suffix.lower()](file, names, records)

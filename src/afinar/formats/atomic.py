@@ -1,63 +1,130 @@
-"""Outputs that are whole or absent: written beside their destination, synced, then renamed."""
+"""Outputs that are whole or absent: claimed, written beside their place, synced, then renamed.
 
+Whatever a run keeps on the way to NAME is in the folder .NAME.afinar-tmp, under a lock. So whoever
+gets the lock knows that the rest of that folder is a dead run's.
+"""
+
+import errno
 import os
 import secrets
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from afinar.errors import AfinarError, InputError
 from afinar.formats import folder
+from afinar.formats.lock import locked
+from afinar.formats.room import nearest_existing, writing
+from afinar.formats.swap import Swap
+
+_claimed: ContextVar[frozenset[Path]] = ContextVar("claimed", default=frozenset())
 
 
 def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, force: bool) -> None:
-    """Refuse a destination whose replacement would lose something."""
+    """Refuse a destination that cannot be written, or whose replacement would lose something."""
     target = path.resolve()  # as `staged` does: absent/../model is the model
     if not target.exists():
-        if blocker := next((parent for parent in path.parents if parent.is_file()), None):
-            raise InputError(f"Cannot write {path}: {blocker} is a file.")
+        _check_writable(path, target.parent)
         return
     for source in inputs:
         places = (source, *source.absolute().parents, *source.resolve().parents)
         if any(place.exists() and place.samefile(target) for place in places):
             raise InputError(f"The output {path} is, or holds, the input {source}. Choose another.")
+    if not (target.is_dir() or target.is_file()):
+        raise InputError(f"{path} is a device or a pipe. An output is a file or a folder.")
     if target.is_dir() != is_folder:
         found, needed = ("folder", "file") if target.is_dir() else ("file", "folder")
         raise InputError(f"{path} is a {found}, and the output is a {needed}. Choose another name.")
+    _check_writable(path, target.parent)
+    names = sorted(entry.name for entry in target.iterdir()) if is_folder else []
     if is_folder:
-        entries = sorted(target.iterdir())
-        if not entries:
-            return
-        others = [e.name for e in entries if e.is_dir() or not folder.belongs_to_model(e.name)]
-        if others or not any(folder.holds_weights(entry.name) for entry in entries):
-            listed = ", ".join((others or [entry.name for entry in entries])[:5])
-            raise InputError(
-                f"{path} holds files that are not part of a model ({listed}), so it will not be "
-                "replaced, even with --force. Choose another output."
-            )
-    if not force:
+        _check_replaceable(path, names)
+    if not force and (names or not is_folder):
         raise InputError(f"{path} already exists. Use --force to replace it.")
 
 
+def _check_replaceable(path: Path, names: list[str]) -> None:
+    if os.path.ismount(path.resolve()):
+        raise InputError(f"{path} is a mount point, which cannot be replaced. Name a folder in it.")
+    _check_writable(path, path)
+    others = [name for name in names if (path / name).is_dir() or not folder.belongs_to_model(name)]
+    if others or (names and not any(map(folder.holds_weights, names))):
+        raise InputError(
+            f"{path} holds files that are not part of a model ({', '.join((others or names)[:5])}),"
+            " so it will not be replaced, even with --force. Choose another output."
+        )
+
+
+def _check_writable(path: Path, parent: Path) -> None:
+    place = nearest_existing(parent)
+    if not place.is_dir():
+        raise InputError(f"Cannot write {path}: {place} is a file.")
+    if not os.access(place, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        raise InputError(f"Cannot write {path}: {place} is read-only. Choose another output.")
+
+
 @contextmanager
-def staged(path: Path, *, sync: bool = True) -> Iterator[Path]:
-    """A temporary path that takes the place of `path` if the block succeeds."""
-    target = path.resolve()  # a link keeps pointing at the new output
-    staging = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+def claim(path: Path) -> Iterator[None]:
+    """Keep other runs from this output, and clear up after one that died. Claims nest.
+
+    Check the destination after claiming it: an older output may have come back.
+    """
+    work = _work_folder(path)
+    if work in _claimed.get():
+        yield
+        return
+    _check_writable(path, work.parent)
+    with ExitStack() as stack:
+        stack.callback(_remove_empty, work, nearest_existing(work.parent))
+        with writing(path):
+            if _lock(path, stack):
+                for dead in sorted(work.glob("swap-*")):
+                    _swap(path, dead).clear()
+        stack.callback(_claimed.reset, _claimed.set(_claimed.get() | {work}))
+        yield
+
+
+def _lock(path: Path, stack: ExitStack) -> bool:
+    work = _work_folder(path)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        for _ in range(3):
+            with suppress(FileNotFoundError):  # a run that is just ending removed the folder
+                work.mkdir(parents=True, exist_ok=True)
+                return stack.enter_context(locked(work / "lock"))
+    except BlockingIOError:
+        raise AfinarError(
+            f"Another run is writing {path}. Wait for it to end, or choose another output."
+        ) from None
+    raise InputError(f"Cannot write {path}: no folder can be made in {work.parent}.")
+
+
+@contextmanager
+def staged(path: Path, *, sync: bool = True, force: bool = True) -> Iterator[Path]:
+    """A temporary path that takes the place of `path` if the block succeeds."""
+    with staged_together([path], sync=sync, force=force) as [staging]:
         yield staging
-        if sync:
-            for entry in (*staging.rglob("*"), staging):
-                _sync(entry)
-        _swap(staging, target)
-        if sync:
-            _sync(target.parent)
-    except OSError as error:
-        raise AfinarError(f"Cannot write {path}: {error.strerror or error}.") from None
-    finally:
-        _remove(staging)
+
+
+@contextmanager
+def staged_together(paths: Sequence[Path], *, sync: bool, force: bool) -> Iterator[list[Path]]:
+    """The same for an output and the files beside it: all take their places, or none does."""
+    output, *others = paths
+    with ExitStack() as stack:
+        for path in paths:
+            stack.enter_context(claim(path))
+        stack.enter_context(writing(output))
+        swap = _swap(output, _work_folder(output) / f"swap-{secrets.token_hex(4)}")
+        stack.callback(swap.clear)
+        stagings = [swap.stage(), *(swap.stage(other.name) for other in others)]
+        yield stagings
+        for entry in swap.folder.rglob("*") if sync else ():
+            _sync(entry)
+        for path, staging in zip(paths, stagings, strict=True):  # other programs take no lock
+            check_destination(path, (), is_folder=staging.is_dir(), force=force)
+        swap.commit()
+        for parent in {swap.target.parent, swap.neighbourhood} if sync else ():
+            _sync(parent)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -65,33 +132,33 @@ def write_bytes(path: Path, content: bytes) -> None:
         staging.write_bytes(content)
 
 
-def _swap(staging: Path, target: Path) -> None:
-    if not target.is_dir():
-        staging.replace(target)
-        return
-    # A rename cannot replace a folder that has files, so the old one steps aside first.
-    previous = staging.with_suffix(".previous")
-    try:
-        target.rename(previous)
-        staging.rename(target)
-    finally:
-        if not target.exists():
-            previous.rename(target)
-        _remove(previous)
+def _work_folder(path: Path) -> Path:
+    target = path.resolve()  # a link keeps pointing at the new output
+    return target.parent / f".{target.name}.afinar-tmp"
+
+
+def _swap(path: Path, work: Path) -> Swap:
+    named = path.resolve() if path.name in ("", "..") else path
+    return Swap(work, path.resolve(), named.parent.resolve())
+
+
+def _remove_empty(work: Path, existing: Path) -> None:
+    """The work folder, and those above it that were made for an output that never came."""
+    with suppress(OSError):
+        while work != existing:
+            work.rmdir()
+            work = work.parent
 
 
 def _sync(path: Path) -> None:
-    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    is_folder = path.is_dir()
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
-        path.unlink()
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows cannot open a folder, and some network file systems cannot sync one.
+        if not (is_folder and error.errno in (errno.EACCES, errno.EINVAL, errno.ENOTSUP)):
+            raise

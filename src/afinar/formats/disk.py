@@ -19,16 +19,41 @@ import numpy as np
 from afinar import progress
 from afinar.checkpoint import Array, DType, Tensor
 from afinar.checkpoint.scheduler import parallel_map
-from afinar.errors import InputError
+from afinar.errors import AfinarError, InputError
 
-_POSITIONAL = hasattr(os, "preadv")  # Windows has to seek, under a lock
+_MOST_AT_ONCE = 1 << 30  # macOS refuses a read or write of 2 GiB
 
 Piece = bytes | Tensor
 """Consecutive bytes of a file that is being written."""
 
 
+def watch(path: Path, descriptor: int | None = None) -> Callable[[], None]:
+    """A function that raises once the file has been written to, replaced or removed.
+
+    Call it after reading and before using what was read. An open file is watched by its descriptor.
+    """
+
+    def stamp() -> tuple[int, int, bool] | None:
+        try:
+            status = path.stat() if descriptor is None else os.fstat(descriptor)
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns, status.st_nlink > 0
+
+    def check() -> None:
+        if stamp() != first:
+            raise _changed(path)
+
+    first = stamp()
+    return check
+
+
+def _changed(path: Path) -> InputError:
+    return InputError(f"{path} changed while it was being read. Run again once it is at rest.")
+
+
 class InputFile:
-    """A file that stays open for as long as any of its tensors lives."""
+    """A file that stays open for as long as any of its tensors lives, and must not change."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -38,16 +63,18 @@ class InputFile:
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self.path = path
+        self.check_unchanged = watch(path, self._file.fileno())
         self.size = os.fstat(self._file.fileno()).st_size
 
     def array(self, offset: int, count: int, dtype: DType) -> Array:
         buffer = np.empty(count * dtype.itemsize, np.uint8)
         filled = 0
         while filled < buffer.size:
-            got = self._read_into(buffer.data[filled:], offset + filled)
+            got = self._read_into(buffer.data[filled : filled + _MOST_AT_ONCE], offset + filled)
             if not got:
-                raise InputError(f"{self.path} became shorter while it was being read.")
+                raise _changed(self.path)
             filled += got
+        self.check_unchanged()
         return buffer.view(dtype)
 
     def read(self, offset: int, count: int) -> bytes:
@@ -77,11 +104,14 @@ class InputFile:
         return self.tensor(f"at byte {start}", start, (end - start, 1), np.dtype(np.uint8))
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
-        if _POSITIONAL:
-            return os.preadv(self._file.fileno(), [buffer], offset)
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.readinto(buffer)
+        try:
+            if hasattr(os, "preadv"):
+                return os.preadv(self._file.fileno(), [buffer], offset)
+            with self._lock:  # Windows has to seek
+                self._file.seek(offset)
+                return self._file.readinto(buffer)
+        except OSError as error:
+            raise AfinarError(f"Cannot read {self.path}: {error.strerror}.") from None
 
 
 @dataclass(frozen=True)
@@ -114,12 +144,13 @@ def _write_file(path: Path, plan: FilePlan, task: progress.Task) -> None:
     def put(data: memoryview, offset: int) -> None:
         written = 0
         while written < len(data):
-            if _POSITIONAL:
-                written += os.pwrite(file.fileno(), data[written:], offset + written)
+            part = data[written : written + _MOST_AT_ONCE]
+            if hasattr(os, "pwrite"):
+                written += os.pwrite(file.fileno(), part, offset + written)
             else:
                 with lock:
                     file.seek(offset + written)
-                    written += file.write(data[written:])
+                    written += file.write(part)
         task.advance(written)
 
     def write(piece: tuple[int, Piece]) -> None:
@@ -134,11 +165,11 @@ def _write_file(path: Path, plan: FilePlan, task: progress.Task) -> None:
             )
         )
 
-    with path.open("xb", buffering=0) as file:
-        _reserve(file.fileno(), plan.size)
+    reserve(path, plan.size)
+    with path.open("r+b", buffering=0) as file:
         # Largest first, so that the threads finish together.
         parallel_map(write, sorted(plan.pieces, key=lambda piece: -length(piece[1])))
-        for piece in plan.seal(InputFile(path)) if plan.seal else ():
+        for piece in list(plan.seal(InputFile(path))) if plan.seal else ():
             write(piece)
 
 
@@ -157,12 +188,14 @@ def check_storable(tensors: Mapping[str, Tensor], dtypes: Collection[DType], tar
         )
 
 
-def _reserve(descriptor: int, size: int) -> None:
-    """Claim the blocks at once: writes are then faster, and a full disk shows before any work."""
-    if size and hasattr(os, "posix_fallocate"):
-        try:
-            os.posix_fallocate(descriptor, 0, size)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
-    os.ftruncate(descriptor, size)
+def reserve(path: Path, size: int) -> None:
+    """Take the file's blocks at once: writes are then faster, and no other file gets the room."""
+    path.touch()
+    with path.open("r+b", buffering=0) as file:
+        if size > path.stat().st_size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+        file.truncate(size)

@@ -1,14 +1,13 @@
 """A model's files, laid out and checked against their destinations, then written."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from afinar import progress
 from afinar.checkpoint import Checkpoint
 from afinar.formats import atomic, folder, keras, ties
-from afinar.formats.disk import FilePlan, write_files
+from afinar.formats.disk import FilePlan, reserve, write_files
 from afinar.formats.table import FOLDER, FORMATS
 
 
@@ -16,7 +15,7 @@ from afinar.formats.table import FOLDER, FORMATS
 class Output:
     destinations: Mapping[Path, FilePlan | Mapping[str, FilePlan]]
     """A file's plan, or those of a folder's files. The first is the output that was asked for;
-    any other is a file that it refers to."""
+    any other is a file beside it."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -26,17 +25,22 @@ class Output:
             for plan in self.destinations.values()
         )
 
-    def write(self, *, sync: bool) -> None:
-        """Nothing is renamed until everything is written, and the first destination goes last."""
-        label = f"Writing {next(iter(self.destinations)).name}"
-        with progress.task(label, self.size, "bytes") as task, ExitStack() as stack:
-            for path, plan in self.destinations.items():
-                staging = stack.enter_context(atomic.staged(path, sync=sync))
+    def write(self, groundwork: Callable[[], None], *, sync: bool, force: bool) -> None:
+        """The room is taken before the groundwork, which is slow and may want room of its own."""
+        paths = list(self.destinations)
+        with atomic.staged_together(paths, sync=sync, force=force) as stagings:
+            files: dict[Path, FilePlan] = {}
+            for staging, plan in zip(stagings, self.destinations.values(), strict=True):
                 if isinstance(plan, FilePlan):
-                    write_files([(staging, plan)], task)
+                    files[staging] = plan
                 else:
                     staging.mkdir()
-                    write_files(((staging / name, file) for name, file in plan.items()), task)
+                    files |= {staging / name: file for name, file in plan.items()}
+            for path, file in files.items():
+                reserve(path, file.size)
+            groundwork()
+            with progress.task(f"Writing {paths[0].name}", self.size, "bytes") as task:
+                write_files(files.items(), task)
 
 
 def plan_output(

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from afinar.codecs import ggml
 from afinar.codecs.error import Error
 from afinar.codecs.ledger import Fallback, Ledger, ledger_of
 from afinar.errors import InputError
-from afinar.formats import atomic, folder, gguf_container, quantized
+from afinar.formats import atomic, folder, gguf_container, quantized, ties
 from afinar.formats.disk import FilePlan
 from afinar.formats.modelfile import modelfile as modelfile_text
 from afinar.formats.output import plan_output
+from afinar.formats.room import check_room
 from afinar.formats.table import FOLDER, output_format
 
 MODELFILE = "Modelfile"
@@ -68,12 +70,15 @@ def save(
     sync: bool = True,
     dry_run: bool = False,
     modelfile: bool = False,
+    beside: Mapping[Path, bytes] | None = None,
 ) -> SaveReport:
+    """`beside` holds further files, which arrive together with the model."""
     started = time.perf_counter()
     kind = output_format(path, format)
     ledger = ledger_of(model)
     if ledger and ledger.has_budget:  # choosing its types is slow, and comes first below
         atomic.check_destination(path, model.sources, is_folder=kind == FOLDER, force=force)
+        check_room(path, min(ledger.size_limit or 0, sum(ledger.original_bytes.values())))
     model = _holdable(model, kind)
     is_for_transformers = (
         kind == FOLDER and model.config and any(t.encoding for t in model.values())
@@ -86,19 +91,21 @@ def save(
             f"{path} would have {size:,} bytes, which is over the target: the types were chosen "
             "for another format. Write a .gguf file, or .safetensors for a model with no config."
         )
-    beside = {}
+    others = {other: FilePlan.of(content) for other, content in (beside or {}).items()}
     if modelfile:
-        beside[path.with_name(MODELFILE)] = FilePlan.of(modelfile_text(model, path.name))
+        others[path.with_name(MODELFILE)] = FilePlan.of(modelfile_text(model, path.name))
     if ledger and ledger.imatrix:
-        beside[_imatrix_path(path)] = gguf_container.plan(*ledger.imatrix)
-    for other in beside:
+        others[_imatrix_path(path)] = gguf_container.plan(*ledger.imatrix)
+    for other in others:
         atomic.check_destination(other, model.sources, is_folder=False, force=force)
-    output = replace(output, destinations={**output.destinations, **beside})
+    output = replace(output, destinations={**output.destinations, **others})
+    check_room(path, output.size)
     if not dry_run:
-        model.lay_groundwork()
-        output.write(sync=sync)
+        output.write(model.lay_groundwork, sync=sync, force=force)
     if kind == "gguf" and not is_adapter(model):
         model = _as_gguf_holds(model)
+    elif kind == FOLDER:
+        model = ties.as_configured(model)
     report = SaveReport(
         output=str(path),
         format=kind,
@@ -170,7 +177,8 @@ def _check_holds(kind: str, scheme: str, has_config: bool) -> None:
 
 def _with_ledger(report: SaveReport, ledger: Ledger, written: Checkpoint) -> QuantizeReport:
     error = Error.total(tally.error for tally in ledger.tallies.values())
-    original_bytes = sum(ledger.original_bytes[name] for name in written)
+    sizes = ledger.original_bytes  # a folder may have a copy under a tied name
+    original_bytes = sum(sizes[name if name in sizes else written.ties[name]] for name in written)
     return QuantizeReport(
         **vars(report),
         original_size_bytes=original_bytes,

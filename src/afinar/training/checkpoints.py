@@ -19,7 +19,8 @@ from afinar import distributed
 from afinar.checkpoint import Json, Tensor
 from afinar.checkpoint.side_files import parse_json
 from afinar.errors import InputError, refuse_any
-from afinar.formats import safetensors
+from afinar.formats import atomic, safetensors
+from afinar.formats.room import writing
 from afinar.nn import sharding
 from afinar.training import tensor_file
 from afinar.training.history import History
@@ -81,8 +82,8 @@ def discard(folder: Path) -> None:
 
 def _discard_unfinished(folder: Path) -> None:
     """What a killed run may have left."""
-    for path in (folder / _UNPROVEN, *folder.glob(".*.safetensors.*.partial")):
-        path.unlink(missing_ok=True)
+    with atomic.claim(folder / _UNPROVEN):
+        (folder / _UNPROVEN).unlink(missing_ok=True)
 
 
 def differences(old: Json, new: Json) -> list[str]:
@@ -154,7 +155,8 @@ class Saver:
     def approve(self) -> None:
         if self._unproven_step is not None:
             if distributed.rank() == 0:
-                self.path.with_name(_UNPROVEN).replace(self.path)
+                with writing(self.path):
+                    self.path.with_name(_UNPROVEN).replace(self.path)
             self.step, self._unproven_step = self._unproven_step, None
 
     def _restore(self, state: Json) -> None:

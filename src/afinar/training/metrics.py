@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from afinar.checkpoint import Json
+from afinar.formats.room import writing
 from afinar.training.history import History
 
 
@@ -35,9 +36,10 @@ def json_lines(history: History, first: int = 0) -> bytes:
 @contextmanager
 def logging_to(path: Path, tensorboard: Path | None) -> Iterator[Callable[[History], None]]:
     """A callback for `fit`. It starts from step 0, and so drops what a killed run had not saved."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        file, board, written = stack.enter_context(path.open("ab", buffering=0)), None, 0
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file, board, written = stack.enter_context(path.open("ab", buffering=0)), None, 0
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -45,9 +47,10 @@ def logging_to(path: Path, tensorboard: Path | None) -> Iterator[Callable[[Histo
 
         def log(history: History) -> None:
             nonlocal written
-            if not written:
-                file.truncate(0)
-            file.write(json_lines(history, written))
+            with writing(path):
+                if not written:
+                    file.truncate(0)
+                file.write(json_lines(history, written))
             if board:
                 for record in records(history, written):
                     step = record.pop("step")

@@ -1,0 +1,63 @@
+"""Putting a new output in the place of an old one, in a way that can be undone after a kill.
+
+One rename replaces a file. A folder, or a file with others beside it, takes several: the old output
+steps aside first and the new one arrives last, so the name never leads to a mixture. All that
+undoing needs is in the swap's own folder:
+
+    new, old                    the output
+    beside/NAME/new, old        each file that goes with it
+    begun                       there once all are written, and until the swap is undone
+"""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Swap:
+    folder: Path
+    target: Path
+    neighbourhood: Path
+    """The folder of the files that go with the target."""
+
+    def stage(self, beside: str | None = None) -> Path:
+        """Where to write the new output, or the file of this name that goes with it."""
+        slot = self.folder if beside is None else self.folder / "beside" / beside
+        slot.mkdir(parents=True, exist_ok=True)
+        return slot / "new"
+
+    def commit(self) -> None:
+        others = self._others()
+        if others or self.target.is_dir():
+            (self.folder / "begun").touch()
+            for slot, home in [(self.folder, self.target), *others]:
+                if os.path.lexists(home):
+                    _move(home, slot / "old")
+            for slot, home in others:
+                _move(slot / "new", home)
+        (self.folder / "new").replace(self.target)
+
+    def clear(self) -> None:
+        """Undo the swap if it is half done, and remove its folder. A kill may come here too."""
+        if (self.folder / "begun").exists() and (self.folder / "new").exists():
+            for slot, home in [*self._others(), (self.folder, self.target)]:
+                if not (slot / "new").exists() and home.is_file():
+                    _move(home, slot / "new")
+                if os.path.lexists(slot / "old") and not os.path.lexists(home):
+                    _move(slot / "old", home)
+            (self.folder / "begun").unlink()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _others(self) -> list[tuple[Path, Path]]:
+        slots = sorted(self.folder.glob("beside/*"))
+        return [(slot, self.neighbourhood / slot.name) for slot in slots]
+
+
+def _move(source: Path, destination: Path) -> None:
+    """An output may be a link to another disk, and the files beside the link are then copied."""
+    if source.is_dir():
+        source.rename(destination)
+    else:
+        shutil.move(source, destination)
