@@ -62,7 +62,7 @@ def test_16_bit_training_learns_as_much(train, data, dtype, method):
     assert gains[0] == pytest.approx(gains[1], rel=0.2)
 
 
-@pytest.mark.parametrize("method", ["lora", "qlora"])
+@pytest.mark.parametrize("method", ["lora", "qlora", "full"])
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
 def test_the_host_does_not_wait_between_readings(train, monkeypatch, dtype, method):
     """Steps 11 to 19 lie between two readings of the loss."""

@@ -103,3 +103,17 @@ class Signal:
             return take
 
         patch(train_run, "batches", watched)
+
+
+def fit_batch_norm(rank):
+    """A `prepare` that takes one step, on a batch whose mean is 2 + rank, in place of a command."""
+    import torch
+
+    from afinar.training import fit
+
+    module = torch.nn.BatchNorm1d(1)
+    batch = torch.tensor([[1.0], [3.0]]) + rank
+    sgd = torch.optim.SGD(module.parameters(), lr=0.1)
+    fit(module, [batch], lambda module, x: module(x).sum(), optimizer=sgd, steps=1)
+    print(module.running_mean.tolist(), flush=True)
+    sys.exit(0)

@@ -93,6 +93,11 @@ def test_a_run_resumes_with_other_numbers_of_processes(cli, words):
     assert_same_run(last.json, cli(*words("one", *adam)).json, tolerance=1e-4)
 
 
+def test_every_process_ends_with_the_first_ones_running_statistics():
+    means = [process.json for process in processes.run(2, prepare=processes.fit_batch_norm)]
+    assert means == [pytest.approx([0.1 * 2])] * 2  # momentum × the mean of the first's batch
+
+
 def test_what_the_first_process_refuses_all_refuse(words, tmp_path):
     (tmp_path / "out").write_text("")
     for process in processes.run(2, *words("out")):

@@ -23,6 +23,7 @@ from afinar.errors import InputError
 from afinar.nn.base import Network
 from afinar.nn.loading import load_module, skeleton_of, stored_names
 from afinar.nn.lora import Lora, Update, is_transposed, linear_shapes
+from afinar.nn.masks import mask_without_waiting
 from afinar.nn.pack import Pack
 from afinar.nn.precision import Compute
 from afinar.nn.weights import frozen, packed_scheme
@@ -94,6 +95,7 @@ class Generic(Network):
     def __init__(self, module: Any, compute: Compute, lora: Lora, classifies: bool) -> None:
         super().__init__(module.config.get_text_config(), compute, lora)
         self.module, self.classifies = module, classifies
+        mask_without_waiting(module, causal=not classifies)
         for name, update in lora.items():
             module.get_submodule(name).register_forward_hook(partial(_with_update, update))
         self.unread: dict[str, Stored] = {}
@@ -133,26 +135,30 @@ class Generic(Network):
         return torch.cat([by_row[i] for i in range(len(rows))])
 
     def _predict(self, rows: list[Tensor], wanted: list[Tensor]) -> Any:
-        """No token sees the padding after it, so there is no mask. Only wanted ones reach the
-        head, and what the model does after that, such as a soft cap, is for each logit alone."""
-        tokens = send(pad_sequence(rows, batch_first=True), self.compute.device)
-        places = torch.cat([i * tokens.shape[1] + each for i, each in enumerate(wanted)])
+        """Only wanted tokens reach the head. What the model does after that, such as a soft
+        cap, is for each logit alone."""
+        inputs = self._inputs(rows, 0)
+        width = inputs["input_ids"].shape[1]
+        places = torch.cat([i * width + each for i, each in enumerate(wanted)])
         places, picked = send(places, self.compute.device), []
 
-        def pick(_: Any, inputs: tuple[Tensor]) -> Tensor:
+        def pick(_: Any, features: tuple[Tensor]) -> Tensor:
             picked.append(True)
-            return inputs[0].flatten(0, 1)[None, places]
+            return features[0].flatten(0, 1)[None, places]
 
         head = self.module.get_output_embeddings()
         with head.register_forward_pre_hook(pick) if head else nullcontext():
-            logits = self.module(tokens, use_cache=False).logits.flatten(0, 1)
+            logits = self.module(**inputs, use_cache=False).logits.flatten(0, 1)
         return logits if picked else logits[places]
 
     def _classify(self, rows: list[Tensor], _: list[Tensor]) -> Any:
-        tokens = pad_sequence(rows, batch_first=True, padding_value=self.config.pad_token_id or 0)
+        return self.module(**self._inputs(rows, self.config.pad_token_id or 0)).logits
+
+    def _inputs(self, rows: list[Tensor], pad: int) -> dict[str, Tensor]:
+        tokens = pad_sequence(rows, batch_first=True, padding_value=pad)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        tokens, mask = (send(x, self.compute.device) for x in (tokens, mask))
-        return self.module(input_ids=tokens, attention_mask=mask).logits
+        device = self.compute.device
+        return {"input_ids": send(tokens, device), "attention_mask": send(mask, device)}
 
     def _autocast(self) -> AbstractContextManager[Any]:
         """Float32 weights that are being trained are multiplied in the compute dtype."""

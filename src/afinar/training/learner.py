@@ -48,9 +48,16 @@ class Learner:
 
     def weights(self) -> dict[str, Tensor]:
         """The trained parameters, and the buffers, such as BatchNorm's, that change with them."""
+        return self.parameters | self._buffers()
+
+    def share_buffers(self) -> None:
+        """Give every process the first one's, which are those that a checkpoint holds."""
+        for buffer in self._buffers().values():
+            distributed.from_first(buffer)
+
+    def _buffers(self) -> dict[str, Tensor]:
         persistent = self.module.state_dict().keys()
-        buffers = {name: b for name, b in self.module.named_buffers() if name in persistent}
-        return self.parameters | buffers
+        return {name: b for name, b in self.module.named_buffers() if name in persistent}
 
     def remember_best(self) -> None:
         self.best.clear()  # so that there are never two copies

@@ -76,7 +76,7 @@ def fit(
     `batches` is gone through again whenever it ends, or is a function of the step, from 0.
     `loss(module, batch)` returns a scalar, or yields several that add up to the batch's loss: each
     is differentiated before the next is asked for, so a batch need not fit in memory. Under
-    torchrun, losses and gradients are averaged over the processes.
+    torchrun, losses and gradients are averaged over the processes, and buffers are the first's.
 
     `scale_loss` is for float16, where small gradients would vanish. The loop reads its figures
     from the device every `sync_every` steps, and then calls each callback with the history; one
@@ -131,6 +131,7 @@ def fit(
         run.validate()  # if a callback ended the run between two measurements
         if learner.best:
             learner.restore_best()
+        learner.share_buffers()
     return history
 
 
@@ -183,6 +184,7 @@ class _Run:
         learner, history, validation = self._learner, self._history, self._validation
         if validation is None or history.steps in history.validation_losses:
             return
+        learner.share_buffers()
         learner.module.eval()
         with torch.no_grad():
             own = torch.tensor(float(validation.loss(learner.module)), dtype=torch.float64)
