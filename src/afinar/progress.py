@@ -3,8 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 
@@ -13,7 +12,8 @@ class Task:
     """A piece of work under way. Any thread may advance it."""
 
     label: str
-    total: int
+    total: int | None
+    """None for a wait, whose length is not known."""
     unit: str
     listener: "Listener"
     done: int = 0
@@ -36,21 +36,22 @@ Event = Task | str
 
 Listener = Callable[[Event], None]
 
-_listener: ContextVar[Listener] = ContextVar("listener", default=lambda event: None)
+_listeners: list[Listener] = [lambda event: None]
+"""The last one hears the whole process, since worker threads have news too."""
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    token = _listener.set(listener)
+    _listeners.append(listener)
     try:
         yield
     finally:
-        _listener.reset(token)
+        _listeners.remove(listener)
 
 
 @contextmanager
-def task(label: str, total: int, unit: str, done: int = 0) -> Iterator[Task]:
-    current = Task(label, total, unit, _listener.get(), done, done)
+def task(label: str, total: int | None, unit: str, done: int = 0) -> Iterator[Task]:
+    current = Task(label, total, unit, _listeners[-1], done, done)
     current.listener(current)
     try:
         yield current
@@ -59,5 +60,10 @@ def task(label: str, total: int, unit: str, done: int = 0) -> Iterator[Task]:
         current.listener(current)
 
 
+def waiting(label: str) -> AbstractContextManager[Task]:
+    """Work with nothing to count. It is shown only if it turns out to be slow."""
+    return task(label, None, "")
+
+
 def say(news: str) -> None:
-    _listener.get()(news)
+    _listeners[-1](news)

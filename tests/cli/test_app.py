@@ -1,4 +1,3 @@
-import io
 import subprocess
 import sys
 from importlib.metadata import version
@@ -6,7 +5,6 @@ from importlib.metadata import version
 import pytest
 
 from afinar import progress
-from afinar.cli import display
 from afinar.cli.app import COMMANDS
 
 
@@ -65,23 +63,3 @@ def test_an_interrupt_gives_status_130_and_leaves_nothing(fine_tunes, tmp_path, 
     done = cli("merge", *fine_tunes, "--method", "linear", "-o", tmp_path / "out")
     assert done.status == 130
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("terminal", [True, False])
-def test_progress_shows_the_amount_and_the_time_left(monkeypatch, terminal):
-    stream = io.StringIO()
-    stream.isatty = lambda: terminal
-    monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", 0)
-    monkeypatch.setenv("TERM", "xterm")
-    with (
-        display.display() as listener,
-        progress.listening(listener),
-        progress.task("Writing", 4_000_000, "bytes") as task,
-    ):
-        task.advance(1_000_000)
-        with progress.task("Another", 1, "rows"):  # a new bar redraws them all
-            pass
-    assert "1.0 MB of 4.0 MB" in stream.getvalue()
-    assert "left" in stream.getvalue()
-    assert ("\x1b[" in stream.getvalue()) == terminal

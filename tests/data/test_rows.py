@@ -31,12 +31,14 @@ def delimited(table, **settings):
     return text.getvalue()
 
 
-def workbook(**sheets):
+def workbook(merged=(), **sheets):
     book, content = openpyxl.Workbook(), io.BytesIO()
     for name, table in sheets.items():
         sheet = book.create_sheet(name)
         for cells in table:
             sheet.append(cells)
+    for cells in merged:
+        sheet.merge_cells(cells)
     book.save(content)
     return content.getvalue()
 
@@ -62,6 +64,7 @@ FORMS = {
     "title.csv": delimited([["Text"], ["Exported", "today"], [], *TABLE]),
     "case.CSV": delimited([(" PROMPT", "Completion "), *PAIRS]),
     "index.csv": delimited([("", *TABLE[0], ""), *((7, *pair, "") for pair in PAIRS)]),
+    "total.csv": delimited([("n", *TABLE[0]), *((7, *pair) for pair in PAIRS), ["Total"]]),
     "padded.csv": "prompt, completion\n" + delimited(PAIRS, quoting=1).replace('","', '", "'),
     "joined.csv": delimited(TABLE[:2]) + "\ufeff" + delimited([TABLE[0], *PAIRS[1:]]),
     "fenced.csv": f"```csv\n{CSV}```\n",
@@ -144,6 +147,35 @@ def test_quotes_in_a_tsv_file_that_does_not_escape_them_are_text(read):
     rows = read("a.tsv", 'sentence\tlabel\n"Well\t10\n"No" he said\t9\n', CLASSIFY)
     assert [(row.text, row.label) for row in rows] == [('"Well', "10"), ('"No" he said', "9")]
     assert rows.labels == ("9", "10")
+    assert "(see line 2)" in rows.warnings[0]
+
+
+def test_a_cell_that_is_merged_down_belongs_to_each_of_its_rows(read):
+    table = [
+        ["Tickets"],
+        ["Message", "Team\n(assigned)", "Refund"],
+        [None, None, "in €"],
+        *(["a", "billing", 1], ["b", None, 2], [], ["c"], ["d", "repairs"], [None, None, 3]),
+    ]
+    content = workbook(["A1:C1", "A2:A3", "B2:B3", "B4:B7"], data=table)
+    rows = read("a.xlsx", content, Columns(prompt="message", completion="Team (assigned)"))
+    expected = [("a", "billing"), ("b", "billing"), ("c", "billing"), ("d", "repairs")]
+    assert [row.messages for row in rows] == [chat(*pair) for pair in expected]
+    with pytest.raises(InputError, match=r"\['Message', 'Team \(assigned\)', 'Refund'\]"):
+        read("a.xlsx", content, Columns(prompt="message", completion="Team"))
+
+
+def test_a_sheet_can_be_named_and_a_table_that_is_passed_over_is_reported(read):
+    content = workbook(train=TABLE, test=TABLE[:2])
+    rows = read("a.xlsx", content, Columns(sheet="Test"))
+    assert ([row.messages for row in rows], rows.warnings) == ([chat(*PAIRS[0])], [])
+    [warning] = read("a.xlsx", workbook(faq=TABLE, tickets=[("q", "a"), *PAIRS])).warnings
+    assert "sheet 'faq'" in warning
+    assert "['tickets']" in warning
+    with pytest.raises(InputError, match="Did you mean 'train'"):
+        read("a.xlsx", content, Columns(sheet="trian"))
+    with pytest.raises(InputError, match="not a spreadsheet"):
+        read("a.csv", CSV, Columns(sheet="train"))
 
 
 def test_a_spreadsheets_cells_read_as_they_were_typed(read):
@@ -155,12 +187,15 @@ def test_a_spreadsheets_cells_read_as_they_were_typed(read):
 def test_rows_to_predict_for_need_no_labels(read):
     predict = Columns("predict")
     assert [row.label for row in read("a.csv", "text,label\na,\nb,x\n", predict)] == [None, "x"]
+    assert [row.text for row in read("a.csv", "n,text\n1, \n2,b\n", predict)] == ["", "b"]
     assert [row.text for row in read("a.txt", "one\n\ntwo\n", predict)] == ["one", "two"]
 
 
 REFUSED = [
     ("a.csv", "prompt,completion\na,b\n\nc, d,e\n", "line 4: it has more cells"),
     ("a.csv", 'prompt,completion\n"a\nb",c\n"d,e\nf,g\n', "line 4: a quoted cell"),
+    ("a.tsv", 'prompt\tcompletion\n"a ""b"""\tc\n"d\te\n', "line 3: a quoted cell does"),
+    ("a.tsv", '"prompt"\t"completion"\n"a"\t"b" c"\n', "line 2: a quoted cell"),
     ("a.csv", "Title\npromt;completion\na, b, c;d\ne;f\n", "line 2: no 'prompt'.*mean 'promt'"),
     ("a.csv", "q,a,type\nWho?,Me,text\nWhy?,So,text\n", r"line 1: no 'prompt' among.*'type'"),
     ("a.csv", "prompt,Prompt,completion\na,b,c\n", "line 1: each of .* could be the prompt"),

@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
+from afinar import progress
 from afinar.api.options import OptionError, options
 from afinar.data.rows import Columns, Rows, read_rows
 from afinar.errors import InputError, install_hint
@@ -19,6 +20,8 @@ class DataOptions:
     """How the rows of a data file are read."""
 
     _: KW_ONLY
+    sheet: str | None = None
+    """The sheet to read of a spreadsheet. The default is the one that has the columns."""
     prompt_column: str | None = None
     """The column that holds a row's prompt, if its name is not a usual one."""
     completion_column: str | None = None
@@ -34,7 +37,8 @@ class DataOptions:
             raise OptionError({"text_column": "cannot go with a prompt or completion column."})
         if (prompt or "prompt") == (completion or "completion"):
             raise OptionError({"completion_column": "must differ from the prompt's column."})
-        return read_rows(path, Columns("generate", prompt, completion, self.text_column))
+        columns = Columns("generate", prompt, completion, self.text_column, sheet=self.sheet)
+        return read_rows(path, columns)
 
 
 @options
@@ -54,7 +58,8 @@ class TaskOptions(DataOptions):
             return super().read(path)
         if unused := [n for n in ("prompt_column", "completion_column") if getattr(self, n)]:
             raise OptionError(dict.fromkeys(unused, "has no effect on rows to classify."))
-        return read_rows(path, Columns("classify", text=self.text_column, label=self.label_column))
+        text, label = self.text_column, self.label_column
+        return read_rows(path, Columns("classify", text=text, label=label, sheet=self.sheet))
 
 
 @contextmanager
@@ -62,7 +67,8 @@ def model_half() -> Iterator[None]:
     for package in ("torch", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise InputError(f"This needs {package}. {install_hint('train')}")
-    from afinar.nn.loading import running_models
+    with progress.waiting("Importing torch and transformers"):
+        from afinar.nn.loading import running_models
 
     with running_models():
         yield

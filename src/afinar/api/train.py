@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from afinar import distributed
+from afinar import distributed, progress
 from afinar.adapters.classifiers import is_classifier, labels_of
 from afinar.adapters.config import read_config
 from afinar.adapters.method import Method
@@ -151,6 +151,8 @@ def train(options: TrainOptions) -> TrainReport:
         run.check()
         if options.dry_run:
             return plan
+        for warning in warnings:  # while there is time to stop
+            progress.say(f"warning: {warning}")
         history, about_output = run.perform()
     return _completed(plan, history, options.keep_best, about_output)
 

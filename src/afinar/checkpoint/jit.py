@@ -8,7 +8,10 @@ that holds a kernel: after editing an `inline` function that other files use, de
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar, cast
+
+from afinar import progress
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,6 +56,7 @@ def deferred(function: Callable[P, R], **options: Any) -> Callable[P, R]:
 def _compile(function: Callable[P, R], options: dict[str, Any]) -> Callable[P, R]:
     import numba.extending
 
+    _announce_compiling()
     while _unregistered:
         numba.extending.register_jitable(error_model="numpy", forceinline=True)(_unregistered.pop())
     try:
@@ -60,3 +64,25 @@ def _compile(function: Callable[P, R], options: dict[str, Any]) -> Callable[P, R
     except RuntimeError:  # neither the install nor the user's cache folder is writable
         compiled = numba.njit(**options)(function)
     return cast(Callable[P, R], compiled)
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    """Numba tells of each function that its cache lacks, under a lock, so the events nest."""
+    from numba.core import event
+
+    waits: list[ExitStack] = []
+
+    class Announcer(event.Listener):
+        def on_start(self, event: object) -> None:
+            waits.append(ExitStack())
+            if len(waits) == 1:
+                waits[0].enter_context(
+                    progress.waiting("Compiling kernels for this and later runs")
+                )
+
+        def on_end(self, event: object) -> None:
+            waits.pop().close()
+
+    register: Any = event.register
+    register("numba:compile", Announcer())

@@ -1,85 +1,159 @@
-"""Progress on standard error: bars on a terminal, sparse lines in a log."""
+"""Progress on standard error: bars on a terminal, sparse lines in a log.
+
+Both keep their own time, so that work which cannot report as it goes still shows signs of life.
+"""
 
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from afinar import distributed
 from afinar.cli.text import duration, printable, size
 from afinar.progress import Event, Listener, Task
 
+_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BEFORE_SHOWN = 0.2
+_SECONDS_BEFORE_WAIT_LINE = 3
 _SECONDS_BETWEEN_LINES = 10
+_BAR_WIDTH = 20
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
 @contextmanager
 def display() -> Iterator[Listener]:
     if distributed.rank():
         yield lambda event: None
-    elif sys.stderr.isatty():
-        with _bars() as listener:
-            yield listener
-    else:
-        yield _lines()
+        return
+    view, over = Bars() if sys.stderr.isatty() else Log(), threading.Event()
 
+    def keep_looking() -> None:
+        while not over.wait(_SECONDS_BETWEEN_LOOKS):
+            view.look()
 
-def _lines() -> Listener:
-    last_shown: dict[Task, float] = {}
-
-    def listen(event: Event) -> None:
-        if isinstance(event, str):
-            print(printable(event), file=sys.stderr)
-        elif event.closed:
-            last_shown.pop(event, None)
-        elif time.monotonic() - last_shown.get(event, event.started) >= _SECONDS_BETWEEN_LINES:
-            last_shown[event] = time.monotonic()
-            print(printable(f"{event.label}: {_status(event)}"), file=sys.stderr)
-
-    return listen
-
-
-@contextmanager
-def _bars() -> Iterator[Listener]:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskID, TextColumn
-    from rich.table import Column
-
-    bars = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=20),
-        TextColumn("{task.fields[status]}", markup=False, table_column=Column(no_wrap=False)),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    )
-    shown: dict[Task, TaskID] = {}
-
-    def listen(event: Event) -> None:
-        if isinstance(event, str):
-            bars.console.print(printable(event), markup=False, highlight=False)
-        elif event.closed:
-            bars.remove_task(shown.pop(event))
-            if not shown:  # even with no bar, each redraw would erase a half-written line
-                bars.stop()
-        elif event in shown:
-            bars.update(shown[event], completed=event.done, status=_status(event))
-        else:
-            shown[event] = bars.add_task(printable(event.label), total=event.total, status="")
-            bars.start()
-
+    clock = threading.Thread(target=keep_looking, daemon=True)
+    clock.start()
     try:
-        yield listen
+        yield view.listen
     finally:
-        bars.live.stop()
+        over.set()
+        clock.join()
+        view.clear()
+
+
+class _View:
+    """Knows the open tasks, outermost first, each with its status when it last advanced."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[Task, str] = {}
+        self._lock = threading.RLock()  # a signal handler may have news
+
+    def listen(self, event: Event) -> None:
+        with self._lock:
+            if isinstance(event, str):
+                self.say(printable(event))
+            elif not event.closed:
+                self.tasks[event] = _status(event)
+            elif self.tasks.pop(event, None) is not None:
+                self._forget(event)
+
+    def _forget(self, closed: Task) -> None:
+        if not self.tasks:
+            self.clear()
+        elif closed.total is None and all(task.total is not None for task in self.tasks):
+            for task in self.tasks:  # a wait says nothing of their rate
+                task.started += time.monotonic() - max(closed.started, task.started)
+
+    def look(self) -> None:
+        with self._lock:
+            if self.tasks:
+                self.show(time.monotonic())
+
+    def say(self, news: str) -> None:
+        print(news, file=sys.stderr)
+
+    def show(self, now: float) -> None:
+        raise NotImplementedError
+
+    def clear(self) -> None:
+        """Make way for other output."""
+
+
+class Log(_View):
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_line = time.monotonic()
+        self._named: set[str] = set()
+
+    def say(self, news: str) -> None:
+        super().say(news)
+        self._last_line = time.monotonic()
+
+    def show(self, now: float) -> None:
+        task, status = [*self.tasks.items()][-1]
+        is_new_wait = task.total is None and task.label not in self._named
+        patience = _SECONDS_BEFORE_WAIT_LINE if is_new_wait else _SECONDS_BETWEEN_LINES
+        if now - self._last_line >= patience and now - task.started >= _SECONDS_BEFORE_SHOWN:
+            self._named.add(task.label)
+            self.say(printable(f"{task.label}: {status}" if status else f"{task.label}..."))
+
+
+class Bars(_View):
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: Any = None
+
+    def say(self, news: str) -> None:
+        self.clear()
+        super().say(news)
+
+    def show(self, now: float) -> None:
+        if not (
+            tasks := [task for task in self.tasks if now - task.started >= _SECONDS_BEFORE_SHOWN]
+        ):
+            self.clear()
+            return
+        from rich.console import Console, Group
+        from rich.live import Live
+
+        if not self._live:
+            console = Console(stderr=True)
+            self._live = Live(
+                console=console, auto_refresh=False, transient=True, redirect_stdout=False
+            )
+            self._live.start()
+        self._live.update(Group(*(self._line(task, now) for task in tasks)), refresh=True)
+
+    def _line(self, task: Task, now: float) -> Any:
+        """The bar takes what room the words leave."""
+        from rich.text import Text
+
+        spinner = _SPINNER[int(now / _SECONDS_BETWEEN_LOOKS) % len(_SPINNER)]
+        label, status = f"{spinner} {printable(task.label)} ", self.tasks[task]
+        room = min(self._live.console.width - len(label) - len(status) - 1, _BAR_WIDTH)
+        line = Text(label, no_wrap=True, overflow="ellipsis")
+        if task.total and room > 0:
+            filled = room * min(task.done, task.total) // task.total
+            line.append("━" * filled, "bar.complete").append("─" * (room - filled) + " ", "dim")
+        return line.append(status)
+
+    def clear(self) -> None:
+        if self._live:
+            live, self._live = self._live, None
+            live.stop()
 
 
 def _status(task: Task) -> str:
-    elapsed = max(time.monotonic() - task.started, 1e-9)
+    if task.total is None:
+        return ""
+    elapsed, done_now = max(time.monotonic() - task.started, 1e-9), task.done - task.done_before
     if task.unit == "bytes":
-        parts = [f"{size(task.done)} of {size(task.total)}", f"{size(task.done / elapsed)}/s"]
+        amount, rate = f"{size(task.done)} of {size(task.total)}", f"{size(done_now / elapsed)}/s"
     else:
-        rate = task.detail or f"{task.done / elapsed:.3g} {task.unit}/s"
-        parts = [f"{task.done}/{task.total} {task.unit}", rate]
-    if done_now := task.done - task.done_before:
-        parts.append(f"{duration(elapsed * (task.total - task.done) / done_now)} left")
-    return ", ".join(parts)
+        amount = f"{task.done}/{task.total} {task.unit}"
+        rate = task.detail or f"{done_now / elapsed:.3g} {task.unit}/s"
+    if not done_now:
+        return amount
+    return f"{amount}, {rate}, {duration(elapsed * (task.total - task.done) / done_now)} left"

@@ -33,7 +33,7 @@ _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Columns:
-    """What is wanted of a file, and the columns that the user named."""
+    """What is wanted of a file, and the columns and sheet that the user named."""
 
     task: Literal["generate", "classify", "predict"] = "generate"
     """Rows to predict for may come without labels."""
@@ -41,6 +41,7 @@ class Columns:
     completion: str | None = None
     text: str | None = None
     label: str | None = None
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -132,19 +133,25 @@ def _column(part: str, names: tuple[str, ...], named: str | None) -> str | None:
 
 
 def _missing(wanted: str, names: tuple[str, ...], flags: str) -> _MissingColumnError:
-    shown = [name[:30] for name in names[:12]]
+    typed = [" ".join(name.split()) for name in names if name]  # as they would be in a flag
+    shown = [name[:30] for name in typed[:12]]
     return _MissingColumnError(
-        f"no '{wanted}' among the columns {shown}.{suggestion(wanted, names)} See {flags}"
+        f"no '{wanted}' among the columns {shown}.{suggestion(wanted, typed)} See {flags}"
     )
 
 
-def make_row(record: Mapping[str, Any], layout: Layout, place: str) -> Row:
+def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
+    layout = find_layout(tuple(record), columns)
     parts = {part: record[name] for part, name in layout.items()}
     if "text" not in parts:
         return Row(_checked(_conversation(parts)), place, record=record)
     label = "" if _is_blank(parts.get("label")) else _text(parts["label"], "the label")
     label = unicodedata.normalize("NFC", " ".join(label.split()))
-    return Row([], place, _filled(parts["text"], "the text"), label or None, record=record)
+    if not label and columns.task == "classify":
+        raise InputError("the label is empty")
+    may_be_blank = columns.task == "predict"  # its output has a line for every row
+    text = "" if may_be_blank and _is_blank(parts["text"]) else _filled(parts["text"], "the text")
+    return Row([], place, text, label or None, record=record)
 
 
 def _conversation(parts: dict[str, Any]) -> list[Message]:

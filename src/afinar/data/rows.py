@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from afinar.data import tables
+from afinar import progress
 from afinar.data.decoding import WINDOWS, TextFile
+from afinar.data.delimited import has_tabbed_header, open_delimited
 from afinar.data.json_files import read_json
 from afinar.data.labels import in_order, respellings
 from afinar.data.layouts import Columns, Kind, Message, Row, find_layout, is_answer, make_row
-from afinar.data.records import Record
+from afinar.data.parquet import open_parquet
+from afinar.data.records import Record, Source
+from afinar.data.workbooks import open_workbook
 from afinar.errors import InputError, refuse_any
 
 __all__ = ["Columns", "Message", "Row", "Rows", "is_answer", "read_rows"]
 
 _BINARY_FORMATS = {
-    b"PAR1": tables.read_parquet,
-    b"PK\x03\x04": tables.read_workbook,  # xlsx and ods
-    b"\xd0\xcf\x11\xe0": tables.read_workbook,  # xls
+    b"PAR1": open_parquet,
+    b"PK\x03\x04": open_workbook,  # xlsx and ods
+    b"\xd0\xcf\x11\xe0": open_workbook,  # xls
 }
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
 _PIECE = 1 << 16
@@ -32,7 +35,7 @@ Reader = Callable[[], Iterator[Row | str]]
 
 @dataclass(frozen=True)
 class Rows:
-    """None is held in memory. A text file's rows are the consecutive pieces of its text."""
+    """Only a spreadsheet's are held in memory. A text file's are the pieces of its text."""
 
     path: Path
     kind: Kind
@@ -56,7 +59,11 @@ class Rows:
 
 def read_rows(path: Path, columns: Columns | None = None) -> Rows:
     """Check a whole file, and list its bad rows together."""
-    columns = columns or Columns()
+    with progress.waiting(f"Checking {path}"):
+        return _checked(path, columns or Columns())
+
+
+def _checked(path: Path, columns: Columns) -> Rows:
     reader, warnings = _reader(path, columns)
     problems: list[str] = []
     labels: dict[str, str] = {}  # where each first occurs
@@ -99,30 +106,33 @@ def _line(row: Row, path: Path) -> str:
 def _reader(path: Path, columns: Columns) -> tuple[Reader, list[str]]:
     """The content tells the format where it can, and the suffix tells a table from prose."""
 
-    def of(records: Callable[[], Iterator[Record]]) -> Reader:
-        return lambda: (_row(record, columns, path) for record in records())
+    def of(source: Source) -> tuple[Reader, list[str]]:
+        return lambda: (_row(each, columns, path) for each in source.records()), [*source.warnings]
 
     with path.open("rb") as file:
-        if binary := _BINARY_FORMATS.get(file.read(4)):
-            return of(partial(binary, path, columns)), []
+        binary = _BINARY_FORMATS.get(file.read(4))
+    if columns.sheet is not None and binary is not open_workbook:
+        raise InputError(f"{path} is not a spreadsheet, so it has no sheet '{columns.sheet}'.")
+    if binary:
+        return of(binary(path, columns))
     source = TextFile.at(path)
     with source.open() as text:
         start = text.read(_PIECE).lstrip()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     _check_is_data(path, start, suffix)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'(\[\s*)?\{\s*"', start):
-        reader = of(partial(read_json, source, columns))
-    elif suffix not in _TEXT_SUFFIXES or tables.has_tabbed_header(source, columns):
-        reader = of(partial(tables.read_delimited, source, columns))
+        reader, warnings = of(Source(partial(read_json, source, columns)))
+    elif suffix not in _TEXT_SUFFIXES or has_tabbed_header(source, columns):
+        reader, warnings = of(open_delimited(source, columns))
     elif columns == Columns("predict"):
-        reader = of(partial(_text_lines, source))
+        reader, warnings = of(Source(partial(_text_lines, source)))
     elif columns == Columns():
-        reader = partial(_text_pieces, source)
+        reader, warnings = partial(_text_pieces, source), []
     else:
         raise InputError(f"{path} is plain text, which has no columns or labels.")
     if source.encoding == WINDOWS:
-        return reader, [f"{path} is not UTF-8, and was read as Windows-1252."]
-    return reader, []
+        warnings.append(f"{path} is not UTF-8, and was read as Windows-1252.")
+    return reader, warnings
 
 
 def _check_is_data(path: Path, start: str, suffix: str) -> None:
@@ -138,13 +148,9 @@ def _row(record: Record, columns: Columns, path: Path) -> Row | str:
     if record.problem:
         return f"{record.place}: {record.problem}"
     try:
-        layout = find_layout(tuple(record.values), columns)
-        row = make_row(record.values, layout, f"{path}, {record.place}")
+        return make_row(record.values, columns, f"{path}, {record.place}")
     except InputError as error:
         return f"{record.place}: {error}"
-    if row.label is None and columns.task == "classify":
-        return f"{record.place}: the label is empty"
-    return row
 
 
 def _text_lines(source: TextFile) -> Iterator[Record]:

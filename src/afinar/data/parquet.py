@@ -1,0 +1,29 @@
+"""Records from Parquet files, of which only the columns in use are read."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from afinar.data import tables
+from afinar.data.layouts import Columns
+from afinar.data.records import Record, Source, reading_with
+
+_BATCH_ROWS = 256
+
+
+def open_parquet(path: Path, columns: Columns) -> Source:
+    return Source(lambda: _records(path, columns))
+
+
+def _records(path: Path, columns: Columns) -> Iterator[Record]:
+    with (
+        reading_with("pyarrow.parquet", path, "Parquet") as parquet,
+        parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file,
+    ):
+        names = file.schema_arrow.names
+        used = tables.used_names(tables.Line("its columns", names), columns, path)
+        wanted = names if columns.task == "predict" else used  # predictions keep every column
+        batches = file.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False)
+        values = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        for number, row in enumerate(values, 1):
+            yield Record(f"row {number}", dict.fromkeys(names) | row)

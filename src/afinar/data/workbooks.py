@@ -1,0 +1,95 @@
+"""Records from spreadsheets: xlsx, xls and ods."""
+
+import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from afinar.data import tables
+from afinar.data.layouts import Columns, plain
+from afinar.data.records import Source, reading_with
+from afinar.errors import InputError, suggestion
+
+_Corner = tuple[int, int]
+"""A row and a column, from 0."""
+
+
+@dataclass(frozen=True)
+class _Sheet:
+    name: str
+    cells: list[list[str]]
+    merged: list[tuple[_Corner, _Corner]]
+
+    def lines(self) -> Iterator[tables.Line]:
+        for number, cells in enumerate(self.cells, 1):
+            yield tables.Line(f"sheet '{self.name}', row {number}", cells)
+
+    def unmerge(self, header: tables.Line) -> None:
+        """Give each row under the header the value of a cell that is merged down over it."""
+        header_row = self.cells.index(header.cells)
+        for (top, column), (bottom, _) in self.merged:
+            for cells in self.cells[top + 1 : bottom + 1]:
+                if top == header_row:  # the header's own lower rows
+                    cells.clear()
+                elif top > header_row and tables.width(cells) and column < len(self.cells[top]):
+                    cells[column] = self.cells[top][column]
+
+    def holds_table(self) -> bool:
+        """Notes are seldom more than a column, or a few lines."""
+        return sum(tables.width(cells) > 1 for cells in self.cells) > 2
+
+
+def open_workbook(path: Path, columns: Columns) -> Source:
+    """The sheet that was named, or else the one visible sheet that has the columns."""
+    sheets = _sheets(path, columns.sheet)
+    headers = tables.find_headers({name: sheets[name].lines for name in sheets}, columns, path)
+    if len(headers) > 1:
+        raise InputError(
+            f"{path} has rows in each of the sheets {list(headers)}. Choose one with --sheet."
+        )
+    [(name, header)] = headers.items()
+    sheet = sheets.pop(name)
+    sheet.unmerge(header)
+    warnings: tuple[str, ...] = ()
+    if others := [other.name for other in sheets.values() if other.holds_table()]:
+        warnings = (
+            f"{path}: the rows are those of the sheet '{name}', which has the columns, and not of "
+            f"{others}. --sheet names one.",
+        )
+    return Source(lambda: tables.records(sheet.lines(), header.place, columns), warnings)
+
+
+def _sheets(path: Path, named: str | None) -> dict[str, _Sheet]:
+    with (
+        reading_with("python_calamine", path, "a spreadsheet") as calamine,
+        path.open("rb") as file,
+    ):
+        book = calamine.CalamineWorkbook.from_filelike(file)
+        visible = calamine.SheetVisibleEnum.Visible
+        if named is None:
+            names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
+        elif not (names := [name for name in book.sheet_names if plain(name) == plain(named)]):
+            raise InputError(
+                f"{path} has no sheet '{named}', only {book.sheet_names}."
+                + suggestion(named, book.sheet_names)
+            )
+        elif named in names:
+            names = [named]
+        return {name: _read(book.get_sheet_by_name(name)) for name in names}
+
+
+def _read(sheet: Any) -> _Sheet:
+    cells = [list(map(_as_typed, values)) for values in sheet.to_python(skip_empty_area=False)]
+    return _Sheet(sheet.name, cells, sheet.merged_cell_ranges or [])
+
+
+def _as_typed(value: Any) -> str:
+    """A spreadsheet keeps 7 as a float, and a day as a time."""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return str(value).replace("\r\n", "\n")
