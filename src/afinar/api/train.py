@@ -14,7 +14,7 @@ from afinar.api.load import load
 from afinar.api.model_half import TaskOptions, model_half
 from afinar.api.options import InputPath, Model, OptionError, command, option_names, options
 from afinar.api.preview import Preview, preview
-from afinar.api.save import WriteOptions
+from afinar.api.save import WriteOptions, claiming_output
 from afinar.api.train_loop import LoopOptions
 from afinar.api.train_method import MethodOptions
 from afinar.checkpoint import Checkpoint, Json
@@ -93,6 +93,7 @@ class TrainReport:
 
 
 @command(TrainOptions)
+@claiming_output
 def train(options: TrainOptions) -> TrainReport:
     """Fine-tune a model: a LoRA adapter in PEFT's format or, with `full`, all of its weights."""
     model, method = load(options.model), options.method()

@@ -125,8 +125,8 @@ def _conversations(rows: Rows, chat: Chat, limit: int, lost: Counter[str]) -> It
     for batch in _batches(rows):
         for tokens, supervised in chat.encode(batch):
             if (kept := np.flatnonzero(supervised[:limit])).size:
-                lost["cut"] += bool(supervised[limit:].any())
-                yield Example(tokens[: kept[-1] + 1], supervised[: kept[-1] + 1])
+                lost["cut"] += (cut := bool(supervised[limit:].any()))
+                yield Example(tokens[: kept[-1] + 1], supervised[: kept[-1] + 1], cut=cut)
             else:
                 lost["dropped"] += 1
 

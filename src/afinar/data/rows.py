@@ -16,6 +16,7 @@ from afinar.data.parquet import open_parquet
 from afinar.data.records import Record, Source
 from afinar.data.workbooks import open_workbook
 from afinar.errors import InputError, refuse_any
+from afinar.formats.disk import watch
 
 __all__ = ["Columns", "Message", "Row", "Rows", "is_answer", "read_rows"]
 
@@ -46,15 +47,18 @@ class Rows:
     """The names that occur, and whether each is read."""
     warnings: list[str]
     reader: Reader
+    check_unchanged: Callable[[], None]
 
     def __len__(self) -> int:
         return self.count
 
     def __iter__(self) -> Iterator[Row]:
         for row in self.reader():
+            self.check_unchanged()
             if isinstance(row, str):
                 raise InputError(f"{self.path} changed while it was being read.")
             yield row
+        self.check_unchanged()
 
 
 def read_rows(path: Path, columns: Columns | None = None) -> Rows:
@@ -64,6 +68,7 @@ def read_rows(path: Path, columns: Columns | None = None) -> Rows:
 
 
 def _checked(path: Path, columns: Columns) -> Rows:
+    check_unchanged = watch(path)
     reader, warnings = _reader(path, columns)
     problems: list[str] = []
     labels: dict[str, str] = {}  # where each first occurs
@@ -82,6 +87,7 @@ def _checked(path: Path, columns: Columns) -> Rows:
             headers[tuple(row.record)] = None
         if len(problems) == _MOST_PROBLEMS:
             break
+    check_unchanged()
     if first is None and len({problem.partition(": ")[2] for problem in problems}) == 1:
         raise InputError(f"{path}, {problems[0]}.")
     names = in_order(labels)
@@ -96,7 +102,7 @@ def _checked(path: Path, columns: Columns) -> Rows:
     kind: Kind = "classify" if columns.task != "generate" else "chat" if first.messages else "text"
     used = {name for header in headers if header for name in find_layout(header, columns).values()}
     found = {name: name in used for header in headers for name in header if name}
-    return Rows(path, kind, count, names, found, warnings, reader)
+    return Rows(path, kind, count, names, found, warnings, reader, check_unchanged)
 
 
 def _line(row: Row, path: Path) -> str:
