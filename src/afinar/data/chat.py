@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from afinar.checkpoint import Array, Checkpoint
@@ -115,7 +114,7 @@ class Chat:
             text: str = self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=opening_answer
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the chat template refuses this conversation: {error}") from None
         return text
 
