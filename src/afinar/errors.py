@@ -1,20 +1,40 @@
 """The errors that afinar raises, and helpers that word them."""
 
 import difflib
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
 _MOST_LISTED = 12
+_SHORTEST_TOKEN = 8
+_SECRETS = re.compile(
+    r"\bhf_[A-Za-z0-9]{30,}"  # a token of the hub's
+    r"|(?<=\w\w:/)(/?)[^/\s]+(?=@)"  # a URL's user and password, even after a Path ate one /
+    r"|(?<=[?&])([\w-]*(?:token|signature|credential|key)[\w-]*=)[^&\s'\"]+",
+    re.IGNORECASE,
+)
 
 
 class AfinarError(Exception):
     """A failure whose message names the culprit, the cause and, where there is one, the remedy."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
+
 
 class InputError(AfinarError, ValueError):
     """A file, an option or a combination of them that cannot be used."""
+
+
+def without_secrets(text: str, token: str | None = None) -> str:
+    """Messages end up in logs and in bug reports."""
+    for secret in (token, os.environ.get("HF_TOKEN", "").strip()):
+        if secret and len(secret) >= _SHORTEST_TOKEN:
+            text = text.replace(secret, "***")
+    return _SECRETS.sub(r"\1\2***", text)
 
 
 def refuse_any(problems: Sequence[str], heading: str, remedy: str = "") -> None:
@@ -43,4 +63,4 @@ def choose(table: Mapping[str, T], name: str, kind: str) -> T:
 
 
 def install_hint(extra: str) -> str:
-    return f'In afinar\'s source folder, run: pip install ".[{extra}]"'
+    return f'Run: pip install "afinar[{extra}]"'

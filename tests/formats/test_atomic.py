@@ -1,3 +1,4 @@
+import os
 import shutil
 from dataclasses import replace
 
@@ -7,27 +8,26 @@ from safetensors.numpy import load_file
 
 import afinar
 from afinar.checkpoint import Tensor
+from afinar.formats import atomic
+from tests.faults import disks
+from tests.faults.disks import contents
 from tests.support import tiny
 from tests.support.arrays import assert_holds
 
 OLD, NEW = {"old": np.ones(3)}, {"new": np.zeros(2)}
 
 
-def snapshot(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
 @pytest.mark.parametrize("name", ["out", "out.safetensors"])
 def test_an_existing_output_needs_force(tmp_path, name):
     afinar.save(OLD, tmp_path / name)
-    before = snapshot(tmp_path)
+    before = contents(tmp_path)
     with pytest.raises(afinar.InputError, match="Use --force"):
         afinar.save(NEW, tmp_path / name)
     afinar.save(NEW, tmp_path / name, force=True, dry_run=True)
-    assert snapshot(tmp_path) == before
+    assert contents(tmp_path) == before
 
     afinar.save(NEW, tmp_path / name, force=True)
-    assert snapshot(tmp_path).keys() == before.keys()
+    assert contents(tmp_path).keys() == before.keys()
     assert_holds(load_file(next(tmp_path.rglob("*.safetensors"))), NEW)
 
 
@@ -41,11 +41,11 @@ def test_the_old_output_survives_a_failure_and_nothing_is_left(tmp_path, name, f
         raise failure
 
     afinar.save(OLD, tmp_path / name)
-    before = snapshot(tmp_path)
+    before = contents(tmp_path)
     broken = NEW | {"broken": replace(Tensor.of(np.ones(1), "broken"), read=fail)}
     with pytest.raises(raised):
         afinar.save(broken, tmp_path / name, force=True)
-    assert snapshot(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
 def test_old_shards_are_never_mixed_with_new_files(base, tmp_path):
@@ -98,3 +98,53 @@ def test_a_file_in_the_way_is_named(tmp_path):
         afinar.save(NEW, tmp_path / "file", force=True)
     with pytest.raises(afinar.InputError, match="file is a file"):
         afinar.save(NEW, tmp_path / "file" / "deeper" / "out")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "out.npz")
+    with pytest.raises(afinar.InputError, match="a device or a pipe"):
+        afinar.save(NEW, tmp_path / "out.npz", force=True)
+
+
+def test_a_mount_point_is_refused_beforehand(tmp_path, monkeypatch):
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == tmp_path.resolve())
+    with pytest.raises(afinar.InputError, match="Name a folder in it"):
+        afinar.save(NEW, tmp_path, dry_run=True)
+
+
+def test_a_file_that_is_put_in_the_older_output_meanwhile_is_not_lost(tmp_path):
+    afinar.save(OLD, tmp_path / "out")
+    slow = replace(afinar.load(NEW), groundwork=((tmp_path / "out/notes.txt").touch,))
+    with pytest.raises(afinar.InputError, match=r"notes\.txt"):
+        afinar.save(slow, tmp_path / "out", force=True)
+    assert (tmp_path / "out/notes.txt").exists()
+
+
+def test_folders_that_were_made_for_a_failed_output_are_removed(tmp_path):
+    with pytest.raises(afinar.InputError, match="does not exist"):
+        afinar.convert(tmp_path / "absent", tmp_path / "new/deeper/out")
+    assert not contents(tmp_path)
+
+
+def test_a_kill_while_a_dead_run_is_undone_loses_nothing_either(tmp_path):
+    def claim(folder):
+        with atomic.claim(folder / "graph"):
+            pass
+
+    older = {"graph": b"older", "data": b"older"}
+    place = disks.restore(older, tmp_path / "first")
+    paths = [place / name for name in ("graph", "data", "notes")]
+    with (
+        disks.as_a_kill_would_leave(place) as states,
+        atomic.staged_together(paths, sync=False, force=True) as stagings,
+    ):
+        for staging in stagings:
+            staging.write_bytes(b"newer")
+    place = disks.restore([s for s in states if "graph" not in s][-1], tmp_path / "second")
+    with disks.as_a_kill_would_leave(place) as states:
+        claim(place)
+    assert contents(place) == older
+    for number, state in enumerate(states):
+        claim(left := disks.restore(state, tmp_path / str(number)))
+        assert disks.under(contents(left), "graph", "data", "notes") == older

@@ -1,81 +1,27 @@
-"""The real hub client, against a hub in memory. No socket is opened."""
+"""The real hub client, against a hub on loopback."""
 
-import hashlib
 import io
 import json
-import re
-from dataclasses import dataclass, field
+import traceback
 
-import httpx2
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from huggingface_hub.utils._http import default_client_factory
 from safetensors.numpy import save
 
 import afinar
 from afinar.formats import hub
 from tests.support.arrays import assert_holds
+from tests.support.hub import PASSWORD, TOKEN, serving
 
 ONES, TWOS = {"w": np.ones(2, np.float32)}, {"w": np.full(2, 2, np.float32)}
 
 
-@dataclass
-class FakeHub:
-    commits: dict = field(default_factory=dict)
-    revisions: dict = field(default_factory=dict)
-    downloaded: list = field(default_factory=list)
-    reachable: bool = True
-
-    def publish(self, repository, files, revision="main"):
-        commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[commit] = files
-        self.revisions.setdefault(repository, {}).update({revision: commit, commit: commit})
-        return commit
-
-    def answer(self, request):
-        if not self.reachable:
-            raise httpx2.ConnectError("no route", request=request)
-        route = r"(?:/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
-        match = re.fullmatch(route, request.url.path)
-        repository, action, revision, name = match.groups() if match else [None] * 4
-        if repository == "owner/gated":
-            return httpx2.Response(403, headers={"X-Error-Code": "GatedRepo"})
-        if repository not in self.revisions:
-            return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})
-        if not (commit := self.revisions[repository].get(revision or "main")):
-            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
-        files = self.commits[commit]
-        oids = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
-        if action == "tree":
-            tree = [
-                {"type": "file", "path": p, "size": len(files[p]), "oid": oids[p]} for p in files
-            ]
-            return httpx2.Response(200, json=tree)
-        if action != "resolve":
-            return httpx2.Response(200, json={"id": repository, "sha": commit})
-        if name not in files:
-            return httpx2.Response(404)  # as a mirror does, without the hub's own error code
-        if request.method == "GET":
-            self.downloaded.append(name)
-        headers = {"X-Repo-Commit": commit, "ETag": oids[name]}
-        return httpx2.Response(200, headers=headers, content=files[name])
-
-
 @pytest.fixture
 def fake(_no_hub_outside_peer_tests, monkeypatch, tmp_path):
-    server = FakeHub()
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
     monkeypatch.chdir(tmp_path)
-    transport = httpx2.MockTransport(server.answer)
-    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=transport))
-    hub.fetch.cache_clear()
-    yield server
-    huggingface_hub.set_client_factory(default_client_factory)
-    hub.fetch.cache_clear()
+    with serving(tmp_path / "cache") as server:
+        yield server
 
 
 def pickled(tensors):
@@ -129,14 +75,54 @@ def test_a_pickled_adapter_is_folded_into_its_recorded_revision_of_the_base(fake
     assert_holds(afinar.load("owner/adapter"), {"fc.weight": np.float32([[3, 5, 7], [-1, -3, -5]])})
 
 
-def test_a_cached_model_opens_without_the_hub_and_another_says_why_not(fake):
-    fake.publish("owner/model", {"config.json": b"{}", "model.safetensors": save(ONES)})
+@pytest.mark.parametrize("fault", ["failing", "hanging up", "silent"])
+def test_a_cached_model_opens_without_the_hub_and_another_says_why_not(
+    fake, cli, monkeypatch, fault
+):
+    commit = fake.publish("owner/model", {"config.json": b"{}", "model.safetensors": save(ONES)})
     afinar.load("owner/model")
     hub.fetch.cache_clear()
-    fake.reachable = False
-    assert_holds(afinar.load("owner/model"), ONES)
-    with pytest.raises(afinar.AfinarError, match=r"is not cached.*no route"):
+    fake.fault = fault
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.1)
+    done = cli("convert", "owner/model", "-o", "out.safetensors")
+    assert f"Using the cached owner/model@{commit[:8]}" in done.err
+    assert_holds(afinar.load("out.safetensors"), ONES)
+    with pytest.raises(afinar.AfinarError, match="is not cached") as raised:
         afinar.load("owner/other")
+    shown = done.err + "".join(traceback.format_exception(raised.value))
+    assert not [secret for secret in (TOKEN, PASSWORD) if secret in shown]
+
+
+def test_a_branch_that_has_moved_is_followed_and_then_remembered(fake):
+    for weights, fault in ((ONES, None), (TWOS, None), (TWOS, "hanging up")):
+        fake.publish("owner/model", {"model.safetensors": save(weights)})
+        fake.fault = fault
+        hub.fetch.cache_clear()
+        assert_holds(afinar.load("owner/model"), weights)
+
+
+def test_a_download_that_breaks_off_is_an_error_and_can_be_taken_up_again(fake):
+    fake.publish("owner/model", {"model.safetensors": save(ONES)})
+    for fake.fault in ("cutting files short", "hanging up"):
+        with pytest.raises(afinar.AfinarError, match="did not supply it"):
+            afinar.load("owner/model")
+    fake.fault = None
+    assert_holds(afinar.load("owner/model"), ONES)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"https://me:{PASSWORD}@example.invalid/owner/model",
+        f"https://example.invalid/model.gguf?token={PASSWORD}&download=1",
+        "owner/model@" + TOKEN.replace("3", "4"),
+    ],
+)
+def test_a_secret_in_a_name_is_not_repeated(fake, name):
+    fake.publish("owner/model", {})
+    with pytest.raises(afinar.InputError, match=r"\*\*\*") as raised:
+        afinar.load(name)
+    assert not [secret for secret in ("s4cret", PASSWORD) if secret in repr(raised.value)]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def split_reference(reference: str, root: Path = Path()) -> list[str]:
     """`MODEL+ADAPTER` as its parts. A path that exists under `root` wins, plus signs and all."""
     pieces = reference.split("+")
     lengths = range(len(pieces), 0, -1)
-    length = next((n for n in lengths if (root / "+".join(pieces[:n])).exists()), 1)
+    length = next((n for n in lengths if (root / as_path("+".join(pieces[:n]))).exists()), 1)
     first, rest = "+".join(pieces[:length]), pieces[length:]
     return [first, *split_reference("+".join(rest), root)] if rest else [first]
 
@@ -68,7 +68,7 @@ def locate(source: str) -> tuple[Path, Json]:
     """Where one file, folder or hub model is, and how provenance names it."""
     if not source:
         raise InputError("A model's name is empty. Write MODEL or MODEL+ADAPTER.")
-    path = _expanded(source)
+    path = as_path(source)
     if path.exists():
         return path, {"path": path.absolute().name}
     hub_id = hub.parse(source)
@@ -79,9 +79,14 @@ def locate(source: str) -> tuple[Path, Json]:
     return path, {"model": hub_id[0], "revision": path.name}
 
 
-def _expanded(source: str) -> Path:
-    """Path.expanduser would raise on a name such as ~old.pt, which is no user's home."""
-    return Path(os.path.expanduser(source))  # noqa: PTH111
+def as_path(name: str | Path) -> Path:
+    """A name from a user or a file. One that the locale cannot spell is taken to be in UTF-8."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        name = os.fsdecode(str(name).encode(errors="replace"))
+    # Path.expanduser would raise on a name such as ~old.pt, which is no user's home.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def open_source(source: str, key: str | None = None) -> Checkpoint:
@@ -102,7 +107,7 @@ def recorded_base(source: str, adapter: Checkpoint) -> str:
     """The model that the adapter at `source` was trained on."""
     # Our own record holds the way from the adapter to a local base, which works from any folder.
     relative = adapter.provenance.get("made", {}).get("base_path")
-    if relative and (nearby := _expanded(source).resolve() / relative).exists():
+    if relative and (nearby := as_path(source).resolve() / relative).exists():
         return str(nearby.resolve())
     config = adapter.files.json(ADAPTER_CONFIG)
     base, revision = config.get("base_model_name_or_path"), config.get("revision")

@@ -1,6 +1,7 @@
 """What all commands share: flags made from options classes, progress, and `--json`."""
 
 import importlib
+import io
 import json
 import sys
 from collections.abc import Callable, Mapping
@@ -52,6 +53,8 @@ def command_named(name: str) -> Command[Any]:
 
 
 def execute(name: str, summary: str, words: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack ×, or a name's accents
+        sys.stdout.reconfigure(errors="replace")
     command = command_named(name)
     described = "--help" in words or "-h" in words
     arguments = flags.describe(command.options, positional=True, described=described)
@@ -74,11 +77,18 @@ def execute(name: str, summary: str, words: list[str]) -> int:
     for warning in getattr(report, "warnings", ()):
         print(f"warning: {printable(warning)}", file=sys.stderr)
     if common.json:
-        document = pydantic.TypeAdapter(type(report)).dump_json(report)
-        print(json.dumps({"schema": JSON_SCHEMA, **json.loads(document)}, indent=2))
+        print(json.dumps({"schema": JSON_SCHEMA, **_as_json(report)}, indent=2))
     elif not stream:
         command.render(report)
     return command.status(report)
+
+
+def _as_json(report: Any) -> Any:
+    """pydantic's own JSON would refuse a path that is not UTF-8. NaN and infinity become null."""
+    plain = pydantic.TypeAdapter(type(report)).dump_python(
+        report, mode="json", warnings=False, fallback=lambda numpy_scalar: numpy_scalar.item()
+    )
+    return json.loads(json.dumps(plain), parse_constant=lambda name: None)
 
 
 def take(values: dict[str, Any], cls: type) -> dict[str, Any]:

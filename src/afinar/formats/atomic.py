@@ -77,12 +77,19 @@ def claim(path: Path) -> Iterator[None]:
     _check_writable(path, work.parent)
     with ExitStack() as stack:
         stack.callback(_remove_empty, work, nearest_existing(work.parent))
+        stack.callback(_claimed.reset, _claimed.set(_claimed.get() | {work}))
         with writing(path):
             if _lock(path, stack):
                 for dead in sorted(work.glob("swap-*")):
-                    _swap(path, dead).clear()
-        stack.callback(_claimed.reset, _claimed.set(_claimed.get() | {work}))
+                    _clear_dead(_swap(path, dead))
         yield
+
+
+def _clear_dead(swap: Swap) -> None:
+    with ExitStack() as stack:
+        for _, other in swap.others():
+            stack.enter_context(claim(other))
+        swap.clear()
 
 
 def _lock(path: Path, stack: ExitStack) -> bool:

@@ -29,7 +29,7 @@ class Swap:
         return slot / "new"
 
     def commit(self) -> None:
-        others = self._others()
+        others = self.others()
         if others or self.target.is_dir():
             (self.folder / "begun").touch()
             for slot, home in [(self.folder, self.target), *others]:
@@ -42,7 +42,7 @@ class Swap:
     def clear(self) -> None:
         """Undo the swap if it is half done, and remove its folder. A kill may come here too."""
         if (self.folder / "begun").exists() and (self.folder / "new").exists():
-            for slot, home in [*self._others(), (self.folder, self.target)]:
+            for slot, home in [*self.others(), (self.folder, self.target)]:
                 if not (slot / "new").exists() and home.is_file():
                     _move(home, slot / "new")
                 if os.path.lexists(slot / "old") and not os.path.lexists(home):
@@ -50,7 +50,8 @@ class Swap:
             (self.folder / "begun").unlink()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _others(self) -> list[tuple[Path, Path]]:
+    def others(self) -> list[tuple[Path, Path]]:
+        """For each file beside the output, its folder here and its place."""
         slots = sorted(self.folder.glob("beside/*"))
         return [(slot, self.neighbourhood / slot.name) for slot in slots]
 

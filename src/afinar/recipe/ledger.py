@@ -4,20 +4,34 @@ import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
-from afinar.checkpoint import Checkpoint, Json
+from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import dump_json, parse_json
 from afinar.errors import InputError
 from afinar.formats import atomic
 from afinar.recipe.parsing import Step
 from afinar.version import __version__
 
-_FORMAT_VERSION = 1
+_Stamps = list[tuple[str, int, int]]
+"""Each file's name, size and time of change."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    fingerprint: str
+    output: _Stamps
+    report: Any
+
+
+@dataclass(frozen=True)
+class _Record:
+    format_version: Literal[1]
+    steps: dict[str, _Entry]
 
 
 @dataclass(frozen=True)
@@ -51,45 +65,39 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._steps: Json = {}
-        with suppress(OSError, InputError):
+        self._steps: dict[str, _Entry] = {}
+        with suppress(OSError, InputError, pydantic.ValidationError):
             stored = parse_json(path.read_bytes(), path)
-            if stored.get("format_version") == _FORMAT_VERSION:
-                self._steps = stored["steps"]
+            self._steps = pydantic.TypeAdapter(_Record).validate_python(stored).steps
 
     def made_output(self, step: Step) -> bool:
         """Whether the step's output is just as a run left it, and so ours to replace."""
         stamps = _output_stamps(step)
-        return any(entry["output"] == stamps for entry in self._steps.values())
+        return bool(stamps) and any(entry.output == stamps for entry in self._steps.values())
 
     def report(self, step: Step, key: str) -> Any:
         """The step's report if it has been done with this fingerprint, else None."""
         entry = self._steps.get(step.name)
-        if not entry or entry["fingerprint"] != key or entry["output"] != _output_stamps(step):
+        if not entry or entry.fingerprint != key or entry.output != _output_stamps(step):
             return None
         try:
-            return pydantic.TypeAdapter(step.kind.report).validate_python(entry["report"])
+            return pydantic.TypeAdapter(step.kind.report).validate_python(entry.report)
         except pydantic.ValidationError:  # from before the report gained a field
             return None
 
     def record(self, step: Step, key: str, report: Any) -> None:
-        self._steps[step.name] = {
-            "fingerprint": key,
-            "output": _output_stamps(step),
-            "report": pydantic.TypeAdapter(type(report)).dump_python(report),
-        }
-        content = dump_json({"format_version": _FORMAT_VERSION, "steps": self._steps})
-        atomic.write_bytes(self._path, content)
+        plain = pydantic.TypeAdapter(type(report)).dump_python(report)
+        self._steps[step.name] = _Entry(key, _output_stamps(step), plain)
+        atomic.write_bytes(self._path, dump_json(asdict(_Record(1, self._steps))))
 
 
-def _output_stamps(step: Step) -> list[list[str | int]]:
-    made = filter(None, (step.output, step.page))
-    return _stamps(file for path in made for file in (path, *path.glob("*")))
+def _output_stamps(step: Step) -> _Stamps:
+    return _stamps(file for path in step.writes for file in (path, *path.glob("*")))
 
 
-def _stamps(paths: Iterable[Path]) -> list[list[str | int]]:
+def _stamps(paths: Iterable[Path]) -> _Stamps:
     stats = [(path.name, path.stat()) for path in paths if path.is_file()]
-    return sorted([name, stat.st_size, stat.st_mtime_ns] for name, stat in stats)
+    return sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats)
 
 
 def _digest(path: Path) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from afinar.api.load import split_reference
+from afinar.api.load import as_path, split_reference
 from afinar.api.options import OptionError, Resolver, option_names, validate
 from afinar.api.save import SaveOptions, WriteOptions
 from afinar.checkpoint import Json
@@ -39,6 +39,10 @@ class Step:
     @property
     def makes_model(self) -> bool:
         return self.kind.lazy or (self.output is not None and not self.kind.table)
+
+    @property
+    def writes(self) -> list[Path]:
+        return [path for path in (self.output, self.page) if path]
 
     def options(self, resolver: Resolver) -> Any:
         paths = {"output": None if self.kind.lazy else self.output, "html": self.page}
@@ -102,7 +106,8 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
     output = values.pop("output", name) if "output" in own else saving.pop("output", None)
     if output is None and saving:
         raise OptionError(dict.fromkeys(saving, "has no effect without an output."))
-    paths = (None if path is None else outputs / str(path) for path in (output, values.get("html")))
+    names = (output, values.get("html"))
+    paths = (None if path is None else outputs / as_path(str(path)) for path in names)
     return Step(name, command, kind, values, saving, next(paths), next(paths))
 
 
@@ -114,15 +119,16 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
         if not isinstance(reference, str):
             raise ValueError("should name a step, a path or a hub id.")
         if is_yaml(reference):
-            for model in read_plan(root / reference).references:
-                reads.extend(place / part for part in model.split("+") for place in (root, Path()))
+            for model in read_plan(root / as_path(reference)).references:
+                parts = map(as_path, model.split("+"))
+                reads.extend(place / part for part in parts for place in (root, Path()))
         for part in split_reference(reference, root):
             if part in earlier:
                 if part in steps and not steps[part].makes_model:
                     raise ValueError(f"step {part} makes no model.")
                 needs.add(part)
                 continue
-            exists = note_file(Path(part).expanduser()).exists()
+            exists = note_file(Path(part)).exists()
             if part in names and not exists:
                 raise ValueError(f"step {part} does not come before this one.")
             if not (exists or _is_hub_id(part, earlier)):
@@ -130,7 +136,7 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
         return reference
 
     def note_file(file: Path) -> Path:
-        reads.append(root / file)
+        reads.append(root / as_path(file))
         return reads[-1]
 
     step.options(Resolver(check_model, note_file, check_model))

@@ -1,12 +1,14 @@
 """Running a recipe."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from afinar import progress
 from afinar.adapters.folding import fold
-from afinar.api.load import load, locate, open_source, split_reference
+from afinar.api.load import as_path, load, locate, open_source, split_reference
 from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
 from afinar.api.train_loop import beside
@@ -64,28 +66,41 @@ def run(options: RunOptions) -> RunReport:
     """Run a recipe's steps in order, skipping those whose options and inputs have not changed."""
     folder = options.output or options.recipe.parent
     steps = read_recipe(options.recipe, folder)
-    ledger = Ledger(folder / f".{options.recipe.stem}.afinar.json")
-    state = _Run(options, {step.name: step for step in steps}, ledger)
-    for step in steps:
+    record = folder / f".{options.recipe.stem}.afinar.json"
+    with ExitStack() as stack:
+        written = [*(path for step in steps for path in step.writes), record]
+        for path in () if options.dry_run else written:
+            stack.enter_context(atomic.claim(path))
+        state = _Run(options, {step.name: step for step in steps}, Ledger(record))
+        _check_outputs(state)
+        results = list(_perform_all(state))
+    warnings = (warning for result in results for warning in getattr(result.report, "warnings", ()))
+    return RunReport(results, list(dict.fromkeys(warnings)))
+
+
+def _check_outputs(state: _Run) -> None:
+    for step in state.steps.values():
         if step.output:
-            asked = step.saving.get("format")
+            asked = (step.values | step.saving).get("format")
             is_folder = step.makes_model and output_format(step.output, asked) == FOLDER
-            force = state.may_replace(step)
             atomic.check_destination(
-                step.output, [options.recipe], is_folder=is_folder, force=force
+                step.output,
+                [state.options.recipe],
+                is_folder=is_folder,
+                force=state.may_replace(step),
             )
 
-    results = []
-    for step in steps:
+
+def _perform_all(state: _Run) -> Iterator[StepResult]:
+    for step in state.steps.values():
         try:
-            results.append(StepResult(step.name, step.command, *_perform(step, state)))
+            status, report = _perform(step, state)
         except AfinarError as error:
             kind = InputError if isinstance(error, InputError) else AfinarError
             raise kind(f"step {step.name}: {error}") from None
-        if getattr(results[-1].report, "check_failed", False):
-            break
-    warnings = (warning for result in results for warning in getattr(result.report, "warnings", ()))
-    return RunReport(results, list(dict.fromkeys(warnings)))
+        yield StepResult(step.name, step.command, status, report)
+        if getattr(report, "check_failed", False):
+            return
 
 
 def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
@@ -136,7 +151,7 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
     )
 
     def source(part: str) -> str:
-        path = state.steps[part].output if part in step.needs else root / Path(part).expanduser()
+        path = state.steps[part].output if part in step.needs else root / as_path(part)
         return str(path) if path and path.exists() else part
 
     def model(reference: str) -> Checkpoint | Path | str:
@@ -154,7 +169,7 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
         return inputs.models[-1]
 
     def file(path: Path) -> Path:
-        inputs.files.append(root / path)
+        inputs.files.append(root / as_path(path))
         return inputs.files[-1]
 
     def adapter(reference: str) -> str:
