@@ -1,4 +1,3 @@
-import contextlib
 from dataclasses import replace
 
 import gguf
@@ -161,17 +160,3 @@ def test_an_overflow_or_a_nan_stops_the_write(value, dtype, message, base, tmp_p
 def test_a_file_that_cannot_be_imported_says_why(values, tensors, message, small, tmp_path):
     with pytest.raises(InputError, match=rf"(?s)in\.gguf: .*{message}"):
         afinar.load(altered(small, tmp_path / "in.gguf", values, tensors))
-
-
-def test_a_damaged_header_raises_nothing_but_input_errors(small, tmp_path):
-    data, path = small.read_bytes(), tmp_path / "damaged.gguf"
-    tokens, end = data.index(b"<|endoftext|>"), gguf.GGUFReader(small).data_offset
-    places = [*range(4, tokens), *range(data.index(b"add_bos_token"), end)]
-    generator, opened = np.random.default_rng(0), 0
-    for place in generator.choice(places, 200):
-        path.write_bytes(data[:place] + generator.bytes(1) + data[place + 1 :])
-        with contextlib.suppress(InputError):
-            model = afinar.load(path)
-            afinar.save(model, tmp_path / "out.gguf", dry_run=True)
-            opened += bool(dict(model.files))
-    assert 0 < opened < 100

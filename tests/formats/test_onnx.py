@@ -187,7 +187,7 @@ def test_attentions_scale_is_no_weight(tmp_path):
     assert_holds(afinar.load(path), network.state_dict())
 
 
-def test_a_mask_of_infinities_can_be_kept_out_of_a_merge(tmp_path):
+def test_a_traced_mask_belongs_to_the_graph(tmp_path):
     mask = numpy_helper.from_array(np.float32([0, -np.inf]))
     nodes = [
         helper.make_node("Constant", [], ["/Constant_output_0"], value=mask),
@@ -195,9 +195,28 @@ def test_a_mask_of_infinities_can_be_kept_out_of_a_merge(tmp_path):
     ]
     weights = [numpy_helper.from_array(np.float32([n, n]), "w") for n in (1, 3)]
     paths = [write(tmp_path / f"{n}.onnx", nodes, [w]) for n, w in enumerate(weights)]
-    afinar.save(afinar.merge(paths, method="linear", exclude=["/Constant"]), tmp_path / "a.onnx")
-    expected = {"w": np.float32([2, 2]), "/Constant_output_0": np.float32([0, -np.inf])}
-    assert_holds(afinar.load(tmp_path / "a.onnx"), expected)
+    afinar.save(afinar.merge(paths, method="linear"), tmp_path / "a.onnx")
+    assert_holds(afinar.load(tmp_path / "a.onnx"), {"w": np.float32([2, 2])})
+    assert onnx.load(tmp_path / "a.onnx").graph.node[0] == nodes[0]
+
+    frozen = write(tmp_path / "frozen.onnx", nodes, [])
+    assert list(afinar.load(frozen)) == ["/Constant_output_0"]
+
+
+class Doubling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.rand(16, 3))
+
+    def forward(self, x):
+        return (x @ (self.w * 2)).relu()
+
+
+def test_a_matrix_that_the_exporter_computed_is_not_taken_for_a_layers_weight(tmp_path):
+    network = torch.nn.Sequential(Doubling())
+    model = afinar.load(export(network, tmp_path / "a.onnx"))
+    assert "0.weight" not in model
+    assert "does not tell the original name" in model.warnings[0]
 
 
 @pytest.mark.parametrize("largest", [onnx_format.LARGEST_MESSAGE, 5000])
@@ -235,7 +254,7 @@ def test_data_outside_the_models_folder_is_refused(tmp_path, location):
     tensor.external_data.add(key="location", value=location.format(tmp_path))
     model = helper.make_model(helper.make_graph([], "graph", [], [], [tensor]))
     (tmp_path / "model" / "a.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(afinar.InputError, match="outside its own folder"):
+    with pytest.raises(afinar.InputError, match=r"outside its own folder|link out of its folder"):
         afinar.load(tmp_path / "model" / "a.onnx")
 
 

@@ -140,7 +140,7 @@ def test_a_file_without_weights_and_one_that_contains_itself_are_refused(saved):
         afinar.load(saved(argparse.Namespace(lr=0.1)))
     loop = {"w": torch.ones(2)}
     loop["again"] = loop
-    with pytest.raises(afinar.InputError, match="refer to themselves"):
+    with pytest.raises(afinar.InputError, match="levels of nesting"):
         afinar.load(saved(loop))
 
 

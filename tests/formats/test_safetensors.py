@@ -53,7 +53,7 @@ def entry(shape=(2,), offsets=(0, 8), dtype="F32"):
     [
         ({"a": entry(), "b": entry(offsets=(4, 12))}, "a and b overlap"),
         ({"a": entry(shape=(3,))}, r"8 bytes for F32 \[3\]"),
-        ({"a": entry(shape=(-2,))}, "lacks a valid dtype, shape or offsets"),
+        ({"a": entry(shape=(-2,))}, "not a list of lengths"),
         ({"a": entry(dtype="F5")}, "has dtype F5"),
         ({"a": entry((10**12,), (0, 4 * 10**12))}, "is truncated: tensor a ends at"),
     ],

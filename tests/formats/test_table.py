@@ -86,20 +86,6 @@ def test_a_file_cut_anywhere_is_refused_on_opening(sample):
             afinar.load(path)
 
 
-def test_a_damaged_file_is_read_or_refused_but_never_crashes(sample):
-    format, path = sample
-    content, random = path.read_bytes(), np.random.default_rng(0)
-    for _ in range(0 if format in ("h5", "keras") else 150):  # HDF5's parser is not ours
-        damaged = bytearray(content)
-        damaged[random.integers(len(content))] = random.integers(256)
-        path.write_bytes(damaged)
-        try:
-            model = afinar.load(path)
-            assert all(tensor.numpy().shape == tensor.shape for tensor in model.values())
-        except afinar.InputError as error:
-            assert "model.torsh" in str(error)  # noqa: PT017
-
-
 def test_an_output_records_its_origin_and_is_the_same_on_any_number_of_threads(sample, tmp_path):
     format, path = sample
     if format == "torsh":

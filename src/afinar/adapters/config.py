@@ -64,7 +64,7 @@ def read_config(adapter: Checkpoint) -> LoraConfig:
         unknown.append(f"init_lora_weights: {initialiser}")
     refuse_any(unknown, f"{adapter.name} uses options that afinar cannot fold")
     rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
-    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
+    if rank is None or alpha is None:
         raise InputError(f"{adapter.name}'s r and lora_alpha should be numbers: {rank}, {alpha}.")
     return LoraConfig(
         rank=rank,
@@ -120,6 +120,6 @@ def _by_pattern(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
         try:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise InputError(f"{ADAPTER_CONFIG} has a bad pattern '{pattern}': {error}.") from None
     return default

@@ -28,10 +28,10 @@ _YARN_ASSUMED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 def to_gguf(settings: Json, family: Family) -> tuple[Metadata, dict[str, Tensor]]:
     if not family.scalings:
         return {}, {}
-    outer = {key: settings[key] for key in ("rope_theta", _SHARE_KEY) if settings.get(key)}
-    given = {key: value for key, value in settings["rope_parameters"].items() if value is not None}
     context = settings["max_position_embeddings"]
-    rope = {"rope_theta": 1e4, _SHARE_KEY: 1.0, _ORIGINAL_KEY: context} | outer | given
+    rope = {"rope_theta": 1e4, _SHARE_KEY: 1.0, _ORIGINAL_KEY: context} | settings[
+        "rope_parameters"
+    ]
     if settings.get(_ORIGINAL_KEY):  # transformers prefers this one
         rope[_ORIGINAL_KEY] = settings[_ORIGINAL_KEY]
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -61,7 +61,8 @@ def _scaling(
         return {_TYPE: kind, _FACTOR: np.float32(_positive(rope, "factor"))}, {}
     if kind == "llama3":
         return {}, {DIVISORS: _llama3_divisors(rope, wavelengths)}
-    original = _positive(rope, _ORIGINAL_KEY)
+    if not 1 < (original := _positive(rope, _ORIGINAL_KEY)) < 2**32:
+        raise InputError(f"The rotary embedding's {_ORIGINAL_KEY} cannot be {original}.")
     factor = _positive({"factor": context / original} | rope, "factor")
     metadata = {_TYPE: kind, _ORIGINAL: np.uint32(original)}
     if kind == "yarn":
@@ -70,7 +71,8 @@ def _scaling(
                 raise InputError(f"YaRN's {key} is {rope[key]}, and llama.cpp uses {assumed}.")
         gain = _yarn_gain(factor)
         if rope.get("mscale") and rope.get("mscale_all_dim"):
-            gain = _yarn_gain(factor, rope["mscale"]) / _yarn_gain(factor, rope["mscale_all_dim"])
+            own, of_all = (_positive(rope, key) for key in ("mscale", "mscale_all_dim"))
+            gain = _yarn_gain(factor, own) / _yarn_gain(factor, of_all)
         # llama.cpp applies the usual gain by itself, and the file's on top.
         gain = _positive({"attention_factor": gain} | rope, "attention_factor")
         extra = gain / _yarn_gain(factor)
@@ -86,8 +88,9 @@ def _scaling(
 
 
 def _positive(rope: Json, key: str) -> Any:
+    """Bounded so that the product of two is a float32."""
     value = rope.get(key)
-    if not (isinstance(value, int | float) and 0 < value < math.inf):
+    if not (isinstance(value, int | float) and 1e-18 < value < 1e18):
         raise InputError(f"The rotary embedding's {key} should be a positive number, not {value}.")
     return value
 

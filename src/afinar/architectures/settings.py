@@ -7,9 +7,11 @@ import math
 
 import numpy as np
 
+from afinar import limits
 from afinar.architectures.families import FAMILIES, Family, Setting, text_config
 from afinar.architectures.metadata import Metadata, plain, scalar
 from afinar.checkpoint import Json
+from afinar.checkpoint.side_files import rope_parameters
 from afinar.errors import InputError, refuse_any
 
 _PATTERN = "attention.sliding_window_pattern"
@@ -21,16 +23,17 @@ def of_config(config: Json, family: Family) -> Json:
     config = text_config(config)
     settings = family.defaults | config
     settings |= {key: config[own] for key, own in family.spellings.items() if own in config}
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise InputError(f"config.json's rotary parameters should be an object, not {rope!r}.")
+    rope = rope_parameters(settings)
+    if not all(isinstance(rope.get(kind, {}), dict) for kind in (_LOCAL, _GLOBAL)):
+        raise InputError(f"config.json's rotary parameters are malformed: {rope!r:.200}.")
     if local := rope.get(_LOCAL):
         if local.get("rope_type", "default") != "default":
             raise InputError(
                 "llama.cpp cannot scale the rotary embedding of windowed layers alone."
             )
         settings["rope_local_base_freq"] = local.get("rope_theta", 1e4)
-    settings["rope_parameters"] = rope.get(_GLOBAL, rope)
+    of_global_layers = {"rope_scaling": rope.get(_GLOBAL, rope), "rope_parameters": None}
+    settings["rope_parameters"] = rope_parameters(settings | of_global_layers)
     return _completed(settings, family, "config.json lacks valid settings that GGUF needs")
 
 
@@ -48,6 +51,7 @@ def _completed(settings: Json, family: Family, heading: str) -> Json:
         if not _is_valid(settings.get(row.config_key), row)
     }
     refuse_any(sorted(problem.replace("is None", "is missing") for problem in problems), heading)
+    limits.LAYERS.check(settings["num_hidden_layers"], "The model")
     return settings
 
 
@@ -56,7 +60,7 @@ def _is_valid(value: object, row: Setting) -> bool:
         return row.optional
     if row.stored_as is np.float32:
         return isinstance(value, int | float) and 0 <= value < 1e38
-    return isinstance(value, int) and 0 < value < 2**32
+    return type(value) is int and 0 < value < 2**32
 
 
 def dimensions(settings: Json) -> dict[str, int]:
@@ -129,6 +133,8 @@ def _attention_scalar(settings: Json, family: Family) -> int:
 def _global_every(settings: Json, family: Family) -> int | None:
     """The period of the layers that see the whole context; None if they have none."""
     usual = settings.get("sliding_window_pattern") or family.global_every or 1
+    if not (isinstance(usual, int) and 0 < usual < 2**32):
+        raise InputError(f"config.json's sliding_window_pattern should be a period, not {usual}.")
     depth = settings["num_hidden_layers"]
     kinds = settings.get("layer_types") or _layer_types(depth, usual)
     return next((n for n in (usual, *range(1, depth + 2)) if kinds == _layer_types(depth, n)), None)

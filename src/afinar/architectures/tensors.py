@@ -10,7 +10,7 @@ from afinar.architectures.families import Family, Layout, Module, family_of
 from afinar.architectures.settings import dimensions, of_config
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32
-from afinar.checkpoint.views import take_rows, transposed
+from afinar.checkpoint.views import equal, take_rows, transposed
 from afinar.errors import InputError, refuse_any
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -136,7 +136,7 @@ def _fitted(model: Checkpoint, settings: Json, family: Family) -> dict[str, Slot
     elif head and not family.may_untie:
         # An embedding that is already quantized can no longer be compared with its copy.
         trusted = settings["tie_word_embeddings"] and model[embedding].encoding
-        if not (trusted or _equal(model[embedding], model[head])):
+        if not (trusted or equal(model[embedding], model[head])):
             raise InputError(f"{heading}: llama.cpp ties its head, and {head} differs.")
         del found[head]
     return found
@@ -153,10 +153,6 @@ def _misshapen(shapes: Mapping[str, tuple[tuple[int, ...], Slot]], settings: Jso
         elif slot.layout is Layout.INTERLEAVED and sizes["head"] % 2:
             problems.append(f"{name} has heads of odd size, which cannot be rotated")
     return problems
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return all(np.array_equal(first.values(rows), second.values(rows)) for rows in first.tiles())
 
 
 def laid_out(tensor: Tensor, layout: Layout, settings: Json, undo: bool = False) -> Tensor:

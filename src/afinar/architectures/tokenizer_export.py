@@ -44,7 +44,7 @@ def to_metadata(files: SideFiles, size: int, name: str) -> tuple[Metadata, list[
         prompting = _prompting(files)
     except InputError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"The model's tokenizer files are malformed: {error!r}.") from None
     if unplaced:
         warnings.append(f"A GGUF file names three stop tokens at most. Left out: {unplaced}.")
@@ -166,8 +166,10 @@ def _sentencepiece_rules(steps: list[Json]) -> Metadata:
                 marks_spaces = True
             case {"type": "Split", "pattern": {"String": " "}} if marks_spaces:
                 pass  # no space is left to split at
-            case {"type": "Metaspace", "replacement": "▁", "split": False}:
-                rules["metaspace.prepend_scheme"] = scheme = step.get("prepend_scheme", "always")
+            case {"type": "Metaspace", "replacement": "▁", "split": False} if (
+                scheme := step.get("prepend_scheme", "always")
+            ) in ("always", "first", "never"):
+                rules["metaspace.prepend_scheme"] = scheme
                 adds_space, marks_spaces = adds_space or scheme != "never", True
             case _:
                 raise InputError(f"llama.cpp cannot apply this step of the tokenizer: {step}.")

@@ -18,6 +18,7 @@ _NOT_LINEAR = re.compile(
     r"embed|(^|\.)(wte|wpe|shared|lm_head|relative_attention_bias|router|gate|score|classifier)\."
 )
 """Tables that are looked up, and the small or final layers that runtimes expect unquantized."""
+_TOWER = re.compile("vision|visual|audio")
 _COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
@@ -37,7 +38,7 @@ def is_conv1d(name: str, config: Json) -> bool:
 
 
 def main_stack(model: Checkpoint) -> tuple[str, int]:
-    """The prefix of the layers that hold the most parameters, and how many there are."""
+    """The prefix of the largest stack of layers, a tower's only as a last resort; and its depth."""
     if model.config.get("is_encoder_decoder"):
         raise InputError(f"{model.name} has two stacks of layers, so their numbers are ambiguous.")
     sizes: Counter[str] = Counter()
@@ -48,7 +49,7 @@ def main_stack(model: Checkpoint) -> tuple[str, int]:
             depths[part[0]] = max(depths[part[0]], part[1] + 1)
     if not sizes:
         raise InputError(f"{model.name} has no numbered layers.")
-    [(stack, _)] = sizes.most_common(1)
+    stack = max(sizes, key=lambda prefix: (not _TOWER.search(prefix), sizes[prefix]))
     return stack, depths[stack]
 
 

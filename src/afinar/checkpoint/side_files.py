@@ -1,9 +1,11 @@
 """The small files that travel with weights: config, tokenizer, chat template."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from afinar import limits
 from afinar.errors import InputError
 
 Json = dict[str, Any]
@@ -42,6 +44,8 @@ CARRIED_FILES = (
     *TOKENIZER_FILES,
 )
 
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
 
 class SideFiles(Mapping[str, bytes]):
     """File contents by name. Content given as a function is made when first needed."""
@@ -73,7 +77,13 @@ class SideFiles(Mapping[str, bytes]):
 
     def json(self, name: str) -> Json:
         """A fresh parse of one file; empty if there is no such file."""
-        return parse_json(self[name], name) if name in self else {}
+        if name not in self:
+            return {}
+        from afinar.checkpoint import schemas  # pydantic is slow to import
+
+        document = parse_json(self[name], name, whole_characters=name in TOKENIZER_FILES)
+        schemas.check(name, document)
+        return document
 
     def replacing(self, contents: Mapping[str, Content | None]) -> "SideFiles":
         """A copy with these files added or replaced, or removed where the content is None."""
@@ -135,6 +145,13 @@ def text_config(config: Json) -> Json:
     return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
+def rope_parameters(config: Json) -> Json:
+    """The rotary embedding's settings as transformers 5 keeps them, however a config has them."""
+    outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key)}
+    inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return outer | {key: value for key, value in inner.items() if value is not None}
+
+
 def with_setting(files: SideFiles, key: str, value: Any) -> SideFiles:
     """One setting of the language model changed, if there is a config."""
     config = files.json(CONFIG)
@@ -144,15 +161,24 @@ def with_setting(files: SideFiles, key: str, value: Any) -> SideFiles:
     return files.replacing({CONFIG: dump_json(config)})
 
 
-def parse_json(content: bytes, where: object) -> Json:
+def parse_json(content: bytes, where: object, *, whole_characters: bool = False) -> Json:
+    """`whole_characters` refuses half of a surrogate pair, which no name or token can hold."""
     try:
-        document = json.loads(content)
-    except (ValueError, RecursionError) as error:
+        document = json.loads(content.decode(json.detect_encoding(content)))
+        if whole_characters and _SURROGATE.search(content):
+            json.dumps(document, ensure_ascii=False).encode()
+    except RecursionError:
+        raise limits.NESTING.refusal(where) from None
+    except ValueError as error:
         raise InputError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
         raise InputError(f"{where} should hold a JSON object.")
+    limits.check_nesting(document, where)
     return document
 
 
 def dump_json(document: Json) -> bytes:
-    return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()
+    """A path may have bytes that are not UTF-8. Python's escape for those is JSON's too."""
+    return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode(
+        errors="backslashreplace"
+    )

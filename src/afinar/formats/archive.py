@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from afinar import limits
 from afinar.checkpoint import Array, DType, Tensor
 from afinar.checkpoint.dtypes import UINT8
 from afinar.checkpoint.scheduler import parallel_map
@@ -28,7 +29,16 @@ _ALIGNMENT = 64
 _CHECKSUM_CHUNK = 1 << 20
 _ZIP64_VERSION, _UTF8_NAMES, _JANUARY_1980 = 45, 0x800, 0x21
 _IN_ZIP64_FIELD = 0xFFFFFFFF
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError)
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # zipfile unpacks the others without bound
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    OSError,
+    OverflowError,
+)
 
 
 class Archive:
@@ -43,14 +53,30 @@ class Archive:
             ) from None
         self.entries = {entry.filename: entry for entry in self._zip.infolist()}
         self.comment = self._zip.comment
+        unpacked = sum(entry.file_size for entry in self.entries.values())
+        limits.expansion(self.file.size).check(unpacked, path)
+        for name, entry in self.entries.items():
+            if entry.compress_type not in _METHODS:
+                raise InputError(f"{path} has {name} compressed, and not by deflate. Zip it again.")
+            if not 0 <= entry.header_offset < self.file.size:
+                raise InputError(f"{path} is corrupt at {name}.")
 
-    def read(self, name: str, count: int = -1, offset: int = 0) -> bytes:
+    def read_small(self, name: str) -> bytes:
+        """All of an entry that holds no weights."""
+        limits.HEADER.check(size := self.entries[name].file_size, f"{name} in {self.file.path}")
+        return self.read(name, size)
+
+    def read(self, name: str, count: int, offset: int = 0) -> bytes:
+        """Up to `count` bytes: fewer at the end of the entry."""
         try:
             with self._zip.open(name) as entry:
                 entry.seek(offset)
-                return entry.read(count)
+                content = entry.read(count)
         except _DAMAGE as error:
+            self.file.check_unchanged()
             raise InputError(f"{self.file.path} is corrupt at {name}: {error}.") from None
+        self.file.check_unchanged()
+        return content
 
     def start(self, name: str) -> int | None:
         """Where an entry's bytes lie in the file; None if they are compressed."""
@@ -68,13 +94,16 @@ class Archive:
         """The row-major tensor at `offset` of an entry. A compressed one is inflated whole."""
         label = f"Tensor {name} in {self.file.path}"
         nbytes = math.prod(shape) * dtype.itemsize
+        misfit = InputError(f"{label} is corrupt: {entry} does not hold all of its data.")
         if entry not in self.entries or offset + nbytes > self.entries[entry].file_size:
-            raise InputError(f"{label} is corrupt: {entry} does not hold all of its data.")
+            raise misfit
         if (start := self.start(entry)) is not None:
             return self.file.tensor(name, start + offset, shape, dtype)
 
         def inflate() -> Array:
-            return np.frombuffer(self.read(entry, nbytes, offset), dtype).reshape(shape)
+            if len(data := self.read(entry, nbytes, offset)) < nbytes:
+                raise misfit
+            return np.frombuffer(data, dtype).reshape(shape)
 
         return whole(shape, dtype, inflate, label)
 

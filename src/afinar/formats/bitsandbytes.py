@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from afinar import limits
 from afinar.checkpoint import Array, DType, Encoding, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, FLOATS, UINT8
 from afinar.checkpoint.layers import is_conv1d
@@ -82,17 +83,19 @@ def join(stored: Mapping[str, Tensor], config: Json) -> dict[str, Tensor]:
         state = parse_json(described.read(slice(0, described.height)).tobytes(), described.label)
         try:
             tensor = _take(tensors, name, state)
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{described.label} does not fit its weight: {cause}.") from None
-        tensors[name] = transposed(tensor) if is_conv1d(name, config) else tensor
+        is_across = len(tensor.shape) == 2 and is_conv1d(name, config)
+        tensors[name] = transposed(tensor) if is_across else tensor
     return tensors
 
 
 def _take(tensors: dict[str, Tensor], name: str, state: Json) -> Tensor:
     shape = tuple(state["shape"])
     scheme = Nf4(state["blocksize"], double="nested_offset" in state)
-    if not all(type(length) is int and length > 0 for length in (*shape, scheme.block_size)):
+    limits.AXES.check(len(shape), "it")
+    if not all(type(n) is int and 0 < n < 2**63 for n in (*shape, scheme.block_size)):
         raise ValueError(f"the shape is {list(shape)}, in blocks of {scheme.block_size}")
     if scheme.block_size % 2 or (scheme.double and state["nested_blocksize"] != nf4.NESTED_BLOCK):
         raise ValueError("its block sizes are not bitsandbytes' own")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from afinar import limits
 from afinar.checkpoint import Json, Tensor
 from afinar.checkpoint.dtypes import FLOATS
 from afinar.checkpoint.side_files import parse_json
@@ -75,6 +76,7 @@ def _take(tensors: dict[str, Tensor], name: str, entry: Any, label: str) -> Tens
             and dtype in FLOATS
             and (len(shape) == 2 or not across)
         ):
+            limits.check_shape(shape, label)
             if (codec := schemes.named(scheme)) is None:
                 raise InputError(f"{label} is stored as {scheme}, which afinar cannot decode.")
             present = [str(key) for key in keys if f"{name}:{key}" in tensors]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from afinar.checkpoint import Checkpoint, SideFiles, Tensor
+from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import (
     ADAPTER_CONFIG,
@@ -15,7 +15,7 @@ from afinar.checkpoint.side_files import (
     parse_json,
 )
 from afinar.errors import InputError, refuse_any
-from afinar.formats import provenance, safetensors
+from afinar.formats import beside, provenance, safetensors
 from afinar.formats.disk import FilePlan
 
 _WEIGHTS = "model.safetensors"
@@ -33,6 +33,9 @@ ENTRY_POINTS = (
 DEFAULT_SHARD_BYTES = 5 * 10**9
 
 LFS_POINTER = b"version https://git-lfs"
+
+_SAVED_TOKEN = re.compile(rb'("(?:use_auth_|hub_)?token"\s*:\s*)"hf_\w{20,}"')
+"""Old releases of transformers saved the user's hub token among a tokenizer's settings."""
 
 _ANY_WEIGHTS = re.compile(
     r"(model|adapter_model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -53,7 +56,7 @@ def shard_map(entry_point: Path) -> dict[str, str] | None:
     """Each tensor's shard according to an index; None if `entry_point` is no index."""
     if not entry_point.name.endswith(_INDEX_SUFFIX):
         return None
-    shards = parse_json(entry_point.read_bytes(), entry_point).get("weight_map")
+    shards = parse_json(beside.read_small(entry_point), entry_point).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise InputError(f"{entry_point} has no weight_map, so it is not an index of shards.")
     for shard in shards.values():
@@ -70,13 +73,18 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
             f"{path} holds no model: it has none of {', '.join(ENTRY_POINTS)}. "
             "For weights under another name, give the file itself."
         )
+    for name in (entry_point.relative_to(path), *CARRIED_FILES, provenance.FILE_NAME):
+        if (path / name).is_file():
+            beside.check_inside(path / name, path)
     shards = shard_map(entry_point)
     used = sorted(set(shards.values())) if shards else [entry_point.relative_to(path).as_posix()]
     refuse_any(
-        [name for name in used if not (path / name).is_file()],
+        [name for name in used if not beside.is_file(path / name)],
         f"{entry_point} names shards that are missing",
         "Download or copy the model again.",
     )
+    for name in used:
+        beside.check_inside(path / name, path)
     opened = {name: read_file(path / name) for name in used}
     shards = shards or dict.fromkeys(opened[used[0]], used[0])
     refuse_any(
@@ -103,11 +111,10 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
     ties = {alias: name for shard in opened.values() for alias, name in shard.aliases.items()}
     names = sorted((name for name in shards if name in opened[shards[name]]), key=natural_order)
     unread = [entry.name for entry in sorted(path.iterdir()) if _is_unread(entry, entry_point)]
-    record = path / provenance.FILE_NAME
     return Checkpoint(
         {name: opened[shards[name]][name] for name in names},
         SideFiles({file.name: _side_file(file) for file in side}),
-        provenance=provenance.recalled(record.read_bytes() if record.is_file() else None),
+        provenance=_history(path, is_adapter=path / ADAPTER_CONFIG in side),
         sources=frozenset({entry_point, *side}).union(
             *(shard.sources for shard in opened.values())
         ),
@@ -119,9 +126,21 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
 
 
 def _side_file(path: Path) -> bytes:
-    if (content := path.read_bytes()).startswith(LFS_POINTER):
+    if (content := beside.read_small(path)).startswith(LFS_POINTER):
         raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its repository.")
-    return content
+    return _SAVED_TOKEN.sub(rb"\1null", content) if path.name.endswith("config.json") else content
+
+
+def _history(path: Path, is_adapter: bool) -> Json:
+    if not (record := path / provenance.FILE_NAME).is_file():
+        return {}
+    content = beside.read_small(record)
+    try:
+        return provenance.parsed(content) if is_adapter else provenance.recalled(content)
+    except InputError as error:
+        raise InputError(
+            f"{path}: {error} It says how the adapter is to be folded. Download or copy it again."
+        ) from None
 
 
 def _is_unread(entry: Path, entry_point: Path) -> bool:

@@ -94,11 +94,12 @@ def plan(model: Checkpoint) -> FilePlan:
 def _converted(
     model: Checkpoint, found: Json, family: Family
 ) -> tuple[Metadata, dict[str, Tensor], list[str]]:
+    weights = tensors.to_gguf(model, found, family)  # first, since it checks the config's sizes
     rope, divisors = rotary.to_gguf(found, family)
     own = settings.to_metadata(found, family) | rope
     stored = {
         name: tensor if len(tensor.shape) > 1 else tensor.astype(FLOAT32)
-        for name, tensor in (divisors | tensors.to_gguf(model, found, family)).items()
+        for name, tensor in (divisors | weights).items()
     }
     size = stored[tensors.EMBEDDING].height
     credits = _credits(model.provenance)

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from afinar import limits
 from afinar.architectures.metadata import Metadata
 from afinar.checkpoint import Array, DType, Encoding, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
 from afinar.codecs import ggml
 from afinar.errors import InputError, refuse_any
+from afinar.formats import beside
 from afinar.formats.disk import FilePlan, InputFile
 from afinar.formats.gguf_header import HeaderReader, string_bytes, value_bytes
 
@@ -83,6 +85,8 @@ def parts(path: Path, metadata: Metadata) -> list[Path]:
         )
     paths = [path.with_name(f"{name[1]}-{n + 1:05}{name[2]}") for n in range(count)]
     refuse_any([part.name for part in paths if not part.is_file()], f"Parts of {path} are missing")
+    for part in paths[1:]:
+        beside.check_inside(part, *beside.folders_of(path))
     return paths
 
 
@@ -94,6 +98,8 @@ def _read_part(path: Path) -> tuple[Metadata, dict[str, Tensor]]:
         raise InputError(f"{path} is GGUF version {version}; afinar reads little-endian 2 and 3.")
     tensor_count, value_count = header.integer(8), header.integer(8)
     header.expect(_SMALLEST_ENTRY * (tensor_count + value_count))
+    limits.TENSORS.check(tensor_count, path)
+    limits.VALUES.check(value_count, path)
     metadata = {}
     for _ in range(value_count):
         if (key := header.string()) in metadata:
@@ -132,6 +138,7 @@ def _tensors(header: HeaderReader, entries: list[_Entry], alignment: int) -> dic
     for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(spans)):
         if begin < end:
             header.corrupt(f"tensors {first} and {second} overlap")
+    limits.check_tensors(tensors.values(), header.file.size, header.file.path)
     return tensors
 
 

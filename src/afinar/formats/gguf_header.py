@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from afinar import limits
 from afinar.architectures.metadata import LazyStrings
 from afinar.checkpoint import Array, DType
 from afinar.errors import InputError
@@ -25,7 +26,6 @@ _NUMBERS: dict[int, DType] = {
 _NUMBER_CODES = {dtype: code for code, dtype in _NUMBERS.items()}
 _LENGTH = struct.Struct("<Q")
 _CHUNK, _SMALLEST_WINDOW = 1 << 16, 1 << 8
-_LARGEST_HEADER = 1 << 28  # ten times the largest in use: a damaged length must not fill memory
 
 
 class HeaderReader:
@@ -33,7 +33,7 @@ class HeaderReader:
 
     def __init__(self, file: InputFile) -> None:
         self.file = file
-        self.position = 0
+        self.position = self._strings_seen = 0
         self._chunk, self._chunk_start = b"", 0
 
     def corrupt(self, problem: str) -> NoReturn:
@@ -41,11 +41,12 @@ class HeaderReader:
 
     def expect(self, count: int) -> None:
         """Refuse a header that claims to go on for `count` more bytes than it can."""
-        if self.position + count > min(self.file.size, _LARGEST_HEADER):
+        if self.position + count > self.file.size:
             raise InputError(
                 f"{self.file.path} is truncated or corrupt inside its header. "
                 "Download or copy it again."
             )
+        limits.HEADER.check(self.position + count, self.file.path)
 
     def take(self, count: int) -> bytes:
         self.expect(count)
@@ -79,6 +80,9 @@ class HeaderReader:
     def _strings(self, count: int) -> LazyStrings:
         """Finds where each string ends, and leaves them in the file."""
         file, start, window = self.file, self.position, _SMALLEST_WINDOW
+        self.expect(_LENGTH.size * count)
+        self._strings_seen += count
+        limits.VALUES.check(self._strings_seen, file.path)
         bounds = [np.zeros(1, np.int32)]
         while count:
             self.expect(_LENGTH.size * count)
@@ -101,7 +105,8 @@ def _leading_strings(window: bytes) -> Array:
     guessed[0] = True
     starts = np.flatnonzero(guessed)
     length_at: Array = np.ndarray(len(guessed), "<u8", window, strides=1)
-    ends = starts + _LENGTH.size + np.minimum(length_at[starts], _LARGEST_HEADER).astype(np.int64)
+    lengths = np.minimum(length_at[starts], limits.HEADER.most).astype(np.int64)
+    ends = starts + _LENGTH.size + lengths
     leads_on = np.append(ends[:-1] == starts[1:], False)
     return np.asarray(ends[: leads_on.argmin() + 1])
 

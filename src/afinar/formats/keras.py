@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from afinar import limits
 from afinar.checkpoint import Array, Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16
 from afinar.checkpoint.mapping import Container
 from afinar.checkpoint.views import whole
-from afinar.errors import InputError, install_hint
+from afinar.errors import AfinarError, InputError, install_hint
 from afinar.formats import archive, containers, provenance
 from afinar.formats.archive import Archive
 from afinar.formats.disk import FilePlan, InputFile, Piece
@@ -75,13 +76,14 @@ def _locate(path: Path) -> _Stored:
     if not recognises(file.read(0, len(_MAGIC))):
         zipped = Archive(path)
         has_record = provenance.FILE_NAME in zipped.entries
-        record = zipped.read(provenance.FILE_NAME) if has_record else None
+        record = zipped.read_small(provenance.FILE_NAME) if has_record else None
         size = zipped.entries[_WEIGHTS].file_size
         return _Stored(file, zipped.start(_WEIGHTS), size, zipped, record)
     end = max(file.size - _TRAILER.size, 0)
     length, tag = _TRAILER.unpack(file.read(end, _TRAILER.size).ljust(_TRAILER.size))
     if tag != _TRAILER_TAG or length > end:
         return _Stored(file, 0, file.size, None, None)
+    limits.HEADER.check(length, path)
     return _Stored(file, 0, end - length, None, file.read(end - length, length))
 
 
@@ -115,11 +117,13 @@ def _opened(stored: _Stored) -> Iterator[Any]:
         stream = _Window(stored.file, stored.start, stored.size)
     else:
         assert stored.zipped
-        stream = io.BytesIO(stored.zipped.read(_WEIGHTS))
+        stream = io.BytesIO(stored.zipped.read(_WEIGHTS, stored.size))
     try:
         with h5py.File(stream, "r") as root:
             yield root
-    except (OSError, KeyError, RuntimeError) as error:
+    except AfinarError:
+        raise
+    except Exception as error:  # h5py has no one type for a damaged file
         raise InputError(f"{path} is truncated or corrupt: {error}.") from None
 
 
@@ -129,9 +133,12 @@ def _survey(stored: _Stored) -> _Survey:
         has_architecture = stored.zipped or "model_config" in root.attrs
         holds = ["the Keras architecture"] if has_architecture else []
         datasets: dict[str, Any] = {}
+        if at := root.visititems_links(lambda at, link: at if hasattr(link, "filename") else None):
+            raise _elsewhere(f"{at} in {stored.file.path}")
         root.visititems(
-            lambda at, item: datasets.update({at: item} if hasattr(item, "dtype") else {})
+            lambda at, item: datasets.update({at: item} if hasattr(item, "shape") else {})
         )
+        limits.TENSORS.check(len(datasets), stored.file.path)
         for at, dataset in datasets.items():
             if state := _TRAINING_STATE.get(at.partition("/")[0]):
                 holds.append(state)
@@ -150,7 +157,7 @@ def _tensor(stored: _Stored, name: str, dataset: Any) -> tuple[Tensor, int | Non
     label = f"Tensor {name} in {stored.file.path}"
     dtype, shape, at = _dtype(dataset, label), dataset.shape, dataset.name
     if dataset.external or dataset.is_virtual:
-        raise InputError(f"{label} keeps its data in another file, which afinar does not follow.")
+        raise _elsewhere(label)
     if dtype.kind in "iu" and dtype.itemsize == 1 and len(shape) > 1:
         raise InputError(f"{label} is quantized, and afinar does not decode Keras's schemes.")
     offset = dataset.id.get_offset() if dataset.dtype.isnative and dataset.size else None
@@ -163,6 +170,10 @@ def _tensor(stored: _Stored, name: str, dataset: Any) -> tuple[Tensor, int | Non
         return values.view(dtype) if dtype == BFLOAT16 else values
 
     return whole(shape, dtype, load, label), None
+
+
+def _elsewhere(label: str) -> InputError:
+    return InputError(f"{label} keeps its data in another file, which afinar does not follow.")
 
 
 def _dtype(dataset: Any, label: str) -> DType:
@@ -191,7 +202,8 @@ def plan_archive(model: Checkpoint) -> FilePlan:
     stored = _locate(containers.required(model, FRAMEWORK).path)
     if not (zipped := stored.zipped):
         raise InputError(f"{stored.file.path} is no .keras archive, so its copy must be .h5 too.")
-    contents = {name: FilePlan.of(zipped.read(name)) for name in zipped.entries if name != _WEIGHTS}
+    others = {name: entry for name, entry in zipped.entries.items() if name != _WEIGHTS}
+    contents = {name: FilePlan.of(zipped.read(name, e.file_size)) for name, e in others.items()}
     contents[_WEIGHTS] = FilePlan.of(*_replaced(model, stored, _survey(stored)))
     contents[provenance.FILE_NAME] = FilePlan.of(provenance.record_text(model).encode())
     return archive.plan(contents)

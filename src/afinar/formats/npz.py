@@ -2,12 +2,13 @@
 
 import io
 import math
-import tokenize
+import warnings
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from afinar import limits
 from afinar.checkpoint import Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import UINT8
 from afinar.checkpoint.views import whole
@@ -40,10 +41,9 @@ def _array(source: Archive, entry: str) -> Tensor | None:
     name = entry.removesuffix(".npy")
     label = f"Tensor {name} in {source.file.path}"
     shape, order, dtype, offset = _parse_header(source.read(entry, _LONGEST_HEADER), label)
-    native = dtype.newbyteorder("=")
-    if dtype.kind in "OSUMm":
+    if dtype.kind in "OSTUMm":
         return None
-    if native not in _DTYPES:
+    if (native := dtype.newbyteorder("=")) not in _DTYPES:
         raise InputError(
             f"{label} has dtype {dtype}, which does not say what numbers it holds. NumPy stores "
             "bfloat16 that way: save it as float32."
@@ -64,11 +64,11 @@ def _parse_header(
     try:
         is_first_version = npy.read_magic(stream) == (1, 0)
         parse = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, is_fortran, dtype = parse(stream)
-    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        with warnings.catch_warnings(action="ignore"):  # that Python 2 wrote it, for one
+            shape, is_fortran, dtype = parse(stream)
+    except Exception as error:  # the header is a Python literal, which can fail in many ways
         raise InputError(f"{label} is corrupt: {error}") from None
-    if any(length < 0 for length in shape):
-        raise InputError(f"{label} is corrupt: its shape is {shape}.")
+    limits.check_shape(shape, label)
     return shape, "F" if is_fortran else "C", dtype, stream.tell()
 
 

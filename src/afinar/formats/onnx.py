@@ -1,6 +1,7 @@
 """ONNX models: weights are read where they lie, and written into a copy of an input's graph."""
 
 import math
+import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from afinar.checkpoint.dtypes import BFLOAT16
 from afinar.checkpoint.mapping import Container
 from afinar.checkpoint.views import transposed, whole
 from afinar.errors import InputError
-from afinar.formats import containers, onnx_graph, protobuf, provenance
+from afinar.formats import beside, containers, onnx_graph, protobuf, provenance
 from afinar.formats.disk import FilePlan, InputFile, Piece
 from afinar.formats.onnx_graph import MODEL_GRAPH, MODEL_METADATA, TENSOR_TYPE, Slot
 from afinar.formats.protobuf import Message, Source
@@ -80,13 +81,11 @@ def _open(path: Path) -> tuple[Message, onnx_graph.Contents, _Opener]:
 
 def _open_data(model: Path, location: str) -> InputFile:
     path = model.parent / location
-    # The hub's cache links a model and its data to two files of another folder.
-    homes = (model.parent.resolve(), model.resolve().parent)
-    leaves = Path(location).anchor or ".." in Path(location).parts
-    if leaves or "\0" in location or not any(map(path.resolve().is_relative_to, homes)):
+    if Path(location).anchor or ".." in Path(location).parts:
         raise InputError(f"{model} keeps data outside its own folder, at {location!r}.")
-    if not path.is_file():
+    if not beside.is_file(path):
         raise InputError(f"{model} keeps its weights in {location}, which is missing.")
+    beside.check_inside(path, *beside.folders_of(model))
     return InputFile(path)
 
 
@@ -115,7 +114,9 @@ def _stored(slot: Slot, open_data: _Opener) -> Tensor:
     if location := _location(message):
         place = message.pairs(_EXTERNAL)
         offset = place.get("offset", "0")
-        if not offset.isdecimal() or place.get("length", str(nbytes)) != str(nbytes):
+        if not re.fullmatch("[0-9]{1,19}", offset) or place.get("length", str(nbytes)) != str(
+            nbytes
+        ):
             raise misfit
         return open_data(location).tensor(slot.name, int(offset), shape, dtype)
     spans = [field for field in message.fields if field.number in (_RAW, *_FLOATS)]

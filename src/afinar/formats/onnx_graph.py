@@ -5,13 +5,13 @@ orientation are read from the node that uses it, and never guessed from its shap
 """
 
 import itertools
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from afinar import limits
 from afinar.formats import protobuf
 from afinar.formats.disk import Piece
 from afinar.formats.protobuf import Message
@@ -29,6 +29,7 @@ _FLOAT_TYPES = (1, 10, 11, 16)
 _GENERATED_NAME = re.compile(r"onnx::.*|/.*|\d+|_?(v|val|t|permute|transpose)(_\d+)+")
 _TRACED_LITERAL = re.compile(r"/(.+/)?Constant(_\d+)?_output_0")
 _QUANTIZED_OPERATOR = re.compile(r"Integer|[Qq]uantize|QLinear|NBits|Bnb4|^Q(Gemm|Attention|MoE)$")
+_LINEAR_OPERATORS = ("MatMul", "Gemm", "Add", "Cast")
 _SETTINGS_OPERATORS = ("Resize", "Upsample")  # whose float operands are scales, not weights
 
 
@@ -39,6 +40,12 @@ class Node:
     @cached_property
     def operator(self) -> str:
         return self.message.text(_NODE_OPERATOR)
+
+    @cached_property
+    def module(self) -> str:
+        """The path of the module in which torch traced it: `mlp/fc` for `/mlp/fc/MatMul`."""
+        name = self.message.text(_NODE_NAME)
+        return name[1:].rpartition("/")[0] if name.startswith("/") else ""
 
     @cached_property
     def inputs(self) -> list[str]:
@@ -74,7 +81,10 @@ class Slot:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.message.integers(TENSOR_DIMENSIONS))
+        lengths = self.message.integers(TENSOR_DIMENSIONS)
+        shape = tuple(itertools.islice(lengths, limits.AXES.most + 1))
+        limits.check_shape(shape, f"Tensor {self.name} in {self.message.source.file.path}")
+        return shape
 
 
 @dataclass
@@ -99,14 +109,30 @@ def survey(model: Message) -> Contents:
     for function in model.messages(_MODEL_FUNCTION):
         _walk(function, _FUNCTION_NODE, f"{function.text(1)}/", contents, guesses)
 
+    contents.slots = _without_literals(contents.slots)
+
     # A name that two weights claim is neither's. Sibling subgraphs may reuse a stored name.
     claims = Counter(slot.name for slot in (*contents.slots, *guesses.values()) if slot.is_weight)
     for index, slot in enumerate(contents.slots):
-        if index in guesses and claims[guesses[index].name] == 1:
+        if index in guesses and slot.is_weight and claims[guesses[index].name] == 1:
             contents.slots[index] = guesses[index]
         elif claims[slot.name] > 1:
             contents.slots[index] = replace(slot, name=slot.scope + slot.name)
     return contents
+
+
+def _without_literals(slots: list[Slot]) -> list[Slot]:
+    """What torch traced from the model's code, such as a mask or attention's scale, is no weight.
+
+    A frozen model has nothing else, so there only the single numbers are taken for code.
+    """
+    is_frozen = all(_TRACED_LITERAL.fullmatch(slot.name) for slot in slots if slot.is_weight)
+
+    def is_code(slot: Slot) -> bool:
+        is_table = is_frozen and any(length != 1 for length in slot.shape)
+        return bool(_TRACED_LITERAL.fullmatch(slot.name)) and not is_table
+
+    return [replace(slot, is_weight=False) if is_code(slot) else slot for slot in slots]
 
 
 def _walk(
@@ -115,11 +141,14 @@ def _walk(
     """Add a graph's tensors to `contents`, and better names for some, by index, to `guesses`."""
     is_function = node_field == _FUNCTION_NODE
     initializers = [] if is_function else graph.messages(_GRAPH_INITIALIZER)
+    limits.TENSORS.check(len(contents.slots) + len(initializers), graph.source.file.path)
     found = [(tensor, tensor.text(_TENSOR_NAME), True) for tensor in initializers]
     if not is_function and graph.having(_GRAPH_SPARSE_INITIALIZER):
         contents.unsupported.add("sparse initializers")
     uses: _Uses = defaultdict(list)
-    for number, node in enumerate(map(Node, graph.messages(node_field))):
+    nodes = list(map(Node, graph.messages(node_field)))
+    composites = _composite_modules(nodes)
+    for number, node in enumerate(nodes):
         if _QUANTIZED_OPERATOR.search(node.operator):
             contents.unsupported.add(node.operator)
         for name in node.inputs:
@@ -135,7 +164,7 @@ def _walk(
 
     for tensor, name, is_initializer in found:
         slot = Slot(tensor, name, scope, _is_weight(tensor, name, is_initializer, uses[name]))
-        if slot.is_weight and (guess := _as_linear_weight(slot, uses)):
+        if slot.is_weight and (guess := _as_linear_weight(slot, uses, composites)):
             guesses[len(contents.slots)] = guess
         contents.slots.append(slot)
         # torch stores equal parameters once, and gives the others their names by Identity nodes.
@@ -167,21 +196,19 @@ def _repeated(attribute: Message, numbers: tuple[int, int]) -> Iterator[Message]
 def _is_weight(tensor: Message, name: str, is_initializer: bool, users: list[Node]) -> bool:
     if not name or (users and all(node.operator in _SETTINGS_OPERATORS for node in users)):
         return False
-    if _TRACED_LITERAL.fullmatch(name) and math.prod(tensor.integers(TENSOR_DIMENSIONS)) == 1:
-        return False  # a number in the model's code, such as attention's scale
     if is_initializer and not _GENERATED_NAME.fullmatch(name):
         return True
     return tensor.integer(TENSOR_TYPE) in _FLOAT_TYPES and bool(tensor.having(TENSOR_DIMENSIONS))
 
 
-def _as_linear_weight(slot: Slot, uses: _Uses) -> Slot | None:
+def _as_linear_weight(slot: Slot, uses: _Uses, composites: set[str]) -> Slot | None:
     """A matrix with a generated name, as the [outputs, inputs] weight of the layer that uses it."""
     if not _GENERATED_NAME.fullmatch(slot.name) or len(slot.shape) != 2:
         return None
     for node in uses[slot.name]:
         if node.operator in ("MatMul", "Gemm") and node.inputs[1:2] == [slot.name]:
             flag = node.attributes.get("transB")
-            if name := _name_from_bias(node, uses) or _name_from_scope(node):
+            if name := _name_from_bias(node, uses) or _name_from_scope(node, composites):
                 as_torch_has_it = flag and flag.integer(_ATTRIBUTE_INTEGER)
                 return replace(slot, name=name, transposed=not as_torch_has_it)
     return None
@@ -195,14 +222,23 @@ def _name_from_bias(node: Node, uses: _Uses) -> str | None:
     return biases[0].removesuffix("bias") + "weight" if is_own else None
 
 
-def _name_from_scope(node: Node) -> str | None:
+def _composite_modules(nodes: list[Node]) -> set[str]:
+    """The paths of the traced modules that do more than a linear layer, or that hold others.
+
+    A matrix that one of these multiplies by may be anything that it computed from its weights.
+    """
+    paths = {node.module for node in nodes}
+    parents = {path.rpartition("/")[0] for path in paths}
+    return parents | {node.module for node in nodes if node.operator not in _LINEAR_OPERATORS}
+
+
+def _name_from_scope(node: Node, composites: set[str]) -> str | None:
     """Both of torch's exporters record the module in which a node was traced."""
     if recorded := node.message.pairs(_NODE_METADATA).get("pkg.torch.onnx.name_scopes"):
         scopes = re.findall(r"'([^']*)'", recorded)  # ['', 'mlp', 'mlp.fc', 'linear']
         is_linear = len(scopes) > 2 and scopes[-1].startswith("linear")
         return f"{scopes[-2]}.weight" if is_linear else None
-    path = re.fullmatch(r"/(.+)/[^/]+", node.message.text(_NODE_NAME))
-    scopes = path[1].split("/") if path else []
+    scopes = node.module.split("/") if node.module and node.module not in composites else []
     # A numbered child repeats its parent's name: /blocks/blocks.0/fc/MatMul is blocks.0.fc.
     kept = [a for a, b in itertools.pairwise([*scopes, ""]) if not b.startswith(f"{a}.")]
     return ".".join([*kept, "weight"]) if kept else None

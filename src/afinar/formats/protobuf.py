@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from afinar import limits
 from afinar.errors import InputError
 from afinar.formats.disk import InputFile, Piece, length
 
@@ -61,9 +62,11 @@ class Message:
     source: Source
     start: int
     end: int
+    depth: int = 0
 
     @cached_property
     def fields(self) -> list[Field]:
+        limits.NESTING.check(self.depth, self.source.file.path)
         fields, position = [], self.start
         while position < self.end:
             tag, start = self.source.varint(position)
@@ -78,6 +81,7 @@ class Message:
             if not number or end > self.end:
                 raise self.source.damaged()
             fields.append(Field(number, wire_type, position, start, end))
+            limits.VALUES.check(len(fields), self.source.file.path)
             position = end
         return fields
 
@@ -85,7 +89,10 @@ class Message:
         return [field for field in self.fields if field.number == number]
 
     def messages(self, number: int) -> list["Message"]:
-        return [Message(self.source, field.start, field.end) for field in self.having(number)]
+        return [self._inside(field) for field in self.having(number)]
+
+    def _inside(self, field: Field) -> "Message":
+        return Message(self.source, field.start, field.end, self.depth + 1)
 
     def texts(self, number: int) -> list[str]:
         spans = (self.source.read(field.start, field.end) for field in self.having(number))
@@ -130,7 +137,7 @@ class Message:
             pieces.append(self.source.file.span(copied, field.begin))
             copied = field.end
             if changed:
-                inner = Message(self.source, field.start, field.end)
+                inner = self._inside(field)
                 content = changes.get(field.start) or inner._rewritten(changes, offsets, without)
                 pieces += delimited(field.number, *content)
         return [*pieces, self.source.file.span(copied, self.end)]

@@ -1,8 +1,11 @@
 """The record, inside every output, of how it was made."""
 
 import json
+from typing import Any
 
+from afinar import limits
 from afinar.checkpoint import Checkpoint, Json
+from afinar.errors import InputError
 from afinar.version import __version__
 
 FORMAT_VERSION = 1
@@ -20,8 +23,32 @@ def record_text(model: Checkpoint) -> str:
 
 
 def recalled(text: object) -> Json:
-    """The provenance of a model that was read with this record in it, or with none."""
+    """The provenance of a model that was read with this record in it, or with none.
+
+    A damaged record is only history lost, and no reason to refuse the weights.
+    """
     try:
-        return {"made": json.loads(text)} if isinstance(text, str | bytes) else {}
-    except (ValueError, RecursionError):
+        return parsed(text) if text and isinstance(text, str | bytes) else {}
+    except InputError:
         return {}
+
+
+def parsed(text: str | bytes) -> Json:
+    """As `recalled`, for a record that is needed."""
+    from afinar.checkpoint import schemas  # pydantic is slow to import
+
+    try:
+        document = _recent(json.loads(text), limits.NESTING.most)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{FILE_NAME} is not valid JSON: {error}.") from None
+    schemas.check(FILE_NAME, document)
+    return {"made": document}
+
+
+def _recent(node: Any, levels: int) -> Any:
+    """Each output holds its inputs' records, so the oldest are dropped to bound the depth."""
+    if isinstance(node, dict):
+        return {key: _recent(value, levels - 1) for key, value in node.items()} if levels else {}
+    if isinstance(node, list):
+        return [_recent(value, levels - 1) for value in node] if levels else []
+    return node

@@ -8,13 +8,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from afinar import limits
 from afinar.checkpoint import Array, Checkpoint, DType, Json, Tensor
 from afinar.checkpoint.views import whole
 from afinar.errors import InputError
 from afinar.formats import archive, provenance, pytorch_pickle, pytorch_state
 from afinar.formats.archive import Archive
 from afinar.formats.disk import FilePlan, InputFile, check_storable
-from afinar.formats.pytorch_pickle import Storage, Unpickler, View, row_major_strides
+from afinar.formats.pytorch_pickle import Storage, Unpickler, View, as_key, row_major_strides
 
 MEMBER = r"[^/]+/data\.pkl"
 
@@ -33,6 +34,7 @@ def read(path: Path, key: str | None = None) -> Checkpoint:
     is_legacy = recognises(InputFile(path).read(0, 32))
     root, storages, history = _open_legacy(path) if is_legacy else _open_archive(path)
     found = pytorch_state.find(root, key, path)
+    limits.TENSORS.check(len(found.views), path)
     tensors: dict[str, Tensor] = {}
     owners: dict[View, str] = {}
     ties = {}
@@ -59,7 +61,7 @@ def _open_archive(path: Path) -> tuple[Any, _Storages, Json]:
     pickled = next(name for name in source.entries if re.fullmatch(MEMBER, name))
     folder = pickled.removesuffix("data.pkl")
     byte_order, record = (
-        source.read(folder + name) if folder + name in source.entries else None
+        source.read_small(folder + name) if folder + name in source.entries else None
         for name in ("byteorder", provenance.FILE_NAME)
     )
     if byte_order not in (None, b"little"):
@@ -68,21 +70,33 @@ def _open_archive(path: Path) -> tuple[Any, _Storages, Json]:
     def storages(name: str, key: str, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return source.tensor(name, f"{folder}data/{key}", offset, shape, dtype)
 
-    root, _ = _unpickle(io.BytesIO(source.read(pickled)), path)
+    root, _ = _unpickle(io.BytesIO(source.read_small(pickled)), path)
     return root, storages, provenance.recalled(record)
+
+
+class _Header(io.BufferedReader):
+    """The start of a file, where a damaged length must not be taken at its word."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        limits.HEADER.check(self.tell() + (size or 0), "its pickle")
+        return super().read(size)
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        return super().readline(max(0, limits.HEADER.most - self.tell()))
 
 
 def _open_legacy(path: Path) -> tuple[Any, _Storages, Json]:
     """Five pickles (magic, version, system, contents, storage keys), then the storages, each
     behind its count of elements."""
     file = InputFile(path)
-    with path.open("rb") as stream:
+    with _Header(io.FileIO(path)) as stream:
         *_, (root, declared), (keys, _) = (_unpickle(stream, path) for _ in range(5))
         position = stream.tell()
-    if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(declared):
+    file.check_unchanged()
+    if not isinstance(keys, list) or sorted(map(as_key, keys)) != sorted(declared):
         raise InputError(f"{path} is corrupt: its list of storages does not fit its tensors.")
     spans = {}
-    for key in map(str, keys):
+    for key in map(as_key, keys):
         start = position + 8
         count = int.from_bytes(file.read(position, 8), "little")
         position = start + count * declared[key].dtype.itemsize
@@ -104,6 +118,8 @@ def _unpickle(stream: IO[bytes], path: Path) -> tuple[Any, dict[str, Storage]]:
     unpickler = Unpickler(stream)
     try:
         return unpickler.load(), unpickler.storages
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     except Exception as error:  # a damaged pickle can fail with any of them
         raise InputError(f"{path} is truncated, corrupt or unsupported: {error}.") from None
 
@@ -111,9 +127,6 @@ def _unpickle(stream: IO[bytes], path: Path) -> tuple[Any, dict[str, Storage]]:
 def _tensor(name: str, view: View, storages: _Storages, path: Path) -> Tensor:
     storage, offset, shape, strides, dtype = view
     label = f"Tensor {name} in {path}"
-    numbers = (offset, *shape, *strides)
-    if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in numbers):
-        raise InputError(f"{label} is corrupt: its shape, strides or offset are invalid.")
     offset *= dtype.itemsize
     axes = list(zip(shape, strides, row_major_strides(shape), strict=True))
     if 0 in shape or all(stride == dense for length, stride, dense in axes if length > 1):
@@ -122,7 +135,7 @@ def _tensor(name: str, view: View, storages: _Storages, path: Path) -> Tensor:
     flat = storages(name, storage.key, offset, (extent,), dtype)
 
     def gather() -> Array:
-        steps = [stride * dtype.itemsize for stride in strides]
+        steps = [stride * dtype.itemsize if length > 1 else 0 for length, stride, _ in axes]
         return np.ndarray(shape, dtype, flat.read(slice(0, 1)), strides=steps)
 
     return whole(shape, dtype, gather, label)

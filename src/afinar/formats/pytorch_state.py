@@ -1,17 +1,16 @@
 """Finding the weights among everything else that a training checkpoint holds."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from afinar import limits
 from afinar.errors import InputError, refuse_any, suggestion
-from afinar.formats.pytorch_pickle import Inert, View
+from afinar.formats.pytorch_pickle import Inert, View, as_key
 
 _EVERYTHING = "."
-_DEEPEST = 64
-_MOST_OBJECTS = 5_000_000  # shared references can make a small pickle describe a vast tree
 _TRAINING_STATE = re.compile(r"(^|_)(rng|random_state|scheduler|scaler|callbacks|loops)", re.I)
 
 _Place = tuple[str, ...]
@@ -28,7 +27,9 @@ class StateDict:
 
 def find(root: Any, key: str | None, path: Path) -> StateDict:
     """The state dict at `key`, or else the only one. Dicts inside it add to its names."""
-    leaves = dict(_leaves({"tensor": root} if isinstance(root, View) else root, path))
+    # Shared references can make a small pickle describe a vast tree, or one without end.
+    limits.check_unfolded(root, _size_and_children, limits.VALUES, path)
+    leaves = dict(_leaves({"tensor": root} if isinstance(root, View) else root))
     chosen = _choose(leaves, key, path)
     inside = {at[len(chosen) :]: leaf for at, leaf in leaves.items() if at[: len(chosen)] == chosen}
     refuse_any(
@@ -87,28 +88,22 @@ def _is_exotic(leaf: Any) -> bool:
     return isinstance(leaf, Inert) and leaf.origin.startswith("torch._utils._rebuild")
 
 
-def _leaves(root: Any, path: Path) -> Iterator[tuple[_Place, Any]]:
-    """Everything that is not a container, with the keys that lead to it."""
-    budget = _MOST_OBJECTS
+def _leaves(node: Any, at: _Place = (), joined: bool = False) -> Iterator[tuple[_Place, Any]]:
+    """Everything that is not a container, with the keys that lead to it.
 
-    def descend(node: Any, at: _Place, joined: bool) -> Iterator[tuple[_Place, Any]]:
-        # A module's parts are `joined` into one dotted key, which is its state dict's name.
-        nonlocal budget
-        budget -= 1
-        if len(at) > _DEEPEST or budget < 0:
-            raise RecursionError
-        parts = _module_parts(node)
-        children = _children(node) if parts is None else parts
-        if not children and parts is None:
-            yield at, node
-        for name, child in children.items():
-            place = (*at[:-1], f"{at[-1]}.{name}") if joined else (*at, str(name))
-            yield from descend(child, place, joined or parts is not None)
+    A module's parts are `joined` into one dotted key, which is its state dict's name.
+    """
+    parts = _module_parts(node)
+    children = _children(node) if parts is None else parts
+    if not children and parts is None:
+        yield at, node
+    for name, child in children.items():
+        place = (*at[:-1], f"{at[-1]}.{name}") if joined else (*at, str(name))
+        yield from _leaves(child, place, joined or parts is not None)
 
-    try:
-        yield from descend(root, (), False)
-    except RecursionError:
-        raise InputError(f"{path} is corrupt: its contents refer to themselves.") from None
+
+def _size_and_children(node: Any) -> tuple[int, Iterable[Any]]:
+    return 1, (_module_parts(node) or _children(node)).values()
 
 
 def _children(node: Any) -> dict[Any, Any]:
@@ -116,7 +111,7 @@ def _children(node: Any) -> dict[Any, Any]:
         node = node.items
     if isinstance(node, dict):
         return {} if "param_groups" in node else node  # an optimizer's state is never weights
-    return dict(enumerate(node)) if type(node) in (list, tuple) else {}
+    return dict(enumerate(node)) if isinstance(node, list) else {}
 
 
 def _module_parts(node: Any) -> dict[str, Any] | None:
@@ -131,5 +126,6 @@ def _module_parts(node: Any) -> dict[str, Any] | None:
     transient = state.get("_non_persistent_buffers_set", ())
     if isinstance(transient, Inert):  # older pickles build a set by calling it on a list
         transient = transient.arguments[0] if transient.arguments else ()
+    skipped = set(map(as_key, transient)) if isinstance(transient, list) else set()
     parts = {name: part for group in groups if group for name, part in group.items()}
-    return {name: part for name, part in parts.items() if part and name not in transient}
+    return {name: part for name, part in parts.items() if part and name not in skipped}

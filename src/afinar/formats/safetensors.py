@@ -14,6 +14,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from afinar import limits
 from afinar.checkpoint import Checkpoint, DType, Tensor
 from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import parse_json
@@ -31,11 +32,10 @@ _DTYPES: dict[str, DType] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_LARGEST_HEADER = 100_000_000  # the reference reader's limit
 
 
 def recognises(start: bytes) -> bool:
-    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _LARGEST_HEADER
+    return start[4:9] == b"\0\0\0\0{"
 
 
 def read(path: Path) -> Checkpoint:
@@ -55,10 +55,13 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The file's tensors and its free-form metadata."""
     file = InputFile(path)
     data_start = 8 + int.from_bytes(file.read(0, 8), "little")
-    if data_start > min(file.size, 8 + _LARGEST_HEADER):
+    limits.HEADER.check(data_start, path)
+    if data_start > file.size:
         raise InputError(f"{path} is truncated inside its header. Download or copy it again.")
-    header = parse_json(file.read(8, data_start - 8), f"The header of {path}")
+    text = file.read(8, data_start - 8)
+    header = parse_json(text, f"The header of {path}", whole_characters=True)
     metadata = header.pop("__metadata__", None)
+    limits.TENSORS.check(len(header), path)
 
     tensors, spans = {}, []
     for name in sorted(header, key=natural_order):
@@ -68,6 +71,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(spans)):
         if begin < end:
             raise InputError(f"{path} is corrupt: tensors {first} and {second} overlap.")
+    limits.check_tensors(tensors.values(), file.size, path)
     notes = metadata.items() if isinstance(metadata, dict) else ()
     return tensors, {key: text for key, text in notes if isinstance(text, str)}
 
@@ -75,8 +79,9 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def _parse_entry(entry: Any, label: str) -> tuple[tuple[int, ...], DType, int, int]:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if all(
-            type(number) is int and number >= 0 for number in (*shape, begin, end)
+            type(number) is int and 0 <= number < 2**63 for number in (begin, end)
         ):
+            limits.check_shape(shape, label)
             if code not in _DTYPES:
                 raise InputError(f"{label} has dtype {code}, which afinar cannot read.")
             if end - begin != math.prod(shape) * _DTYPES[code].itemsize:

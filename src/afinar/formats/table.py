@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from afinar import limits
 from afinar.checkpoint import Checkpoint
 from afinar.errors import InputError, choose
 from afinar.formats import (
@@ -115,6 +116,9 @@ def read_stored(path: Path, key: str | None = None) -> Checkpoint:
         model = ties.as_configured(folder.read(path, read_stored))
     else:
         model = FORMATS[format].read(path) if key is None else pytorch.read(path, key)
+        limits.check_tensors(
+            model.values(), sum(file.stat().st_size for file in model.sources), path
+        )
     return replace(ties.with_implied_head(ties.owned_by_embedding(model)), format=format)
 
 

@@ -3,13 +3,14 @@
 import math
 from pathlib import Path
 
+from afinar import limits
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.errors import InputError
 from afinar.formats.disk import InputFile
 
 _MAGIC = b"TORSH_V1"
-_LONGEST_NAME, _HIGHEST_RANK = 1 << 16, 32
+_LONGEST_NAME = 1 << 16
 
 
 def recognises(start: bytes) -> bool:
@@ -33,9 +34,10 @@ def read(path: Path) -> Checkpoint:
         return value
 
     tensors = {}
-    for _ in range(number()):
+    limits.TENSORS.check(tensor_count := number(), path)
+    for _ in range(tensor_count):
         name = take(number(_LONGEST_NAME)).decode(errors="replace")
-        shape = tuple(number() for _ in range(number(_HIGHEST_RANK)))
+        shape = tuple(number() for _ in range(number(limits.AXES.most)))
         if (count := number()) != math.prod(shape):
             raise InputError(f"{path} is corrupt: {name} has {count} values for {list(shape)}.")
         if name in tensors:

@@ -1,8 +1,9 @@
 """From a checkpoint to transformers' config, tokenizer and model."""
 
+import re
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,19 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from afinar import progress
 from afinar.adapters.classifiers import is_classifier
-from afinar.checkpoint import Checkpoint, Tensor
+from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT32
 from afinar.checkpoint.scheduler import chosen_threads
-from afinar.checkpoint.side_files import TOKENIZER_FILES
+from afinar.checkpoint.side_files import TOKENIZER_CONFIG, TOKENIZER_FILES, dump_json
 from afinar.errors import InputError, refuse_any
 
 CLASSIFIERS: Any = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 _CAUSAL_MODELS: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _MASKED_MODELS: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING
+_OF_KERNELS = re.compile(r"_?(attn|experts)_implementation(_internal)?")
+_OF_PATHS = re.compile(r"vocab|merges|init_inputs|.*_(files?|path|dir|spm|kwargs)")
 
 
 @contextmanager
@@ -49,17 +53,37 @@ def load_config(model: Checkpoint) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know {model.name}'s architecture, {model_type}.")
     with _blaming(f"{model.name}'s config"):
-        return transformers.CONFIG_MAPPING[model_type].from_dict(dict(model.config))
+        return transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernels(model.config))
 
 
 def load_tokenizer(model: Checkpoint) -> Any:
     if not any(name in model.files for name in TOKENIZER_FILES):
         raise InputError(f"{model.name} has no tokenizer files.")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, content in model.files.items():
-            (Path(folder) / name).write_bytes(content)
+    with _loading(model), tempfile.TemporaryDirectory() as folder:
+        for name in model.files:
+            (Path(folder) / name).write_bytes(_harmless(model.files, name))
         with _blaming(f"{model.name}'s tokenizer"):
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _harmless(files: SideFiles, name: str) -> bytes:
+    """transformers passes these files' keys to a tokenizer, which opens any path among them."""
+    if name not in (TOKENIZER_CONFIG, "special_tokens_map.json"):
+        return files[name]
+    return dump_json({k: v for k, v in files.json(name).items() if not _OF_PATHS.fullmatch(k)})
+
+
+def _without_kernels(config: Json) -> Json:
+    """A config may name an implementation on the hub, which transformers would fetch and run."""
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not _OF_KERNELS.fullmatch(key)
+    }
+
+
+def _loading(model: Checkpoint) -> AbstractContextManager[object]:
+    return progress.waiting(f"Loading {model.name}")
 
 
 @contextmanager
@@ -74,7 +98,7 @@ def _blaming(culprit: str) -> Iterator[None]:
 def skeleton_of(model: Checkpoint) -> Any:
     """The model's modules and shapes, with no memory behind them."""
     config = load_config(model)
-    with torch.device("meta"), _blaming(f"{model.name}'s config"):
+    with _loading(model), torch.device("meta"), _blaming(f"{model.name}'s config"):
         return _model_class(model, config)(config)
 
 
@@ -121,18 +145,19 @@ def load_module(
     config = load_config(model)
     stored = stored_names(model, skeleton_of(model)) if hollow else {}
     unread = {stored[name] for name in hollow}
-    module, found = _model_class(model, config).from_pretrained(
-        None,
-        config=config,
-        state_dict={
-            name: _stand_in(tensor, dtype) if name in unread else to_torch(tensor, dtype)
-            for name, tensor in model.items()
-        },
-        dtype=dtype,
-        ignore_mismatched_sizes=True,  # to list them below with the rest
-        output_loading_info=True,
-        use_kernels=False,  # on a GPU the default would fetch code from the hub, and run it
-    )
+    with _loading(model):
+        module, found = _model_class(model, config).from_pretrained(
+            None,
+            config=config,
+            state_dict={
+                name: _stand_in(tensor, dtype) if name in unread else to_torch(tensor, dtype)
+                for name, tensor in model.items()
+            },
+            dtype=dtype,
+            ignore_mismatched_sizes=True,  # to list them below with the rest
+            output_loading_info=True,
+            use_kernels=False,  # on a GPU the default would fetch code from the hub, and run it
+        )
     # RoBERTa's checkpoints have a pooler, which its classifier does not use.
     strays = sorted(name for name in found["unexpected_keys"] if ".pooler." not in name)
     refuse_any(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from afinar import limits
 from afinar.architectures.tensors import EMBEDDING, HEAD, placements
 from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32
@@ -62,7 +63,8 @@ def read(path: Path) -> dict[str, Array]:
     """Each weight's importance, by its GGUF name."""
     file = InputFile(path)
     is_gguf = file.read(0, 4) == gguf_container.MAGIC
-    found = _read_gguf(path) if is_gguf else _read_legacy(file)
+    with np.errstate(all="ignore"):  # whatever is not finite is refused next
+        found = _read_gguf(path) if is_gguf else _read_legacy(file)
     refuse_any(
         [name for name, means in found.items() if not (np.isfinite(means) & (means >= 0)).all()],
         f"{path} has negative, NaN or infinite importance for",
@@ -100,7 +102,9 @@ def _read_legacy(file: InputFile) -> dict[str, Array]:
         return int(struct.unpack("<i", take(4))[0])
 
     found = {}
-    for _ in range(number()):
+    entries = number()
+    limits.TENSORS.check(min(entries, file.size), file.path)
+    for _ in range(entries):
         name, calls = take(number()).decode(errors="replace"), number()
         found[name] = np.frombuffer(take(4 * number()), "<f4") / np.float32(max(calls, 1))
     return found
