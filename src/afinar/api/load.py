@@ -48,7 +48,10 @@ def load(model: Model, *, key: str | None = None, original_base: bool = False) -
             f"original_base has no effect: {model} has no adapter that was trained on NF4 weights."
         )
     if is_adapter(opened):
-        base = load(recorded_base(first, opened))
+        try:
+            base = load(recorded_base(first, opened))
+        except RecursionError:
+            raise InputError(f"{first}'s bases lead back to it. Name one: MODEL+{first}.") from None
         opened = replace(fold(base, opened, original_base=original_base), name=first)
     for adapter in adapters:
         opened = fold(opened, adapter, original_base=original_base)
@@ -59,7 +62,7 @@ def split_reference(reference: str, root: Path = Path()) -> list[str]:
     """`MODEL+ADAPTER` as its parts. A path that exists under `root` wins, plus signs and all."""
     pieces = reference.split("+")
     lengths = range(len(pieces), 0, -1)
-    length = next((n for n in lengths if (root / as_path("+".join(pieces[:n]))).exists()), 1)
+    length = next((n for n in lengths if exists(root / as_path("+".join(pieces[:n])))), 1)
     first, rest = "+".join(pieces[:length]), pieces[length:]
     return [first, *split_reference("+".join(rest), root)] if rest else [first]
 
@@ -69,18 +72,25 @@ def locate(source: str) -> tuple[Path, Json]:
     if not source:
         raise InputError("A model's name is empty. Write MODEL or MODEL+ADAPTER.")
     path = as_path(source)
-    if path.exists():
+    if exists(path):
         return path, {"path": path.absolute().name}
     hub_id = hub.parse(source)
-    looks_local = table.has_model_suffix(path) or (len(path.parts) > 1 and path.parent.is_dir())
+    looks_local = table.has_model_suffix(path) or (len(path.parts) > 1 and exists(path.parent))
     if hub_id is None or looks_local:
         raise InputError(f"{source} does not exist.")
     path = hub.fetch(*hub_id)
     return path, {"model": hub_id[0], "revision": path.name}
 
 
+def exists(path: str | Path) -> bool:
+    """Path.exists would raise on a name that is too long."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def as_path(name: str | Path) -> Path:
     """A name from a user or a file. One that the locale cannot spell is taken to be in UTF-8."""
+    if "\0" in str(name):
+        raise InputError(f"{str(name)!r:.80} cannot be a name, since it holds a NUL.")
     try:
         os.fsencode(name)
     except UnicodeEncodeError:
@@ -107,16 +117,16 @@ def recorded_base(source: str, adapter: Checkpoint) -> str:
     """The model that the adapter at `source` was trained on."""
     # Our own record holds the way from the adapter to a local base, which works from any folder.
     relative = adapter.provenance.get("made", {}).get("base_path")
-    if relative and (nearby := as_path(source).resolve() / relative).exists():
+    if relative and exists(nearby := as_path(source).resolve() / as_path(relative)):
         return str(nearby.resolve())
     config = adapter.files.json(ADAPTER_CONFIG)
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
-    if not base or base == source or not (Path(base).exists() or hub.parse(base.split("+")[0])):
+    if not base or base == source or not (exists(base) or hub.parse(base.split("+")[0])):
         raise InputError(
             f"{source} is an adapter, and its base ({base or 'not recorded'}) cannot be found. "
             f"Name the base: MODEL+{source}."
         )
-    return f"{base}@{revision}" if revision and not Path(base).exists() else str(base)
+    return f"{base}@{revision}" if revision and not exists(base) else str(base)
 
 
 def _from_mapping(values: Mapping[str, Any]) -> Checkpoint:

@@ -86,7 +86,7 @@ def _renderer(metadata: Metadata) -> _Render:
             text = jinja.from_string(source).render(
                 messages=messages, add_generation_prompt=True, raise_exception=refuse, **tokens
             )
-        except (TemplateError, TypeError, ValueError):
+        except Exception:  # a template is a program, and can fail in any way
             return None
         pieces = _MARKER.split(text.removeprefix(added_by_ollama))
         return pieces[::2] if pieces[1::2] == markers else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from afinar.api.load import as_path, split_reference
+from afinar.api.load import as_path, exists, split_reference
 from afinar.api.options import OptionError, Resolver, option_names, validate
 from afinar.api.save import SaveOptions, WriteOptions
 from afinar.checkpoint import Json
@@ -128,10 +128,10 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
                     raise ValueError(f"step {part} makes no model.")
                 needs.add(part)
                 continue
-            exists = note_file(Path(part)).exists()
-            if part in names and not exists:
+            is_local = exists(note_file(Path(part)))
+            if part in names and not is_local:
                 raise ValueError(f"step {part} does not come before this one.")
-            if not (exists or _is_hub_id(part, earlier)):
+            if not (is_local or _is_hub_id(part, earlier)):
                 raise ValueError(f"'{part}' is no step, path or hub id.{suggestion(part, earlier)}")
         return reference
 

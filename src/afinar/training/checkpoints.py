@@ -22,7 +22,7 @@ from afinar.errors import InputError, refuse_any
 from afinar.formats import atomic, safetensors
 from afinar.formats.room import writing
 from afinar.nn import sharding
-from afinar.training import tensor_file
+from afinar.training import checkpoint_layout, tensor_file
 from afinar.training.history import History
 from afinar.training.learner import Learner
 
@@ -67,6 +67,7 @@ def saved_state(checkpoints: Checkpoints) -> Json | None:
             f"{path} is not a training checkpoint of version {FORMAT_VERSION}. If a newer afinar "
             "wrote it, upgrade."
         )
+    checkpoint_layout.check_state(path, state)
     refuse_any(
         differences(state["settings"], json.loads(json.dumps(dict(checkpoints.settings)))),
         f"The run in {checkpoints.folder} cannot be resumed, since it has changed",
@@ -161,7 +162,7 @@ class Saver:
 
     def _restore(self, state: Json) -> None:
         learner, weights = self._learner, self._learner.weights()
-        distributed.on_first(lambda: self._check_fit(weights))
+        distributed.on_first(lambda: self._check_fit(weights, state))
         moments = {name: state["optimizer"].get(name, {}) for name in learner.parameters}
         for path, values in tensor_file.read(self.path, learner.device):
             kind, _, name = path.partition("/")
@@ -183,12 +184,13 @@ class Saver:
         if state["loss_scaling"]:
             learner.scaler.load_state_dict(state["loss_scaling"])
 
-    def _check_fit(self, weights: Mapping[str, torch.Tensor]) -> None:
+    def _check_fit(self, weights: Mapping[str, torch.Tensor], state: Json) -> None:
         stored = {name: tensor.shape for name, tensor in stored_weights(self.path).items()}
         refuse_any(
             differences(stored, {name: tuple(weight.shape) for name, weight in weights.items()}),
             f"The shapes in {self.path} are not those of this network",
         )
+        checkpoint_layout.check_tensors(self.path, state, self._learner)
 
 
 def _own_part(values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
