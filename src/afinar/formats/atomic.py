@@ -96,7 +96,8 @@ def _lock(path: Path, stack: ExitStack) -> bool:
     work = _work_folder(path)
     try:
         for _ in range(3):
-            with suppress(FileNotFoundError):  # a run that is just ending removed the folder
+            # A run that is just ending can remove the folder at any point in this.
+            with suppress(FileNotFoundError, FileExistsError):
                 work.mkdir(parents=True, exist_ok=True)
                 return stack.enter_context(locked(work / "lock"))
     except BlockingIOError:
