@@ -11,7 +11,7 @@ import numpy as np
 from afinar.checkpoint import Array, Tensor
 from afinar.checkpoint.jit import summing_kernel
 from afinar.merging.operands import Parameters
-from afinar.merging.task_vectors import CHUNK, Terms
+from afinar.merging.task_vectors import CHUNK, Terms, agrees, elect
 
 
 def gradient(terms: Terms, weights: Array, shared: Parameters, upstream: Tensor) -> Array:
@@ -24,7 +24,8 @@ def gradient(terms: Terms, weights: Array, shared: Parameters, upstream: Tensor)
 
         return from_products(gains * np.sum(upstream.map_tiles(products), axis=0), weights, shared)
 
-    table = np.array([weights * gains, gains, weights * shared["normalize"]], np.float32)
+    votes = weights * gains
+    table = np.array([votes, votes, weights * shared["normalize"], gains], np.float32)
 
     def of_tile(rows: slice) -> Array:
         deltas, sums = terms.tiles(rows)[1], np.zeros(len(weights) + 1)
@@ -58,23 +59,13 @@ def _dot(first: Array, second: Array) -> float:
 def _elected_gradient(
     upstream: Array, deltas: tuple[Array, ...], table: Array, normalize: bool, out: Array
 ) -> None:
-    """`table` has a column for each model: its vote, its gain, and its share of the divisor."""
+    """`table` is `elect`'s, with a further row for each model's gain."""
     zero, one, centring = np.float32(0), np.float32(1), np.float32(normalize)
     scratch = np.empty((4, CHUNK), np.float32)
     tally, means, shares, pulls = scratch[0], scratch[1], scratch[2], scratch[3]
     for start in range(0, upstream.size, CHUNK):
         size, slope = min(CHUNK, upstream.size - start), upstream[start:]
-        scratch[:] = zero
-        for model in range(len(deltas)):
-            delta, vote = deltas[model][start:], table[0, model]
-            for i in range(size):
-                tally[i] += vote * delta[i]
-        for model in range(len(deltas)):
-            delta, vote, share = deltas[model][start:], table[0, model], table[2, model]
-            for i in range(size):
-                agrees = (vote * delta[i] > 0) if tally[i] >= 0 else (vote * delta[i] < 0)
-                means[i] += vote * delta[i] if agrees else zero
-                shares[i] += share if agrees else zero
+        elect(deltas, start, size, table, scratch)
         total = zero
         for i in range(size):
             inverse = one / (shares[i] if shares[i] != 0 else one)
@@ -83,8 +74,8 @@ def _elected_gradient(
             total += slope[i] * means[i]
         out[-1] += total
         for model in range(len(deltas)):
-            delta, vote, gain, total = deltas[model][start:], table[0, model], table[1, model], zero
+            delta, vote, gain, total = deltas[model][start:], table[0, model], table[3, model], zero
             for i in range(size):
-                agrees = (vote * delta[i] > 0) if tally[i] >= 0 else (vote * delta[i] < 0)
-                total += pulls[i] * (gain * delta[i] - centring * means[i]) if agrees else zero
+                counts = agrees(vote * delta[i], tally[i])
+                total += pulls[i] * (gain * delta[i] - centring * means[i]) if counts else zero
             out[model] += total

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from afinar.checkpoint import Array, Reader, Tensor
-from afinar.checkpoint.jit import kernel
+from afinar.checkpoint.jit import inline, kernel
 from afinar.checkpoint.scheduler import once
 from afinar.merging.operands import Operands, Parameters, add_scaled, normalised
 from afinar.merging.sparsifiers import Sparsifier, Thinning, at_random, norm_ratio
@@ -118,25 +118,40 @@ def add_elected(
     return out
 
 
+@inline
+def agrees(vote: np.float32, tally: np.float32) -> bool:
+    return bool(vote > 0 if tally >= 0 else vote < 0)
+
+
+@inline
+def elect(deltas: tuple[Array, ...], start: int, size: int, table: Array, out: Array) -> None:
+    """For `size` entries from `start`, into the rows of `out`: the tally of the votes; then, over
+    the deltas that agree with it, Σ factor·delta and Σ share.
+
+    `table` has a column for each model: its vote, its factor and its share.
+    """
+    zero, tally, sums, shares = np.float32(0), out[0], out[1], out[2]
+    out[:] = zero
+    for model in range(len(deltas)):
+        delta, vote = deltas[model][start:], table[0, model]
+        for i in range(size):
+            tally[i] += vote * delta[i]
+    for model in range(len(deltas)):
+        delta = deltas[model][start:]
+        vote, factor, share = table[0, model], table[1, model], table[2, model]
+        for i in range(size):
+            counts = agrees(vote * delta[i], tally[i])
+            sums[i] += factor * delta[i] if counts else zero
+            shares[i] += share if counts else zero
+
+
 @kernel
 def _add_elected(base: Array, deltas: tuple[Array, ...], table: Array, out: Array) -> None:
-    zero, one = np.float32(0), np.float32(1)
-    scratch = np.empty((3, CHUNK), out.dtype)
-    tally, sums, shares = scratch[0], scratch[1], scratch[2]
+    one, scratch = np.float32(1), np.empty((3, CHUNK), out.dtype)
+    sums, shares = scratch[1], scratch[2]
     for start in range(0, out.size, CHUNK):
         size = min(CHUNK, out.size - start)
-        scratch[:] = zero
-        for model in range(len(deltas)):
-            delta, vote = deltas[model][start:], table[0, model]
-            for i in range(size):
-                tally[i] += vote * delta[i]
-        for model in range(len(deltas)):
-            delta = deltas[model][start:]
-            vote, factor, share = table[0, model], table[1, model], table[2, model]
-            for i in range(size):
-                agrees = (vote * delta[i] > 0) if tally[i] >= 0 else (vote * delta[i] < 0)
-                sums[i] += factor * delta[i] if agrees else zero
-                shares[i] += share if agrees else zero
+        elect(deltas, start, size, table, scratch)
         origin, target = base[start:], out[start:]
         for i in range(size):
             target[i] = origin[i] + sums[i] / (shares[i] if shares[i] != 0 else one)
