@@ -67,6 +67,17 @@ def test_scores_equal_transformers_loss_and_greedy_answers(taught, tmp_path, cli
     assert report["questions"][2] == {"prompt": "The world?", "expected": "green"}
 
 
+def test_a_row_that_is_cut_is_no_exact_match(taught, tmp_path):
+    """The model's answer is "green and blue", and the limit cuts this one after those words."""
+    tokenizer, cut = tiny.tokenizer(), rows.chat("The world?", "green and blue things")
+    prompt = tokenizer.apply_chat_template(cut[:1], add_generation_prompt=True)["input_ids"]
+    limit = len(prompt) + len(tokenizer.encode("green and blue"))
+    for chats, expected in ([cut], None), ([cut, rows.chat("The fox?", "blue")], 0):
+        data = rows.write(tmp_path / "rows.jsonl", [{"messages": each} for each in chats])
+        [score] = afinar.evaluate(taught, data=data, max_length=limit).models[0].scores
+        assert (score.rows, score.exact_match) == (len(chats), expected)
+
+
 def test_perplexity_counts_each_token_of_a_text_once(base, text):
     tokens = tiny.tokenizer().encode(tiny.TEXT * 2 + "<|im_end|>")
     windows = [tokens[start : start + WINDOW] for start in range(0, len(tokens) - 1, WINDOW - 1)]

@@ -85,6 +85,18 @@ def test_regressors_are_scored_on_the_rows_that_have_a_number(cli, classifiers, 
     assert "is a regressor" in cli("predict", a, classifiers[0][0], *words).err
 
 
+def test_a_row_with_no_text_keeps_its_place_and_is_not_scored(classifiers, tmp_path):
+    (model, *_), (logits, *_) = classifiers
+    texts, out = [TEXTS[0], " ", TEXTS[1], None, TEXTS[2]], tmp_path / "out.csv"
+    data = write(tmp_path / "rows.jsonl", [{"text": text, "label": "good"} for text in texts])
+    report = afinar.predict(model, data=data, output=out)
+    found = [row["probability_bad"] for row in csv.DictReader(out.read_text().splitlines())]
+    assert found[1::2] == ["", ""]
+    np.testing.assert_allclose(np.float64(found[::2]), logits[:3].softmax(-1)[:, 0], atol=1e-4)
+    assert (report.rows, report.empty_rows, report.labelled_rows) == (5, 2, 3)
+    assert report.warnings[0].endswith("rows.jsonl, line 2.")
+
+
 def test_no_cell_of_a_csv_file_is_a_formula(classifiers, tmp_path):
     texts = ["=1+1", " @SUM(A1)", "-2+3", "+A1", "\tx", "-3.5", "a=b"]
     data = write(tmp_path / "rows.jsonl", [{"text": text, "=key": [1]} for text in texts])

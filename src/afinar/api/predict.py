@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,7 +13,7 @@ from afinar.adapters.classifiers import is_classifier
 from afinar.api.load import load
 from afinar.api.model_half import model_half
 from afinar.api.options import COMMA_SEPARATED, InputPath, Models, OptionError, command, options
-from afinar.api.save import WriteOptions
+from afinar.api.save import WriteOptions, claiming_output
 from afinar.checkpoint import Array
 from afinar.data.labels import class_of, is_index, number_in
 from afinar.data.rows import Columns, Rows, read_rows
@@ -21,6 +22,7 @@ from afinar.errors import InputError
 from afinar.evaluation import metrics
 from afinar.evaluation.metrics import Estimate
 from afinar.formats import atomic
+from afinar.formats.room import check_room
 from afinar.merging.voting import Voting, vote, vote_weights
 
 
@@ -43,6 +45,8 @@ class PredictOptions(WriteOptions):
     """The column that holds a row's text, if it is not `text`."""
     label_column: str | None = None
     """The column that holds a row's true label or number, if it is not `label`."""
+    sheet: str | None = None
+    """The sheet to read of a spreadsheet. The default is the one that has the columns."""
     score: bool = True
     """Score the models on the rows that have a label."""
     max_length: PositiveInt | None = None
@@ -78,6 +82,8 @@ class PredictReport:
     output: str
     dry_run: bool
     rows: int
+    empty_rows: int
+    """Those that have no text, and so no prediction and no part in the scores."""
     labelled_rows: int
     labels: list[str]
     """The classes. Regressors have none."""
@@ -89,10 +95,14 @@ class PredictReport:
 
 
 @command(PredictOptions)
+@claiming_output
 def predict(options: PredictOptions) -> PredictReport:
     """Write each row with the models' vote on it. One model is in memory at a time."""
-    columns = Columns("predict", text=options.text_column, label=options.label_column)
-    rows = read_rows(options.data, columns)
+    columns = Columns(
+        "predict", text=options.text_column, label=options.label_column, sheet=options.sheet
+    )
+    every_row = read_rows(options.data, columns)
+    rows = _with_text(every_row)
     models = [load(model) for model in options.models]
     if other := next((model for model in models if not is_classifier(model)), None):
         raise InputError(
@@ -101,6 +111,7 @@ def predict(options: PredictOptions) -> PredictReport:
         )
     inputs = [options.data, *(source for model in models for source in model.sources)]
     atomic.check_destination(options.output, inputs, is_folder=False, force=options.force)
+    check_room(options.output, options.data.stat().st_size)  # the rows are written again
     warnings = [*rows.warnings, *(warning for model in models for warning in model.warnings)]
     with model_half():
         from afinar.data.chat import Chat
@@ -123,7 +134,8 @@ def predict(options: PredictOptions) -> PredictReport:
         plan = PredictReport(
             output=str(options.output),
             dry_run=options.dry_run,
-            rows=len(rows),
+            rows=len(every_row),
+            empty_rows=len(every_row) - len(rows),
             labelled_rows=int(np.isfinite(truth).sum()),
             labels=labels,
             voting=options.voting,
@@ -142,16 +154,32 @@ def predict(options: PredictOptions) -> PredictReport:
 
     own = found.argmax(axis=-1) if labels else found[..., 0]
     chosen, shares = _decide(found, own, options)
+    cells = (_cells(choice, share, labels) for choice, share in zip(chosen, shares, strict=True))
     records = (
-        {**row.record, **dict(zip(added, _cells(choice, share, labels), strict=True))}
-        for row, choice, share in zip(rows, chosen, shares, strict=True)
+        {**row.record, **dict(zip_longest(added, next(cells) if row.text else ()))}
+        for row in every_row
     )
-    write_records(options.output, [*rows.columns, *added], records, sync=options.sync)
+    header = [*rows.columns, *added]
+    write_records(options.output, header, records, sync=options.sync, force=options.force)
     voters = [
         replace(voter, scores=_scores(each, truth, labels))
         for voter, each in zip(plan.models, own, strict=True)
     ]
     return replace(plan, models=voters, scores=_scores(chosen, truth, labels))
+
+
+def _with_text(rows: Rows) -> Rows:
+    if not (empty := [row.place for row in rows if not row.text]):
+        return rows
+    if len(empty) == len(rows):
+        raise InputError(f"The text is empty in every row of {rows.path}. Check --text-column.")
+    warning = f"{len(empty)} rows have no text, and get no prediction. The first is {empty[0]}."
+    return replace(
+        rows,
+        count=len(rows) - len(empty),
+        warnings=[*rows.warnings, warning],
+        reader=lambda: (row for row in rows if row.text),
+    )
 
 
 def _added_columns(labels: list[str], voting: str, rows: Rows) -> list[str]:

@@ -48,7 +48,8 @@ def _columns(title: str, scores: Sequence[Score]) -> list[_Column]:
     columns = [
         [heading, *(_cell(score, name, spec) for score in scores)]
         for name, (heading, spec) in _SCORES.items()
-        if getattr(scores[-1], name) is not None and (name != "loss" or scores[0].kind == "chat")
+        if any(getattr(score, name) is not None for score in scores)
+        if name != "loss" or scores[0].kind == "chat"
     ]
     columns[0][0] = f"{title}\n{columns[0][0]}"
     return columns

@@ -19,8 +19,8 @@ class RowScore:
     loss: float
     """The sum of the targets' losses."""
     targets: int
-    exact: bool
-    """Whether each target was the likeliest choice."""
+    exact: bool | None
+    """Whether each target was the likeliest choice. None for a row whose answers were cut."""
     label: int | None = None
     predicted: int | None = None
     """A classifier's likeliest label."""
@@ -45,7 +45,8 @@ class Score:
     """The mean cross-entropy of a target, in nats."""
     perplexity: float | None = None
     exact_match: float | None = None
-    """The share of rows whose answers greedy decoding would write exactly."""
+    """The share of rows whose answers greedy decoding would write exactly, among those that
+    fit the length limit."""
     accuracy: float | None = None
     f1: float | None = None
     kl: float | None = None
@@ -61,7 +62,8 @@ def summarise(data: str, kind: str, rows: Sequence[RowScore]) -> Score:
     if kind == "text":
         found["perplexity"] = metrics.perplexity(found["loss"])
     elif kind == "chat":
-        found["exact_match"] = metrics.mean([row.exact for row in rows])
+        if whole := [row.exact for row in rows if row.exact is not None]:
+            found["exact_match"] = metrics.mean(whole)
     else:
         predicted, labels = np.array([(row.predicted, row.label) for row in rows]).T
         found["accuracy"] = metrics.accuracy(predicted, labels)

@@ -57,7 +57,7 @@ def _by_row(
         yield RowScore(
             loss=float(losses[own].sum(dtype=np.float64)),
             targets=example.targets,
-            exact=bool(hits[own].all()),
+            exact=None if example.cut else bool(hits[own].all()),
             label=example.label,
             predicted=None if example.label is None else int(choices[own.start]),
             divergences=compared[0][own] if compared else None,

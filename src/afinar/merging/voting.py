@@ -47,6 +47,8 @@ def vote_weights(voting: str, weights: ArrayLike | None, normalize: bool, models
         raise InputError(f"{voting} voting takes no weights. Use weighted.")
     if not (normalize or rule.any_weights):
         raise InputError(f"{voting} voting always normalizes its weights. Use weighted.")
+    if np.iterable(weights) and any(map(np.iterable, weights)):
+        raise InputError("The weights should be one number for each model.")
     shares = np.ones(models) if weights is None else _numbers(np.asarray(weights), "The weights")
     if shares.shape != (models,):
         raise InputError(f"There are {models} models and {shares.size} weights; each needs one.")
