@@ -122,10 +122,10 @@ def test_saved_modules_at_full_rank_give_the_fine_tune(model_type, tied, tmp_pat
     close(tiny.logits(tmp_path / "folded"), tiny.logits(tuned))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "distilbert"])
+@pytest.mark.parametrize("model_type", ["llama", "distilbert", "bert", "roberta", "modernbert"])
 def test_a_classifier_keeps_its_head_and_labels(model_type, tmp_path):
     settings = tiny.SIZES | {"tie_word_embeddings": True, "hidden_dim": 96}
-    pretrained = transformers.AutoModelForMaskedLM if model_type == "distilbert" else AUTO
+    pretrained = AUTO if model_type == "llama" else transformers.AutoModelForMaskedLM
     config = transformers.AutoConfig.for_model(model_type, **settings)
     base = tiny.save(pretrained.from_config(config), tmp_path / "base")
     auto, labels = transformers.AutoModelForSequenceClassification, {0: "a", 1: "b", 2: "c"}

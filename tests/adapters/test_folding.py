@@ -1,11 +1,16 @@
 import json
+import shutil
+from pathlib import Path
 
+import numpy as np
+import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import afinar
-from tests.support import peers, tiny
+from tests.support import multimodal, tiny
 
 UP = "model.layers.1.mlp.up_proj"
 EMBEDDING = ["embed_tokens", "q_proj"]
@@ -93,15 +98,21 @@ PEFT_CASES = {
     "added tokens": {"added": 3},
     "added and trained tokens": {"added": 3, "trainable_token_indices": [320, 321, 322]},
 }
+ALWAYS = ("rslora", "patterns", "dora", "conv1d", "saved modules")
 
 
-@pytest.mark.peer
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("settings", PEFT_CASES.values(), ids=PEFT_CASES)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(case, id=name, marks=() if name in ALWAYS else pytest.mark.peer)
+        for name, case in PEFT_CASES.items()
+    ],
+)
 def test_folded_logits_equal_pefts_with_the_adapter_live(tmp_path, settings):
-    peft, settings = peers.library("peft"), dict(settings)
+    settings = dict(settings)
     model, tokenizer = tiny.model(settings.pop("model_type", "llama")), tiny.tokenizer()
-    base = tiny.save(model, tmp_path / "base")
+    base = tiny.save(model, tmp_path / "base", tokenizer)
     if added := settings.pop("added", 0):
         tokenizer.add_tokens([f"<new{i}>" for i in range(added)])
         model.resize_token_embeddings(len(tokenizer))
@@ -111,22 +122,80 @@ def test_folded_logits_equal_pefts_with_the_adapter_live(tmp_path, settings):
             parameter += 0.05 * torch.randn_like(parameter)
     tiny.save(live, tmp_path / "adapter", tokenizer, save_embedding_layers=bool(added) or "auto")
 
-    afinar.save(f"{base}+{tmp_path / 'adapter'}", tmp_path / "out")
+    afinar.save(f"{base}+{tmp_path / 'adapter'}", tmp_path / "out", sync=False)
 
     torch.testing.assert_close(tiny.logits(tmp_path / "out"), tiny.logits(live), rtol=0, atol=1e-4)
     assert ("<new2>" in (tmp_path / "out/tokenizer.json").read_text()) == bool(added)
+    has_head = "lm_head.weight" in tiny.weights(tmp_path / "out")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").tie_word_embeddings != has_head
 
 
-def test_a_version_1_record_leads_an_adapter_to_its_base(base, tmp_path):
-    adapter = write_adapter(tmp_path / "adapter", factors(), base_model_name_or_path="moved/away")
-    (tmp_path / "base").symlink_to(base)
-    (adapter / "afinar.json").write_text(
-        '{"format_version": 1, "afinar": "0.1.0", "operation": "train", '
-        '"inputs": [{"path": "base"}], "options": {"rank": 5}, "base_path": "../base"}'
-    )
-    expected = tiny.weights(base)[f"{UP}.weight"] + 8 / 5 * product(factors())
-    folded = afinar.load(adapter)[f"{UP}.weight"].numpy()
-    torch.testing.assert_close(torch.from_numpy(folded), expected)
+def with_random_lora(built, **settings):
+    config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **settings)
+    return peft.get_peft_model(built, config)
+
+
+def test_a_multimodal_models_adapter_finds_the_names_in_its_files(tmp_path):
+    base = tiny.save(built := multimodal.model(), tmp_path / "base")
+    live = with_random_lora(built, target_modules=["q_proj"])
+    live.save_pretrained(tmp_path / "adapter")
+    afinar.save(f"{base}+{tmp_path / 'adapter'}", tmp_path / "out", sync=False)
+    folded = type(built).from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(folded.state_dict(), live.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("family", ["modernbert", "bert"])
+def test_a_classifier_is_never_folded_without_a_part_of_its_head(tmp_path, family):
+    """ModernBERT's goes on using a pretrained layer. BERT's has a pooler that PEFT leaves out."""
+    config = transformers.AutoConfig.for_model(family, **tiny.SIZES)
+    base = tiny.save(transformers.AutoModelForMaskedLM.from_config(config), tmp_path / "base")
+    auto, adapter = transformers.AutoModelForSequenceClassification, tmp_path / "adapter"
+    targets = ["query", "Wqkv"]
+    live = with_random_lora(auto.from_pretrained(base), task_type="SEQ_CLS", target_modules=targets)
+    live.save_pretrained(adapter)
+    if family == "bert":
+        with pytest.raises(afinar.InputError, match="trained on a random pooler"):
+            afinar.load(f"{base}+{adapter}")
+    else:
+        afinar.save(f"{base}+{adapter}", tmp_path / "out", sync=False)
+        folded = auto.from_pretrained(tmp_path / "out")
+        torch.testing.assert_close(tiny.logits(folded), tiny.logits(live))
+
+
+@pytest.fixture
+def version_1(tmp_path):
+    """A classifier's QLoRA adapter as `train` wrote it, and the weights of its base."""
+    adapter = shutil.copytree(Path(__file__).parent / "data" / "adapter-v1", tmp_path / "adapter")
+    (base := tmp_path / "base").mkdir()
+    weight = torch.tensor([1.0, 0.7]).repeat(96, 32).bfloat16()
+    record = json.loads((adapter / "afinar.json").read_text())
+    names = record["quantized_base"]["tensors"]
+    save_file({name: weight.clone() for name in names}, base / "model.safetensors")
+    (base / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
+    return adapter, record, weight
+
+
+def test_a_version_1_adapter_finds_its_base_its_rounding_and_its_labels(version_1):
+    adapter, _, weight = version_1
+    a, b, head = (tensor for _, tensor in sorted(tiny.weights(adapter).items()))
+    rounded = torch.tensor([1.0, 0.7229568]).repeat(96, 32)  # NF4's two highest levels
+    for original_base, under in ((False, rounded), (True, weight.float())):
+        folded = afinar.load(adapter, original_base=original_base)
+        found = folded["model.layers.0.mlp.up_proj.weight"]
+        assert (found.stored_as, folded.config["id2label"]) == ("bfloat16", {"0": "no", "1": "yes"})
+        np.testing.assert_allclose(found.values(slice(0, 96)), under + 3 * b @ a, atol=1e-6)
+        np.testing.assert_array_equal(folded["score.weight"].numpy(), head)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format_version": 2}, "needs a later afinar"), ({"labels": "no"}, "malformed under")],
+)
+def test_a_record_that_cannot_be_trusted_is_refused(version_1, change, message):
+    adapter, record, _ = version_1
+    (adapter / "afinar.json").write_text(json.dumps(record | change))
+    with pytest.raises(afinar.InputError, match=message):
+        afinar.load(adapter)
 
 
 def test_an_adapters_tokenizer_adds_its_end_token_and_keeps_the_bases_template(base, tmp_path):

@@ -144,6 +144,32 @@ def test_no_method_lets_nan_through(name):
         every_method(name, [np.nan, 1, np.inf], [1, 2, 3], [0, 1, 2], stored=BFLOAT16)
 
 
+OTHER_VALUES = {"density": 0.4, "t": 0.3, "epsilon": 0.3, "gamma": 0.05, "max_iter": 1}
+OTHER_VALUES |= {"eps": 1e3, "tol": 1e3}
+NEEDED = {
+    ("nuslerp", "nuslerp_row_wise"): {"nuslerp_flatten": False},
+    ("ramplus_tl", "r"): {"epsilon": 0.5},
+    ("ramplus_tl", "alpha"): {"epsilon": 0.5},
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_parameter_that_a_method_accepts_changes_its_result(name):
+    method, (base, *models) = METHODS[name], np.random.default_rng(0).standard_normal((4, 8, 25))
+    models, base = models[: min(method.most, 3)], None if method.base == "unused" else base
+    start = {"t": 0.1} if name == "nearswap" else {}
+    weights = [1, 2, 4][: len(models)] if "weight" in method.own else None
+
+    def result(parameters, weights=weights):
+        return merged(*models, base=base, method=name, weights=weights, parameters=parameters)
+
+    for key, default in method.parameters.items():
+        before = start | NEEDED.get((name, key), {})
+        value = not default if isinstance(default, bool) else OTHER_VALUES.get(key, 0.7)
+        after = result(before, None) if key == "weight" else result(before | {key: value})
+        assert not np.allclose(after, result(before), rtol=0, atol=1e-6), key
+
+
 def test_overflow_on_output_is_an_error():
     with pytest.raises(afinar.InputError, match=r"w has 1 values too large for float16.*bfloat16"):
         merged([7e4, 1], [7e4, 1], method="linear", dtype="float16")

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import afinar
-from tests.support import tiny
+from tests.support import multimodal, tiny
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -189,11 +189,49 @@ def test_a_name_that_two_models_tie_differently_is_merged(tmp_path):
     assert values(merged)["c"] == [1.5, 1.5]
 
 
-def test_classifiers_whose_labels_are_in_another_order_are_refused(base, tmp_path):
-    auto = transformers.AutoModelForSequenceClassification
-    models = [
-        tiny.save(auto.from_pretrained(base, id2label=dict(enumerate(labels))), tmp_path / labels)
-        for labels in ("abc", "acb")
-    ]
-    with pytest.raises(afinar.InputError, match=r"'c' is output 2 of .*abc and output 1 of"):
-        afinar.merge(models, method="linear")
+def test_models_of_one_name_all_keep_their_stop_tokens_and_have_their_settings_compared():
+    def named_alike(stop, theta):
+        config = {"eos_token_id": stop, "text_config": {"rope_theta": theta}}
+        files = afinar.load({}).files.updating("config.json", config)
+        return afinar.Checkpoint(dict(afinar.load(state(w=1.0))), files)
+
+    merged = afinar.merge([named_alike(1, 10), named_alike(6, 50)], method="linear")
+    assert merged.files.stop_tokens == [1, 6]
+    assert "differ on rope_theta (10 in the model, 50 in" in merged.warnings[0]
+
+
+def test_tensors_of_no_known_architecture_are_merged_and_a_vision_tower_is_no_layer(tmp_path):
+    first, second = (multimodal.model(seed) for seed in (1, 2))
+    paths = [tiny.save(built, tmp_path / str(n)) for n, built in enumerate((first, second))]
+    afinar.save(afinar.merge(paths, method="linear"), tmp_path / "mean", sync=False)
+    a, b = map(tiny.weights, paths)
+    assert any("q_norm" in name for name in a)
+    torch.testing.assert_close(tiny.weights(tmp_path / "mean"), {n: (a[n] + b[n]) / 2 for n in a})
+
+    afinar.save(afinar.prune(paths[0], drop_layers=0), tmp_path / "shallow", sync=False)
+    found, report = type(first).from_pretrained(tmp_path / "shallow", output_loading_info=True)
+    assert not any(report.values())
+    [layer], layers = found.model.language_model.layers, first.model.language_model.layers
+    torch.testing.assert_close(layer.state_dict(), layers[1].state_dict())
+
+
+def test_rows_of_a_grown_embedding_are_aligned_by_token(base, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<a>", "<b>", "<c>"])
+    grown = tiny.save(tiny.model(seed=1, vocab_size=323), tmp_path / "grown", tokenizer)
+    found = afinar.merge([base, grown], method="linear", tokenizer="union")[EMBEDDING].numpy()
+    short, long = (tiny.weights(path)[EMBEDDING] for path in (base, grown))
+    np.testing.assert_allclose(found, torch.cat([(short + long[:320]) / 2, long[320:]]), atol=1e-7)
+
+
+def test_a_prefix_that_is_ambiguous_is_not_guessed():
+    with pytest.raises(afinar.InputError, match="no tensor name in common"):
+        afinar.merge([state(w=1.0), state(student_w=2.0, teacher_w=3.0)], method="linear")
+
+
+def test_a_quantized_fine_tunes_rounding_is_reported_as_part_of_its_change(base, fine_tunes):
+    rounded = afinar.quantize(fine_tunes[0], "int4")
+    [warning] = afinar.merge([rounded, fine_tunes[1]], base=base, method="ties").warnings
+    assert warning.startswith(f"{rounded.name} is quantized")
+    assert afinar.diff(rounded, fine_tunes[1], base=base).warnings == [warning]
+    assert not afinar.merge([rounded, fine_tunes[1]], method="linear").warnings

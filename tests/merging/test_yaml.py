@@ -1,5 +1,7 @@
 """mergekit configurations, on values worked by hand."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from safetensors.numpy import save_file
 
 import afinar
 from tests.support import rows, tiny
+from tests.support.arrays import assert_holds
 
 NAMES = [
     "embed.weight",
@@ -95,6 +98,7 @@ def test_chat_templates(merge, base, tmp_path, setting, expected):
     [
         (TIES + "parameters: {weight: 1, densty: 0.5}", "line 4: .*Did you mean 'density'"),
         (TIES + "paramters: {weight: 1}", "line 4: .*Did you mean 'parameters'"),
+        (TIES + "afinar: {version: 2}", "line 4: `version`: 2 needs a later afinar"),
         (TIES + "modules: {vision: {}}", "only the module `default`, not `vision`"),
         (PAIR + "merge_method: slerp\nbase_model: third", "two models, the base included"),
         (TIES + "parameters: {weight: 2024-13-45}", "YAML cannot read"),
@@ -177,13 +181,13 @@ def test_a_model_that_lends_its_tokenizer_lends_its_template_and_no_head(
     assert "lm_head.weight" not in merged
 
 
-def test_a_file_can_hold_afinars_own_options(base, fine_tunes, tmp_path):
-    (file := tmp_path / "merge.yaml").write_text(
-        f"merge_method: dare\nbase_model: {base}\nmodels: [{{model: {fine_tunes[0]}}}]\n"
-        "parameters: {weight: 1, density: 0.5}\nafinar: {seed: 4, exclude: [mlp]}\n"
-    )
-    expected = afinar.merge(fine_tunes[0], base=base, method="dare", seed=4, exclude="mlp")
-    for name, tensor in afinar.merge(file).items():
-        assert tensor.numpy().tobytes() == expected[name].numpy().tobytes()
+def test_a_version_1_file_holds_afinars_own_options(base, fine_tunes, tmp_path, monkeypatch):
+    monkeypatch.chdir(base.parent)
+    file = Path(__file__).parent / "data" / "merge-v1.yaml"
+    options = {"seed": 4, "only": "layers", "exclude": "mlp", "quantize": "int8"}
+    expected = afinar.merge(fine_tunes[0], base=base, method="dare", **options)
+    found = afinar.merge(file)
+    assert_holds(found, {name: tensor.numpy() for name, tensor in expected.items()})
+    assert found.provenance["inputs"][0]["options"]["on_mismatch"] == "keep-base"
     with pytest.raises(afinar.InputError, match="seed: is already set in"):
         afinar.merge(file, seed=5)

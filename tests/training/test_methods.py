@@ -140,10 +140,11 @@ def test_a_copy_of_an_adapter_folds_as_it_does(tmp_path, labelled, monkeypatch, 
 
 
 def test_nf4_rounding_neither_erases_an_adapter_nor_passes_unsaid_as_a_change(tmp_path, base):
-    data, (a, b, on_a, plain) = rows.colours(tmp_path / "r"), (tmp_path / name for name in "abop")
-    for seed, (model, output) in enumerate([(base, a), (base, b), (a, on_a)]):
-        train(model, data, output, steps=2, seed=seed, quantize_base="nf4")
+    data, (a, b, plain, folded) = rows.colours(tmp_path / "r"), (tmp_path / n for n in "abpf")
+    for seed, output in enumerate([a, b]):
+        train(base, data, output, steps=2, seed=seed, quantize_base="nf4")
     train(base, data, plain, steps=1)
+    afinar.save(a, folded, sync=False)
 
     def weight(model):
         return torch.from_numpy(afinar.load(model)["model.layers.0.mlp.up_proj.weight"].numpy())
@@ -152,12 +153,16 @@ def test_nf4_rounding_neither_erases_an_adapter_nor_passes_unsaid_as_a_change(tm
         key, factors = "base_model.model.model.layers.0.mlp.up_proj.lora_", tiny.weights(adapter)
         return 2 * factors[f"{key}B.weight"] @ factors[f"{key}A.weight"]
 
-    torch.testing.assert_close(weight(f"{a}+{b}"), weight(a) + change(b))
-    assert not torch.allclose(weight(f"{a}+{on_a}"), weight(a) + change(on_a), atol=1e-4)
-    with pytest.raises(afinar.InputError, match="would erase most of"):
+    for model in (a, folded):
+        torch.testing.assert_close(weight(f"{model}+{b}"), weight(a) + change(b))
+        with pytest.raises(afinar.InputError, match=r"would erase most of .* --adapter"):
+            train(model, data, tmp_path / "out", quantize_base="nf4")
+        [warning] = afinar.merge([model, plain], method="ties", base=base).warnings
+        assert warning.startswith(f"{model} was folded onto NF4 weights")
+        report = afinar.extract(model, base=base, rank=2, output=tmp_path / "out", dry_run=True)
+        assert report.warnings == [warning]
+    with pytest.raises(afinar.InputError, match="would round to others"):
         afinar.load(f"{plain}+{b}")
-    [warning] = afinar.merge([a, plain], method="ties", base=base).warnings
-    assert warning.startswith(f"{a} was folded onto NF4 weights")
     report = afinar.convert(a, tmp_path / "a.gguf", as_adapter=True, sync=False)
     assert "trained on NF4 weights" in report.warnings[0]
 

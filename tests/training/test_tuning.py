@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 import afinar
 from afinar.api.merge import MergeOptions, plan_tuning
+from afinar.cli.merge import render
 from afinar.data.packing import pack
 from afinar.data.store import Example
 from afinar.nn.precision import choose_compute
@@ -179,7 +180,9 @@ def test_a_recipe_tunes_once_and_a_bad_output_is_refused_before_tuning(
     (recipe := tmp_path / "recipe.yaml").write_text(
         json.dumps({"version": 1, "steps": steps}, default=str)
     )
-    table = cli("run", recipe).out.split("held-out loss")[1].split("\n\n")[0].splitlines()
+    printed = cli("run", recipe).out
+    table = printed.split("held-out loss")[1].split("\n\n")[0].splitlines()
+    assert "both.tuned.yaml makes the same model again" in printed
     assert table[0].split() == ["short", "long", "mean"]
     assert [line.split()[0] for line in table[2:]] == [*map(str, adapters), "untuned", "tuned"]
 
@@ -207,8 +210,12 @@ def test_what_cannot_be_tuned_is_refused(settings, message, adapters, tasks):
         afinar.merge(adapters, **{"tune": tasks} | settings)
 
 
-def test_models_in_memory_are_tuned_but_cannot_be_named_in_the_configuration(fine_tunes, tasks):
+def test_models_in_memory_are_tuned_but_cannot_be_named_in_the_configuration(
+    fine_tunes, tasks, tmp_path, capsys
+):
     models = [afinar.load(folder) for folder in fine_tunes[:2]]
     tuned = afinar.merge(models, method="linear", tokenizer="union", tune=tasks, steps=2, lr=0.3)
     assert tuned.tuning.tuned.loss < tuned.tuning.untuned.loss
     assert "cannot name it" in tuned.warnings[0]
+    render(afinar.save(tuned, tmp_path / "out", sync=False))
+    assert f"of 2 are in {tmp_path}/out.tuned.yaml\n" in capsys.readouterr().out

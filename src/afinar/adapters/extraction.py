@@ -55,7 +55,7 @@ def adaptable(model: Checkpoint, base: Checkpoint, rank: int) -> list[str]:
         f"{model.name} and {base.name} have different layers",
         "An adapter needs the base that the fine-tune was trained from.",
     )
-    unfit = {*misfits, *classifier_head(model)}
+    unfit = {*misfits, *classifier_head(model, base)}
     names = [name for name in linear if name not in unfit and _FUSED_ON_LOAD not in name]
     if not names:
         raise InputError(f"{model.name} and {base.name} have no linear layer in common.")
@@ -64,9 +64,18 @@ def adaptable(model: Checkpoint, base: Checkpoint, rank: int) -> list[str]:
     return names
 
 
-def classifier_head(model: Checkpoint) -> list[str]:
-    """What PEFT expects whole in every classifier's adapter."""
-    return [name for name in model if _CLASSIFIER_HEAD.match(name)] if is_classifier(model) else []
+def classifier_head(model: Checkpoint, base: Checkpoint) -> list[str]:
+    """What a classifier's adapter must hold whole: all that lies outside the body, and a pooler
+    that the base lacks."""
+    if not is_classifier(model):
+        return []
+    bodies = {name.partition(".")[0] for name in model if split_layer(name)}
+    return [
+        name
+        for name, tensor in model.items()
+        if is_float(tensor.dtype)
+        if name.partition(".")[0] not in bodies or (".pooler." in name and name not in base)
+    ]
 
 
 def measure(
@@ -141,6 +150,8 @@ def assemble(
     adapted = {_module(name) for name in factors}
     shared = {alias for alias, name in model.ties.items() if name in whole}
     saved = {_module(name) for name in (*whole, *shared)} - adapted
+    # PEFT saves a classifier's head as one module, and cannot also save the parts of it.
+    listed = {head[0] if (head := _CLASSIFIER_HEAD.match(module)) else module for module in saved}
     biases = [name for name in whole if _module(name) in adapted]
 
     def loaded(name: str) -> str:
@@ -169,7 +180,7 @@ def assemble(
     return tensors, config | {
         "task_type": _task_type(model),
         "bias": "lora_only" if biases else "none",
-        "modules_to_save": sorted(map(loaded, saved)) or None,
+        "modules_to_save": sorted(map(loaded, listed)) or None,
     }
 
 

@@ -7,20 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from afinar.adapters import qlora
 from afinar.adapters.classifiers import with_saved_head
 from afinar.adapters.config import LoraConfig, read_config
 from afinar.adapters.low_rank import Update, updated
-from afinar.adapters.qlora import as_trained_on
 from afinar.checkpoint import Array, Checkpoint, SideFiles, Tensor
 from afinar.checkpoint.layers import CONV1D_MODELS
 from afinar.checkpoint.mapping import derive
-from afinar.checkpoint.names import embedding_name, match_prefix
+from afinar.checkpoint.names import embedding_name, match_prefix, split_layer
 from afinar.checkpoint.side_files import (
     CHAT_TEMPLATE,
-    CONFIG,
     GENERATION_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
+    with_setting,
 )
 from afinar.checkpoint.tying import HEAD, settle_tie, untie
 from afinar.checkpoint.views import equal
@@ -42,6 +42,15 @@ _ROLES = {
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 
+_STORED_PREFIXES = (
+    ("model.language_model.", "language_model.model."),
+    ("model.language_model.", "model."),
+    ("model.vision_tower.", "vision_tower.vision_model."),
+    ("model.", ""),
+    ("lm_head.", "language_model.lm_head."),
+)
+"""transformers rearranges a multimodal model as it loads it: a module's prefix, and its files'."""
+
 _Parts = dict[str, Tensor]
 """What an adapter holds for one tensor of the base, by role. `whole` replaces that tensor."""
 
@@ -52,12 +61,14 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
     if base.config.get("model_type") in CONV1D_MODELS:  # whatever the last module left in the flag
         config = replace(config, fan_in_fan_out=True)
     changes = changes_of(adapter)
-    base = settle_tie(base if original_base else as_trained_on(base, adapter))
+    onto_nf4 = qlora.holds_nf4(base) or bool(qlora.quantized_base(adapter) and not original_base)
+    options = {"original_base": original_base, qlora.ONTO_NF4: onto_nf4}
+    base = settle_tie(base if original_base else qlora.as_trained_on(base, adapter))
     if config.classifies:
         base = classifier_under(base, adapter)
     untied = base if config.classifies else untie(base)
     renamed = match_prefix(changes, untied)
-    targets = {renamed.get(name, name): name for name in changes}
+    targets = {renamed.get(name) or _as_stored(name, untied): name for name in changes}
 
     tensors, problems = dict(untied), []
     for target, name in targets.items():
@@ -77,7 +88,7 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
     return derive(
         "fold",
         [base, adapter],
-        {"original_base": True} if original_base else {},
+        {key: value for key, value in options.items() if value},
         tensors=tensors,
         files=_with_vocabulary(files, adapter.files, base, tensors),
         name=f"{base.name}+{adapter.name}",
@@ -88,7 +99,7 @@ def classifier_under(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     """The base with the head and labels of a classifier's adapter."""
     changes = changes_of(adapter)
     saved = {name: parts["whole"] for name, parts in changes.items() if parts.keys() == {"whole"}}
-    body = next((name.partition(".")[0] for name in changes if name not in saved), "")
+    body = next((name.partition(".")[0] for name in changes if split_layer(name)), "")
     return with_saved_head(base, adapter, f"{body}.", saved)
 
 
@@ -103,6 +114,11 @@ def changes_of(adapter: Checkpoint) -> dict[str, _Parts]:
         else:
             changes[_WRAPPERS.sub("", name)]["whole"] = tensor
     return changes
+
+
+def _as_stored(name: str, base: Checkpoint) -> str:
+    others = (new + name[len(old) :] for old, new in _STORED_PREFIXES if name.startswith(old))
+    return next((other for other in (name, *others) if other in base), name)
 
 
 def _apply(original: Tensor | None, parts: _Parts, config: LoraConfig, module: str) -> Tensor:
@@ -179,8 +195,8 @@ def _with_vocabulary(
         if template and not files.chat_template:
             files = files.replacing({CHAT_TEMPLATE: template.encode()})
     embedding = embedding_name(base)
-    if embedding and CONFIG in files and tensors[embedding].shape != base[embedding].shape:
-        files = files.updating(CONFIG, {"vocab_size": tensors[embedding].height})
+    if embedding and tensors[embedding].shape != base[embedding].shape:
+        files = with_setting(files, "vocab_size", tensors[embedding].height)
     return files
 
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from afinar.adapters import qlora
+from afinar.adapters.record import read_record
 from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 
@@ -28,10 +28,10 @@ def with_base(adapter: Checkpoint, base: Checkpoint, output: Path) -> Checkpoint
 
 def record_for_copy(adapter: Checkpoint, output: Path) -> Json:
     """What folding needs of a stored adapter's provenance, for a copy of it at `output`."""
-    made = adapter.provenance.get("made", {})
-    kept = {key: made[key] for key in ("labels", qlora.RECORD) if key in made}
-    for source in adapter.sources if "base_path" in made else ():
+    record = read_record(adapter)
+    kept = {key: value for key, value in vars(record).items() if value and key != "base_path"}
+    for source in adapter.sources if record.base_path else ():
         folder = source if source.is_dir() else source.parent
-        if (base := folder.resolve() / made["base_path"]).exists():
+        if os.path.exists(base := folder.resolve() / record.base_path):  # noqa: PTH110  (never raises)
             kept["base_path"] = os.path.relpath(base.resolve(), output.resolve())
     return kept

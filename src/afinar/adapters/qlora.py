@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from afinar.adapters.record import read_record
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.layers import is_conv1d
 from afinar.checkpoint.names import match_prefix
@@ -11,6 +12,9 @@ from afinar.errors import InputError, refuse_any
 
 RECORD = "quantized_base"
 """The key in an adapter's provenance."""
+
+ONTO_NF4 = "onto_nf4"
+"""The key in a fold's options."""
 
 _SCHEME = nf4.Nf4()
 
@@ -21,7 +25,7 @@ def record(names: Iterable[str]) -> Json:
 
 def quantized_base(adapter: Checkpoint) -> Json:
     """A stored adapter's record; empty if its base was not quantized."""
-    return adapter.provenance.get("made", {}).get(RECORD) or {}
+    return read_record(adapter).quantized_base
 
 
 def quantized(base: Checkpoint, how: Json) -> Checkpoint:
@@ -43,42 +47,73 @@ def quantized(base: Checkpoint, how: Json) -> Checkpoint:
 
 def as_trained_on(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     """`base` with the rounding that the adapter learnt to live with, as plain floats."""
-    if not (how := quantized_base(adapter)):
+    if not (how := quantized_base(adapter)) or _lies_on_nf4(base.provenance):
         return base
     is_stacked = base.provenance.get("operation") == "fold"
     if is_stacked and _count_folds(base.provenance) > _count_folds(adapter.provenance):
-        if _rounding_in(base.provenance) == how:
-            return base
         raise InputError(
-            f"{adapter.name} was trained on NF4 weights, and rounding {base.name} to those would "
-            f"erase most of what is already folded into it. Put {adapter.name} first, or fold "
-            "with afinar convert --original-base."
+            f"{adapter.name} was trained on its own base's NF4 weights, and {base.name} would "
+            f"round to others. Put {adapter.name} first, or fold with afinar convert "
+            "--original-base."
         )
     rounded = quantized(base, how)
     tensors = {name: t if t is base[name] else t.astype(t.dtype) for name, t in rounded.items()}
     return replace(base, tensors=tensors)
 
 
+def holds_nf4(model: Checkpoint) -> bool:
+    return any(nf4.Nf4.named(tensor.stored_as) for tensor in model.values())
+
+
+def check_can_round(model: Checkpoint, remedy: str) -> None:
+    """Before `model` is quantized to NF4.
+
+    A small change to ordinary weights survives on average, by tipping some over to the next level.
+    Weights that started on the levels all fall back to them.
+    """
+    if _lies_on_nf4(model.provenance):
+        raise InputError(
+            f"{model.name} has an adapter folded onto NF4 weights, and rounding it to NF4 again "
+            f"would erase most of what that adapter learnt. {remedy}"
+        )
+
+
 def rounding_warnings(base: Checkpoint, models: Sequence[Checkpoint]) -> list[str]:
     """For an operation that subtracts `base` from each model."""
-    if _rounding_in(base.provenance) or any(nf4.Nf4.named(t.stored_as) for t in base.values()):
-        return []
-    return [
-        f"{model.name} was folded onto NF4 weights, so its difference from {base.name} includes "
-        "their rounding, which is usually far larger than what it learnt. Fold it first with "
-        "afinar convert --original-base."
-        for model in models
-        if _rounding_in(model.provenance)
-    ]
+    is_rounded = _lies_on_nf4(base.provenance) or holds_nf4(base)
+    warnings = []
+    for model in models:
+        if _lies_on_nf4(model.provenance):
+            cause = None if is_rounded else f"{model.name} was folded onto NF4 weights"
+            remedy = "Fold it first with afinar convert --original-base."
+        else:
+            encoded = [m.name for m in (model, base) if any(t.encoding for t in m.values())]
+            is_shared = _is_folded_onto(model.provenance, base.provenance)
+            cause = f"{encoded[0]} is quantized" if encoded and not is_shared else None
+            remedy = "Use the unquantized weights if you have them."
+        if cause:
+            warnings.append(
+                f"{cause}, so the difference between {model.name} and {base.name} includes that "
+                f"rounding, which can be far larger than what was learnt. {remedy}"
+            )
+    return warnings
 
 
-def _rounding_in(origin: Json) -> Json:
-    """The record by which the adapters that were just folded into a model have rounded it."""
-    if origin.get("operation") != "fold":
-        return {}
-    base, adapter = origin["inputs"]
-    own = not origin["options"].get("original_base") and adapter.get("made", {}).get(RECORD)
-    return own or _rounding_in(base)
+def _lies_on_nf4(origin: object) -> bool:
+    """Whether a provenance is that of NF4 weights with adapters folded in, stored since or not."""
+    match origin:
+        case {"operation": "fold", "options": dict(options), "inputs": [base, _]}:
+            return ONTO_NF4 in options or _lies_on_nf4(base)
+        case {"operation": "convert" | "merge", "inputs": [_, *_] as inputs}:
+            return all(map(_lies_on_nf4, inputs))
+        case {"made": made}:
+            return _lies_on_nf4(made)
+    return False
+
+
+def _is_folded_onto(origin: Json, base: Json) -> bool:
+    under = origin["inputs"][0] if origin.get("operation") == "fold" else None
+    return under is not None and (under == base or _is_folded_onto(under, base))
 
 
 def _count_folds(origin: object) -> int:

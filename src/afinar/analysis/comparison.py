@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from afinar.adapters.qlora import rounding_warnings
 from afinar.analysis import side_by_side, sums
 from afinar.analysis.differences import (
     DiffReport,
@@ -38,9 +39,10 @@ def compare(
     if limit and len(chosen) < len(alike):
         warnings.append(f"Values were compared for only the first {limit} of {len(alike)} tensors.")
 
-    task_vectors = (
-        _task_vectors(chosen, ours, theirs, base, first, warnings) if base is not None else None
-    )
+    task_vectors = None
+    if base is not None:
+        warnings += rounding_warnings(base, [first, second])
+        task_vectors = _task_vectors(chosen, ours, theirs, base, first, warnings)
     gaps = sums.measure("Comparing", chosen, sums.gap, ours, theirs)
     values = [_value_difference(name, gap, threshold) for name, gap in gaps.items()]
     # Token positions and step counters are large numbers, which would swamp the weights.

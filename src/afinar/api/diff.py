@@ -12,6 +12,7 @@ from afinar.analysis.differences import DiffReport
 from afinar.analysis.page import check_page_path
 from afinar.api.load import load, stored_format
 from afinar.api.options import COMMA_SEPARATED, Model, OptionError, command, options
+from afinar.api.save import claiming_output
 from afinar.formats.table import PYTORCH
 
 
@@ -48,6 +49,7 @@ class DiffOptions:
 
 
 @command(DiffOptions)
+@claiming_output
 def diff(options: DiffOptions) -> DiffReport:
     """Compare two models of any formats, streaming, with quantized tensors decoded."""
     first_key, second_key = _keys(options)

@@ -14,16 +14,18 @@ from afinar.adapters.classifiers import labels_of
 from afinar.adapters.extraction import Change
 from afinar.adapters.folding import stopping_at_its_end_token
 from afinar.adapters.origin import with_base
+from afinar.adapters.qlora import rounding_warnings
 from afinar.analysis import side_by_side
 from afinar.api.load import load
 from afinar.api.options import Model, OptionError, command, options
-from afinar.api.save import WriteOptions
+from afinar.api.save import WriteOptions, claiming_output
 from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, split_layer
 from afinar.checkpoint.side_files import ADAPTER_CONFIG, CONFIG, dump_json
 from afinar.errors import InputError
 from afinar.formats import atomic, saving
+from afinar.formats.room import check_room
 from afinar.formats.table import FOLDER, has_model_suffix
 from afinar.merging.alignment import align_names
 
@@ -81,6 +83,7 @@ class ExtractReport:
 
 
 @command(ExtractOptions)
+@claiming_output
 def extract(options: ExtractOptions) -> ExtractReport:
     """Write the LoRA adapter that best turns a base into its fine-tune, in PEFT's format."""
     started = time.perf_counter()
@@ -88,6 +91,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
     inputs = model.sources | base.sources
     atomic.check_destination(options.output, inputs, is_folder=True, force=options.force)
     linear = extraction.adaptable(model, base, options.rank)
+    check_room(options.output, 4 * options.rank * sum(sum(model[name].shape) for name in linear))
     if options.dry_run:
         changes = extraction.placeholders(model, linear, options.rank)
     else:
@@ -96,7 +100,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
     if not factors:
         raise InputError(f"The linear layers of {model.name} and {base.name} are the same.")
     savable = extraction.savable(model, [name for name in changes if name not in factors])
-    whole = {*extraction.classifier_head(model), *(savable if options.save_modules else ())}
+    whole = {*extraction.classifier_head(model, base), *(savable if options.save_modules else ())}
 
     tensors, config = extraction.assemble(model, factors, whole, options.rank)
     files, settings = _side_files(model, base, whole)
@@ -107,6 +111,7 @@ def extract(options: ExtractOptions) -> ExtractReport:
         tensors=tensors,
         files=files.replacing({ADAPTER_CONFIG: dump_json(config)}),
         name=str(options.output),
+        warnings=rounding_warnings(base, [model]),
     )
     if labels := labels_of(model):
         adapter.provenance["labels"] = labels

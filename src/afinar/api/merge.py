@@ -126,7 +126,7 @@ def merge(options: MergeOptions) -> Checkpoint:
 
 def plan_tuning(options: MergeOptions) -> Tuning:
     """Every merge that tuning looks at comes from a configuration's text, as its repeat will."""
-    from afinar.merging.mergekit import assembly, plan
+    from afinar.merging.mergekit import assembly, plan, schema
 
     settings, has_base = _settle(options), options.base is not None
     sources = [options.base, *options.models] if options.base is not None else options.models
@@ -146,25 +146,28 @@ def plan_tuning(options: MergeOptions) -> Tuning:
             "base_model": references[0] if has_base else None,
             "out_dtype": options.dtype,
             "tokenizer_source": vocabulary and tokenizers[vocabulary.source],
-            "afinar": own,
+            "afinar": own and {"version": schema.VERSION, **own},
         },
     )
+
+    unstored = [
+        n for n, model in zip(references, sources, strict=True) if isinstance(model, Mapping)
+    ]
+    warnings = [
+        f"{name} is not stored, so the configuration cannot name it. Save it, and put its path "
+        "there."
+        for name in unstored
+    ]
 
     def blend(text: str) -> Blended:
         planned = plan.read_plan(Path("the tuned configuration"), text)
         described = assembly.describe(planned, [inputs[name] for name in planned.references])
-        unstored = [
-            f"{name} is not stored, so the configuration cannot name it. Save it, and put its "
-            "path there."
-            for name, source in zip(references, sources, strict=True)
-            if isinstance(source, Mapping)
-        ]
-        return _blend(replace(described, warnings=unstored), options)
+        return _blend(replace(described, warnings=warnings), options)
 
     def finish(text: str) -> Checkpoint:
         return _quantized(blend(text), options)
 
-    return Tuning(options, options.seed or 0, draft, blend(draft.text()), finish)
+    return Tuning(options, options.seed or 0, draft, blend(draft.text()), finish, unstored)
 
 
 def _reference(model: Model, index: int) -> str:
@@ -192,7 +195,11 @@ def _is_given(options: MergeOptions, name: str) -> bool:
 
 def _settle(options: MergeOptions) -> uniform.Uniform:
     if options.method is None:
-        raise OptionError({"method": "is required, unless the input is a mergekit YAML file."})
+        reason = (
+            "is required, unless the input is a mergekit YAML file. For fine-tunes of one model, "
+            "try ties with that model as the base; for a plain average, linear."
+        )
+        raise OptionError({"method": reason})
     if options.density is not None and options.drop_prob is not None:
         raise OptionError({"drop_prob": "cannot be given together with density."})
     density = options.density if options.drop_prob is None else 1 - options.drop_prob

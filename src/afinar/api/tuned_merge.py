@@ -10,7 +10,7 @@ from typing import Any
 
 from afinar.api.merge import MergeOptions, plan_tuning
 from afinar.api.options import command, option_names, options, validate
-from afinar.api.save import LayoutOptions, SaveOptions, configuration_beside, save
+from afinar.api.save import LayoutOptions, SaveOptions, claiming_output, configuration_beside, save
 from afinar.formats.saving import SaveReport
 
 
@@ -29,6 +29,7 @@ class TunedMergeOptions(MergeOptions, LayoutOptions):
 
 
 @command(TunedMergeOptions)
+@claiming_output
 def write_tuned(options: TunedMergeOptions) -> SaveReport:
     tuning = plan_tuning(options)
     untuned = tuning.untuned()

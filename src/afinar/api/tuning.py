@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import PositiveFloat, PositiveInt
 
 from afinar import progress
-from afinar.adapters.classifiers import is_classifier
+from afinar.adapters.classifiers import chooses_one_label, is_classifier
 from afinar.api.model_half import TaskOptions, model_half
 from afinar.api.options import SEVERAL, InputPath, OptionError, option_names, options
 from afinar.api.tuning_report import HeldOut, Tuned, TuningReport
@@ -62,6 +62,8 @@ class Tuning:
     """The untuned merge's parts, before any quantization."""
     finish: Callable[[str], Checkpoint]
     """From a configuration's text to the model that would be written."""
+    unstored: list[str]
+    """What the configuration calls the inputs that have no path or hub id."""
 
     def untuned(self) -> Checkpoint:
         return self.finish(self.draft.text())
@@ -70,6 +72,12 @@ class Tuning:
         classifies, task = is_classifier(self.blended.result), self.options.task
         if task and (task == "classify") != classifies:
             raise OptionError({"task": f"the merge is {'not ' * (not classifies)}a classifier."})
+        if classifies and not chooses_one_label(self.blended.result):
+            reason = (
+                "needs language models, or classifiers that choose one label for each row. For "
+                "regressors, try --weights, and compare the merges with `afinar predict`."
+            )
+            raise OptionError({"tune": reason})
         return [self.options.read(path, classifies) for path in dict.fromkeys(self.options.tune)]
 
     def run(self) -> Tuned:
@@ -88,6 +96,7 @@ class Tuning:
                 history.best_step or 0,
                 low_rank,
                 configuration,
+                self.unstored,
             )
         if not report.best_step:
             warnings.append("No step lowered the held-out loss, so the weights are as they were.")
@@ -115,7 +124,8 @@ class Tuning:
         )
         files = json.dumps([path.name for path in options.tune])
         heading = f"# Tuned on {files} with seed {self.seed}, up to step {history.best_step}.\n"
-        return heading + self.draft.text((mixture.layers, mixture.table)), history, mixture.low_rank
+        text = self.draft.text((mixture.layers, mixture.table), self.blended.averaged)
+        return heading + text, history, mixture.low_rank
 
     def _held_out(
         self, files: Sequence[Rows], tasks: Sequence["Task"], model: Checkpoint, name: str

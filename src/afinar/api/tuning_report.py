@@ -28,6 +28,8 @@ class TuningReport:
     """Whether the models' changes were held as adapters."""
     configuration: str
     """The YAML that `merge` makes the same model from."""
+    unstored_inputs: list[str]
+    """Its placeholders for inputs that were only in memory. Each needs a path before it runs."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

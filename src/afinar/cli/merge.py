@@ -22,10 +22,9 @@ def render(report: SaveReport) -> None:
     if not isinstance(report, TunedReport):
         return
     tuning = report.tuning
-    print(
-        f"  the weights from step {tuning.best_step} of {tuning.steps}; "
-        f"{printable(report.configuration_file)} makes the same model again\n"
-    )
+    file = printable(report.configuration_file)
+    repeat = f" are in {file}" if tuning.unstored_inputs else f"; {file} makes the same model again"
+    print(f"  the weights from step {tuning.best_step} of {tuning.steps}{repeat}\n")
     tasks = file_titles([score.data for score in tuning.tuned.scores])
     rows = (*tuning.parents, tuning.untuned, tuning.tuned)
     print_table(["held-out loss", *tasks, "mean"], map(_cells, rows))

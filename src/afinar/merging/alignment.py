@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from afinar.adapters.classifiers import labels_of
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.names import head_name, match_prefix
 from afinar.checkpoint.tying import settle_tie, untie
@@ -45,17 +44,3 @@ def _renamed(model: Checkpoint, lead: Checkpoint) -> Checkpoint:
             f"{examples}."
         )
     return model
-
-
-def check_labels(models: Sequence[Checkpoint]) -> None:
-    """A head's rows are merged by number, so a label must have the same one in each classifier."""
-    places: dict[str, tuple[int, Checkpoint]] = {}
-    for model in models:
-        for index, label in enumerate(labels_of(model)):
-            known, other = places.setdefault(label, (index, model))
-            if known != index and other is not model:
-                raise InputError(
-                    f"The label '{label}' is output {known} of {other.name} and output {index} of "
-                    f"{model.name}, so their heads cannot be merged. `afinar predict` combines "
-                    "classifiers by their labels' names."
-                )

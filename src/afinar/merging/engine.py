@@ -10,6 +10,7 @@ from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.names import embedding_name
 from afinar.checkpoint.views import equal
 from afinar.errors import InputError, refuse_any, suggestion
+from afinar.merging import heads
 from afinar.merging.methods import Method
 from afinar.merging.operands import Operands, Parameters
 
@@ -47,19 +48,24 @@ class Merged:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     blended: dict[str, Operands] = field(default_factory=dict)
     """What each was made of, for those that were merged and not copied."""
+    averaged: list[str] = field(default_factory=list)
+    """Those that were averaged instead, since the base has none to measure a change from."""
     warnings: list[str] = field(default_factory=list)
     mismatches: list[str] = field(default_factory=list)
 
 
-def merge_tensors(blends: Sequence[Blend], policy: Policy) -> Merged:
-    """The lazy result of all the blends, which share no tensor name."""
+def merge_tensors(blends: Sequence[Blend], policy: Policy, borrowed: Collection[str]) -> Merged:
+    """The lazy result of all the blends, which share no tensor name.
+
+    `borrowed` are the tensors that the base has only from one of the models.
+    """
     names = [name for blend in blends for name in blend.lead]
     _check_patterns(policy, names)
     merged = Merged()
     for blend in blends:
         inputs = list(dict.fromkeys([blend.lead, *blend.models]))
         for name in dict.fromkeys(name for model in inputs for name in model):
-            _merge_one(name, blend, inputs, policy, merged)
+            _merge_one(name, blend, inputs, policy, merged, is_borrowed=name in borrowed)
     remedy = "To go on without them, use --on-mismatch keep-base or skip."
     embedding = embedding_name(names)
     if embedding and any(problem.startswith(embedding) for problem in merged.mismatches):
@@ -71,7 +77,13 @@ def merge_tensors(blends: Sequence[Blend], policy: Policy) -> Merged:
 
 
 def _merge_one(
-    name: str, blend: Blend, inputs: list[Checkpoint], policy: Policy, merged: Merged
+    name: str,
+    blend: Blend,
+    inputs: list[Checkpoint],
+    policy: Policy,
+    merged: Merged,
+    *,
+    is_borrowed: bool,
 ) -> None:
     kept = blend.lead.get(name)
     present = [model[name] for model in inputs if name in model]
@@ -93,6 +105,12 @@ def _merge_one(
             merged.warnings.append(f"{problem}: copied from {blend.lead.name}.")
         else:
             merged.warnings.append(f"{problem}: left out.")
+    elif is_borrowed and blend.base is not None:
+        own = [model[name] for model in blend.models]
+        merged.tensors[name] = heads.averaged(
+            own, blend.parameters(name)[0], f"Merged tensor {name}"
+        )
+        merged.averaged.append(name)
     else:
         base = None if blend.base is None else blend.base[name]
         models = [model[name] for model in blend.models]

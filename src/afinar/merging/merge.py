@@ -3,14 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
+from afinar.adapters.classifiers import last_layer
 from afinar.adapters.qlora import rounding_warnings
 from afinar.checkpoint import Checkpoint, DType, Json, SideFiles
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.errors import InputError
-from afinar.merging.alignment import align_names, check_labels
+from afinar.merging.alignment import align_names
 from afinar.merging.embeddings import VocabularyPlan, align_rows
 from afinar.merging.engine import Blend, Merged, Policy, merge_tensors
+from afinar.merging.heads import check_labels, with_task_head
 from afinar.merging.operands import Operands
 from afinar.merging.side_files import choose_files, with_card
 from afinar.merging.vocabulary import compare_tokens
@@ -46,22 +48,34 @@ class Blended:
     inputs: Sequence[Checkpoint]
     """Aligned with each other."""
     operands: Mapping[str, Operands]
-    """Of each tensor that was merged."""
+    """Of each tensor that the method merged."""
+    averaged: Sequence[str]
+    """The tensors of a classifier's head that the base lacks."""
 
 
 def carry_out(merge: Merge, policy: Policy) -> Blended:
-    inputs = align_names(merge.inputs, len(merge.inputs) - merge.lenders)
-    check_labels(inputs[: len(inputs) - merge.lenders])
+    inputs, count = list(merge.inputs), len(merge.inputs) - merge.lenders
+    borrowed: list[str] = []
+    if merge.has_base:
+        inputs[0], borrowed = with_task_head(inputs[0], inputs[1:count])
+    inputs = align_names(inputs, count)
     if merge.vocabulary:
         inputs = align_rows(inputs, merge.vocabulary, merge.has_base)
-    merged = merge_tensors(merge.blends(inputs), policy)
+    merged = merge_tensors(merge.blends(inputs), policy, borrowed)
+    if last_layer([*merged.blended, *merged.averaged]):
+        check_labels(inputs[bool(borrowed) : count])
 
     template = merge.chat_template
     if template is None and merge.vocabulary and merge.vocabulary.source is not None:
         template = inputs[merge.vocabulary.source].files.chat_template
-    donors, notes = _donors(inputs[: len(inputs) - merge.lenders], merged)
-    if merge.has_base:
-        notes += rounding_warnings(inputs[0], inputs[1 : len(inputs) - merge.lenders])
+    donors, notes = _donors(inputs[:count], merged)
+    if any(operands.base for operands in merged.blended.values()):
+        notes += rounding_warnings(merge.inputs[0], merge.inputs[1:count])
+    if merged.averaged and count > 2:
+        notes.append(
+            f"{merge.inputs[0].name} has no classifier's head to measure changes from, so these "
+            f"are the models' weighted mean: {', '.join(merged.averaged)}."
+        )
     files, differences = choose_files(
         donors, merge.has_base, None if template == AUTO else template
     )
@@ -77,7 +91,7 @@ def carry_out(merge: Merge, policy: Policy) -> Blended:
         warnings=[*merge.warnings, *merged.warnings, *notes, *differences],
     )
     result = result if merge.dtype is None else result.astype(merge.dtype)
-    return Blended(with_card(result, merge.method), inputs, merged.blended)
+    return Blended(with_card(result, merge.method), inputs, merged.blended, merged.averaged)
 
 
 def _donors(inputs: Sequence[Checkpoint], merged: Merged) -> tuple[list[Checkpoint], list[str]]:

@@ -13,6 +13,8 @@ from afinar.checkpoint.side_files import (
     MODEL_CARD,
     TOKENIZER_CONFIG,
     dump_json,
+    rope_parameters,
+    text_config,
 )
 
 # Settings that change what the same weights compute.
@@ -44,23 +46,21 @@ def choose_files(
     elif others := [model.name for model in models if templates[model] not in (None, chosen)]:
         warnings.append(f"Chat templates differ: kept {donor.name}'s, not {', '.join(others)}'s.")
 
-    stops = {model.name: model.files.stop_tokens for model in (donor, *models)}
+    stops = {model: model.files.stop_tokens for model in (donor, *models)}
     union = list(dict.fromkeys(token for tokens in stops.values() for token in tokens))
     if union != files.stop_tokens:
         files = files.updating(GENERATION_CONFIG, {"eos_token_id": union})
     if len({frozenset(tokens) for tokens in stops.values() if tokens}) > 1:
-        listed = "; ".join(f"{name} {tokens}" for name, tokens in stops.items() if tokens)
+        listed = "; ".join(f"{model.name} {tokens}" for model, tokens in stops.items() if tokens)
         warnings.append(f"Stop tokens differ ({listed}): the result stops on all of {union}.")
     return files, warnings
 
 
 def _config_differences(models: Sequence[Checkpoint]) -> Iterator[str]:
-    settings = {}
-    for model in models:
-        rope = model.config.get("rope_parameters") or model.config.get("rope_scaling") or {}
-        settings[model.name] = model.config | rope
+    configs = {model: text_config(model.config) for model in models}
+    settings = {model: config | rope_parameters(config) for model, config in configs.items()}
     for key in _BEHAVIOUR:
-        values = [(name, found[key]) for name, found in settings.items() if key in found]
+        values = [(model.name, found[key]) for model, found in settings.items() if key in found]
         if any(value != values[0][1] for _, value in values):
             listed = ", ".join(f"{value} in {name}" for name, value in values)
             yield f"The configs differ on {key} ({listed}): kept {models[0].name}'s config."

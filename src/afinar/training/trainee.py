@@ -121,6 +121,9 @@ def prepare(
     if how := _quantization(method, model, skeleton, list(shapes)):
         if sharded:
             raise InputError("--shard cannot split a base that is held in NF4.")
+        qlora.check_can_round(
+            model, "Give its base as the model and that adapter as --adapter, to go on training it."
+        )
         model, record = qlora.quantized(model, how), record | {qlora.RECORD: how}
 
     if method.adapter:

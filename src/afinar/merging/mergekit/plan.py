@@ -146,7 +146,9 @@ def read_plan(path: Path, text: str | None = None) -> Plan:
         chat_template=chat_template(file.chat_template),
         dtype=dtypes[0] if dtypes else None,
         lenders=len(set(references) - set(named)),
-        options=file.afinar.model_dump(exclude_none=True) if file.afinar else {},
+        options=file.afinar.model_dump(exclude={"version"}, exclude_none=True)
+        if file.afinar
+        else {},
         warnings=reader.warnings,
     )
 

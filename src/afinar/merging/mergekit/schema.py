@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from afinar.errors import refuse_any, suggestion
 from afinar.merging.engine import OnMismatch
 from afinar.yaml_file import Document, read_yaml
+
+VERSION = 1
+"""Of the `afinar` section."""
 
 
 class _Section(pydantic.BaseModel, extra="forbid", defer_build=True):
@@ -81,9 +84,16 @@ class Modules(_Section):
     default: Module | None = None
 
 
+def _known_version(version: int) -> int:
+    if version > VERSION:
+        raise ValueError(f"{version} needs a later afinar")
+    return version
+
+
 class Options(_Section):
     """afinar's options that change the result, and that mergekit has no key for."""
 
+    version: Annotated[PositiveInt, AfterValidator(_known_version)] = VERSION
     seed: int | None = None
     on_mismatch: OnMismatch | None = None
     only: list[str] | None = None
@@ -121,7 +131,7 @@ def read_configuration(path: Path, text: str | None) -> tuple[Configuration, Doc
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    key = next(part for part in reversed(problem["loc"]) if isinstance(part, str))
+    key = next((part for part in reversed(problem["loc"]) if isinstance(part, str)), "a key")
     if problem["type"] == "missing":
         return f"`{key}` is missing or incomplete."
     if problem["type"] != "extra_forbidden":

@@ -17,15 +17,17 @@ class Draft:
     rest: Json
     """The file's other keys. Those with no value are left out."""
 
-    def text(self, tuned: tuple[Layers, Array] | None = None) -> str:
-        """`tuned` has a row for each layer: each model's weight, then lambda."""
+    def text(self, tuned: tuple[Layers, Array] | None = None, fixed: Sequence[str] = ()) -> str:
+        """`tuned` has a row for each layer: each model's weight, then lambda. The tensors named
+        `fixed` keep the weights that they started with."""
         from ruamel.yaml import YAML
 
         own, shared = [dict(each) for each in self.settings.own], dict(self.settings.shared)
         if tuned:
             layers, table = tuned
             for parameters, column in zip(own, table.T[:-1], strict=True):
-                parameters["weight"] = layers.rules(column)
+                kept = [{"filter": name, "value": parameters["weight"]} for name in fixed]
+                parameters["weight"] = [*kept, *layers.rules(column)]
             if (table[:, -1] != shared.get("lambda", 1)).any():
                 shared["lambda"] = layers.rules(table[:, -1])
         pairs = zip(self.models, own, strict=True)
