@@ -44,7 +44,7 @@ def read_yaml(path: Path, text: str | None = None) -> Document:
     """With `text` there need be no file, and `path` is only for messages."""
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-    source = text.encode() if text else _start_of(path)
+    source = text.encode(errors="surrogateescape") if text else _start_of(path)
     limits.YAML.check(len(source), path)
     lines: dict[Keys, int] = {(): 1}
     try:
@@ -97,7 +97,7 @@ def _parsed(source: bytes, path: Path) -> Any:
 
 def _node_parts(node: Any) -> tuple[int, list[Any]]:
     if node.id == "scalar":
-        return 1 + len(node.value.encode()), []
+        return 1 + len(node.value.encode(errors="surrogateescape")), []
     return 1, [part for pair in node.value for part in pair] if node.id == "mapping" else node.value
 
 

@@ -53,6 +53,7 @@ class SideFiles(Mapping[str, bytes]):
     def __init__(self, contents: Mapping[str, Content] | None = None) -> None:
         self._contents = dict(contents or {})
         self._made: dict[Content, bytes] = {}
+        self._checked: set[tuple[str, bytes]] = set()
 
     def __getitem__(self, name: str) -> bytes:
         content = self._contents[name]
@@ -79,17 +80,20 @@ class SideFiles(Mapping[str, bytes]):
         """A fresh parse of one file; empty if there is no such file."""
         if name not in self:
             return {}
+        if (name, content := self[name]) in self._checked:
+            return dict(json.loads(content))
         from afinar.checkpoint import schemas  # pydantic is slow to import
 
-        document = parse_json(self[name], name, whole_characters=name in TOKENIZER_FILES)
+        document = parse_json(content, name, whole_characters=name in TOKENIZER_FILES)
         schemas.check(name, document)
+        self._checked.add((name, content))
         return document
 
     def replacing(self, contents: Mapping[str, Content | None]) -> "SideFiles":
         """A copy with these files added or replaced, or removed where the content is None."""
         merged = {**self._contents, **contents}
         copy = SideFiles({name: content for name, content in merged.items() if content is not None})
-        copy._made = self._made
+        copy._made, copy._checked = self._made, self._checked
         return copy
 
     def updating(self, name: str, changes: Json) -> "SideFiles":
