@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from afinar import limits
 from afinar.errors import InputError
 
 WINDOWS = "cp1252"
@@ -35,6 +36,9 @@ class TextFile:
     def at(path: Path) -> "TextFile":
         with _opened(path, "rb") as file:
             encoding: str = json.detect_encoding(file.read(4))
+            limit = limits.expansion(path.stat().st_size)
+            while isinstance(file, gzip.GzipFile) and file.read(_BLOCK):
+                limit.check(file.tell(), path)
         if encoding.startswith("utf-8") and not _is_utf8(path):
             _check_western(path)
             encoding = WINDOWS

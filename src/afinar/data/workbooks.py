@@ -1,6 +1,7 @@
 """Records from spreadsheets: xlsx, xls and ods."""
 
 import datetime
+import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from afinar.data import tables
 from afinar.data.layouts import Columns, plain
 from afinar.data.records import Source, reading_with
 from afinar.errors import InputError, suggestion
+from afinar.formats.archive import Archive
 
 _Corner = tuple[int, int]
 """A row and a column, from 0."""
@@ -65,6 +67,8 @@ def _sheets(path: Path, named: str | None) -> dict[str, _Sheet]:
         reading_with("python_calamine", path, "a spreadsheet") as calamine,
         path.open("rb") as file,
     ):
+        if zipfile.is_zipfile(path):
+            Archive(path)  # refuses one that unpacks to far more than it should
         book = calamine.CalamineWorkbook.from_filelike(file)
         visible = calamine.SheetVisibleEnum.Visible
         if named is None:
