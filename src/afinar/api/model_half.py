@@ -23,9 +23,9 @@ class DataOptions:
     sheet: str | None = None
     """The sheet to read of a spreadsheet. The default is the one that has the columns."""
     prompt_column: str | None = None
-    """The column that holds a row's prompt, if its name is not a usual one."""
+    """The column that holds a row's prompt, if it is not `prompt`, `question` or the like."""
     completion_column: str | None = None
-    """The column that holds a row's answer, if its name is not a usual one."""
+    """The column that holds a row's answer, if it is not `completion`, `answer` or the like."""
     text_column: str | None = None
     """The column that holds a row's plain text, if it is not `text`."""
     max_length: PositiveInt | None = None

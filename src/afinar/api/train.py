@@ -41,7 +41,7 @@ class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions):
     data: InputPath
     """The rows to train on: JSON Lines, JSON, CSV, TSV, xlsx, Parquet or text."""
     output: Path | None = None
-    """The folder for the adapter, or with --full for the model. Only a preview needs none."""
+    """The folder for the adapter, or with --full for the model. Required, except with --preview."""
     preview: bool = False
     """Only show the first rows with their trained tokens marked, and count the tokens."""
     check_end_token: bool = True

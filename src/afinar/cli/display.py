@@ -3,6 +3,7 @@
 Both keep their own time, so that work which cannot report as it goes still shows signs of life.
 """
 
+import os
 import sys
 import threading
 import time
@@ -27,7 +28,8 @@ def display() -> Iterator[Listener]:
     if distributed.rank():
         yield lambda event: None
         return
-    view, over = Bars() if sys.stderr.isatty() else Log(), threading.Event()
+    can_redraw = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    view, over = Bars() if can_redraw else Log(), threading.Event()
 
     def keep_looking() -> None:
         while not over.wait(_SECONDS_BETWEEN_LOOKS):
