@@ -8,7 +8,7 @@ import transformers
 
 import afinar
 from afinar.adapters.svd import factorize
-from tests.support import tiny
+from tests.support import multimodal, tiny
 
 AUTO = transformers.AutoModelForCausalLM
 
@@ -139,6 +139,28 @@ def test_a_classifier_keeps_its_head_and_labels(model_type, tmp_path):
     folded = auto.from_pretrained(tmp_path / "folded")
     close(tiny.logits(folded), tiny.logits(built))
     assert folded.config.id2label == labels
+
+
+def test_a_tied_head_follows_the_saved_embedding_of_a_multimodal_model(tmp_path):
+    base = tiny.save(multimodal.model(), tmp_path / "base")
+    built, adapter = multimodal.model(), tmp_path / "adapter"
+    tiny.tuned(built.model.language_model, 1)
+    tuned = tiny.save(built, tmp_path / "tuned")
+    afinar.extract(tuned, base=base, rank=64, save_modules=True, output=adapter, sync=False)
+    afinar.save(adapter, tmp_path / "folded", sync=False)
+    close(tiny.logits(tmp_path / "folded"), tiny.logits(built))
+    close(in_peft(base, adapter), tiny.logits(built))
+
+
+def test_a_masked_models_head_stays_tied_to_its_saved_embedding(tmp_path):
+    built = transformers.BertForMaskedLM(transformers.BertConfig(**tiny.SIZES))
+    base, adapter = tiny.save(built, tmp_path / "base"), tmp_path / "adapter"
+    tiny.tuned(built.bert, 1)
+    tuned = tiny.save(built, tmp_path / "tuned")
+    report = afinar.extract(tuned, base=base, rank=64, save_modules=True, output=adapter)
+    afinar.save(adapter, tmp_path / "folded", sync=False)
+    close(tiny.logits(type(built).from_pretrained(tmp_path / "folded")), tiny.logits(built))
+    assert "PEFT will not give the saved embedding" in report.warnings[0]
 
 
 def test_new_tokens_travel_only_with_their_rows(base, tmp_path):

@@ -130,6 +130,13 @@ def test_folded_logits_equal_pefts_with_the_adapter_live(tmp_path, settings):
     assert transformers.AutoConfig.from_pretrained(tmp_path / "out").tie_word_embeddings != has_head
 
 
+def test_a_factor_that_overflows_when_scaled_is_named(base, tmp_path):
+    tensors = factors() | {f"{UP}.lora_B.weight": torch.full((96, 5), 3e38)}
+    folded = afinar.load(f"{base}+{write_adapter(tmp_path / 'adapter', tensors)}")
+    with pytest.raises(afinar.InputError, match=r"lora_B\.weight.* too large for a scale of 1\.6"):
+        folded[f"{UP}.weight"].numpy()
+
+
 def with_random_lora(built, **settings):
     config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **settings)
     return peft.get_peft_model(built, config)

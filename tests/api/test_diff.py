@@ -127,6 +127,8 @@ def test_no_values_and_max_tensors_read_no_more_than_they_say():
     assert report.warnings == ["Values were compared for only the first 1 of 2 tensors."]
     with pytest.raises(afinar.InputError, match="max_tensors: applies only when values"):
         afinar.diff(model, model, values=False, max_tensors=1)
+    with pytest.raises(afinar.InputError, match="threshold: applies only when values"):
+        afinar.diff(model, model, values=False, threshold=1)
 
 
 def test_quantized_tensors_are_decoded_and_counted_as_stored(base, tmp_path):

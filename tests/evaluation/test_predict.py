@@ -118,6 +118,7 @@ def test_what_cannot_be_voted_on_is_refused(cli, classifiers, base, data, tmp_pa
         ([*models, "--data", numbered, "-o", out], "number their classes differently"),
         ([*models, "--data", taken, "-o", out], "has a column 'prediction'"),
         ([*models, "--data", data, "-o", out, "--weights", "1,2"], "3 models and 2 weights"),
+        ([models[0], "--data", data, "-o", out, "--weights", "2"], "no effect on a single model"),
         ([*models, "--data", data, "-o", data, "--force"], "the input"),
         ([*models, "--data", data, "-o", tmp_path / "out.xlsx"], "should end in .csv or .jsonl"),
     ]:

@@ -235,3 +235,9 @@ def test_a_quantized_fine_tunes_rounding_is_reported_as_part_of_its_change(base,
     assert warning.startswith(f"{rounded.name} is quantized")
     assert afinar.diff(rounded, fine_tunes[1], base=base).warnings == [warning]
     assert not afinar.merge([rounded, fine_tunes[1]], method="linear").warnings
+
+
+def test_the_config_declares_the_dtype_that_two_narrow_ones_are_promoted_to(base):
+    models = [afinar.load(base).astype(np.dtype(name)) for name in ("float16", "bfloat16")]
+    merged = afinar.merge(models, method="linear")
+    assert merged[EMBEDDING].stored_as == merged.config["dtype"] == "float32"

@@ -80,6 +80,7 @@ def test_the_network_is_the_real_merge_and_its_gradient_the_real_slope(
 ):
     settings = settings | ({} if settings["method"] == "linear" else {"base": base})
     models, weights = (adapters, [0.7, 0.4]) if of_adapters else (fine_tunes, [0.7, 0.4, -0.2])
+    weights = [*map(abs, weights)] if settings.get("normalize") else weights
     plan = plan_tuning(MergeOptions(models, weights=weights, tune=tasks, **settings))
     method, compute = plan.draft.settings.method, choose_compute("cpu", "float32")
     mixture = Mixture(plan.blended.result, method, plan.blended.operands, compute)

@@ -1,9 +1,9 @@
 """Measuring what a fine-tune changed, and holding it as the tensors of a PEFT adapter."""
 
-import re
 import zlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -12,19 +12,16 @@ from afinar import progress
 from afinar.adapters.classifiers import CLASSIFIER_SUFFIX, is_classifier
 from afinar.adapters.config import new_config
 from afinar.adapters.folding import KEY_PREFIX
+from afinar.adapters.names import CLASSIFIER_HEAD, as_loaded
 from afinar.adapters.svd import Factors, factorize
 from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.layers import is_conv1d, is_linear
-from afinar.checkpoint.names import head_name, split_layer
+from afinar.checkpoint.names import embedding_name, split_layer
 from afinar.checkpoint.scheduler import parallel_map
+from afinar.checkpoint.tying import HEAD, is_tied
 from afinar.checkpoint.views import equal
 from afinar.errors import InputError, refuse_any
-
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
-_CLASSIFIER_HEAD = re.compile(r"(score|classifier|pre_classifier|classification_head)\b")
-_BODIES = {"gpt2": "transformer.", "bloom": "transformer.", "opt": "model."}
-"""Models published without the prefix that their modules have once loaded, and that PEFT needs."""
 
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", CLASSIFIER_SUFFIX: "SEQ_CLS"}
 _FUSED_ON_LOAD = ".experts."
@@ -138,7 +135,12 @@ def _subtract(tuned: Tensor, original: Tensor, out: Array | None = None) -> floa
 
 def savable(model: Checkpoint, names: Collection[str]) -> list[str]:
     """Those of `names` that PEFT can store whole: the tensors of modules with none inside."""
-    parents = {_module(_module(name)) for name in model}
+    parents = {
+        module.rsplit(".", up)[0]
+        for module in map(_module, model)
+        for up in range(1, module.count(".") + 1)
+    }
+    parents.add("")  # the model itself
     return [name for name in names if _module(name) not in parents and _FUSED_ON_LOAD not in name]
 
 
@@ -146,19 +148,18 @@ def assemble(
     model: Checkpoint, factors: Mapping[str, Factors], whole: Collection[str], rank: int
 ) -> tuple[dict[str, Tensor], Json]:
     """The adapter's tensors and config. Its scale is 1."""
+    embedding, classes = embedding_name(model) or "", model.config.get("architectures") or ()
+    if is_tied(model) and any(name.endswith("ForConditionalGeneration") for name in classes):
+        model = replace(model, ties={HEAD: embedding, **model.ties})
     model = model.listing(alias for alias, name in model.aliases.items() if name in whole)
     adapted = {_module(name) for name in factors}
     shared = {alias for alias, name in model.ties.items() if name in whole}
     saved = {_module(name) for name in (*whole, *shared)} - adapted
     # PEFT saves a classifier's head as one module, and cannot also save the parts of it.
-    listed = {head[0] if (head := _CLASSIFIER_HEAD.match(module)) else module for module in saved}
+    listed = {head[0] if (head := CLASSIFIER_HEAD.match(module)) else module for module in saved}
     biases = [name for name in whole if _module(name) in adapted]
 
-    def loaded(name: str) -> str:
-        name, body = _WRAPPERS.sub("", name), _BODIES.get(model.config.get("model_type", ""), "")
-        is_outside = head_name([name, f"{name}.weight"]) or _CLASSIFIER_HEAD.match(name)
-        return name if is_outside or name.startswith(body) else body + name
-
+    loaded = partial(as_loaded, model_type=model.config.get("model_type", ""))
     tensors = {}
     for name, tensor in model.items():
         key = KEY_PREFIX + loaded(_module(name))
@@ -177,6 +178,8 @@ def assemble(
         modules={loaded(_module(name)) for name in model},
         fan_in_fan_out=any(is_conv1d(name, model.config) for name in factors),
     )
+    if is_tied(model) and embedding in whole and not is_classifier(model):
+        config["ensure_weight_tying"] = True  # the head has another name, as BERT's has
     return tensors, config | {
         "task_type": _task_type(model),
         "bias": "lora_only" if biases else "none",

@@ -11,6 +11,7 @@ from afinar.adapters import qlora
 from afinar.adapters.classifiers import with_saved_head
 from afinar.adapters.config import LoraConfig, read_config
 from afinar.adapters.low_rank import Update, updated
+from afinar.adapters.names import as_stored
 from afinar.checkpoint import Array, Checkpoint, SideFiles, Tensor
 from afinar.checkpoint.layers import CONV1D_MODELS
 from afinar.checkpoint.mapping import derive
@@ -42,15 +43,6 @@ _ROLES = {
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 
-_STORED_PREFIXES = (
-    ("model.language_model.", "language_model.model."),
-    ("model.language_model.", "model."),
-    ("model.vision_tower.", "vision_tower.vision_model."),
-    ("model.", ""),
-    ("lm_head.", "language_model.lm_head."),
-)
-"""transformers rearranges a multimodal model as it loads it: a module's prefix, and its files'."""
-
 _Parts = dict[str, Tensor]
 """What an adapter holds for one tensor of the base, by role. `whole` replaces that tensor."""
 
@@ -68,7 +60,7 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
         base = classifier_under(base, adapter)
     untied = base if config.classifies else untie(base)
     renamed = match_prefix(changes, untied)
-    targets = {renamed.get(name) or _as_stored(name, untied): name for name in changes}
+    targets = {renamed.get(name) or as_stored(name, untied): name for name in changes}
 
     tensors, problems = dict(untied), []
     for target, name in targets.items():
@@ -114,11 +106,6 @@ def changes_of(adapter: Checkpoint) -> dict[str, _Parts]:
         else:
             changes[_WRAPPERS.sub("", name)]["whole"] = tensor
     return changes
-
-
-def _as_stored(name: str, base: Checkpoint) -> str:
-    others = (new + name[len(old) :] for old, new in _STORED_PREFIXES if name.startswith(old))
-    return next((other for other in (name, *others) if other in base), name)
 
 
 def _apply(original: Tensor | None, parts: _Parts, config: LoraConfig, module: str) -> Tensor:

@@ -8,6 +8,7 @@ from afinar.checkpoint import Array, Tensor
 from afinar.checkpoint.jit import kernel
 from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.tensor import Reader
+from afinar.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ def updated(weight: Tensor, update: Update) -> Tensor:
     @once
     def factors() -> tuple[Array, Array]:
         """[rows, rank] and [rank, width], in the stored orientation."""
-        a, b = _whole(update.a), _whole(update.b) * np.float32(update.scale)
+        with np.errstate(over="ignore"):
+            a, b = _whole(update.a), _whole(update.b) * np.float32(update.scale)
+        if not np.isfinite(b).all():
+            raise InputError(f"{update.b.label} is too large for a scale of {update.scale:g}.")
         return (
             (np.ascontiguousarray(a.T), np.ascontiguousarray(b.T)) if update.transposed else (b, a)
         )

@@ -39,8 +39,8 @@ class DiffOptions:
     """Exit with status 3 if the tensors' names, shapes or values differ."""
 
     def __post_init__(self) -> None:
-        for name in ("base", "max_tensors"):
-            if getattr(self, name) is not None and not self.values:
+        for name in ("base", "threshold", "max_tensors"):
+            if not self.values and getattr(self, name) != getattr(DiffOptions, name):
                 raise OptionError({name: "applies only when values are compared."})
         if self.key is not None and len(self.key) not in (1, 2):
             raise OptionError({"key": "takes one key, or one for each of the two models."})

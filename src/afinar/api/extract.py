@@ -131,6 +131,12 @@ def extract(options: ExtractOptions) -> ExtractReport:
         saved.warnings.append(
             f"{left} tensors that changed are not in the adapter. --save-modules stores them whole."
         )
+    is_shared = model.config.get("is_encoder_decoder") or config.get("ensure_weight_tying")
+    if is_shared and embedding_name(model) in whole:
+        saved.warnings.append(
+            "PEFT will not give the saved embedding to every module that shares it. Fold the "
+            "adapter with afinar convert."
+        )
     return ExtractReport(
         output=saved.output,
         dry_run=options.dry_run,

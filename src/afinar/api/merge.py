@@ -30,7 +30,7 @@ from afinar.merging.embeddings import VocabularyPlan
 from afinar.merging.engine import OnMismatch, Policy
 from afinar.merging.merge import Blended, Merge, carry_out
 from afinar.merging.mergekit.writing import Draft
-from afinar.merging.methods import METHODS, Method, find_method
+from afinar.merging.methods import METHODS, find_method
 
 _SAID_BY_YAML = (
     *("method", "base", "weights", "normalize", "density", "drop_prob", "t", "leaf"),
@@ -44,7 +44,9 @@ def _assignments(value: Any) -> Any:
     """`lambda=0.5,rescale=true` as a mapping."""
     if not isinstance(value, str):
         return value
-    pairs = (item.partition("=") for item in value.split(","))
+    pairs = [item.partition("=") for item in value.split(",")]
+    if bare := [key for key, _, text in pairs if not text.strip()]:
+        raise ValueError(f"'{bare[0]}' needs a value, as in lambda=0.8,rescale=true.")
     return {key.strip(): text.strip() for key, _, text in pairs}
 
 
@@ -103,7 +105,9 @@ class MergeOptions(TuneOptions):
             if (self.seed or 0) < 0:
                 raise OptionError({"seed": "cannot be negative in a tuned merge."})
         else:
-            _check_seed(self, _settle(self).method)
+            settings = _settle(self)
+            thins = settings.shared.get("density", settings.own[0].get("density")) != 1
+            _check_seed(self, settings.method.random and thins)
 
     @property
     def configuration(self) -> Path | None:
@@ -220,9 +224,9 @@ def _settle(options: MergeOptions) -> uniform.Uniform:
     )
 
 
-def _check_seed(options: MergeOptions, method: Method) -> None:
-    if options.seed is not None and not method.random:
-        raise OptionError({"seed": "has no effect: this method draws no random numbers."})
+def _check_seed(options: MergeOptions, is_random: bool) -> None:
+    if options.seed is not None and not is_random:
+        raise OptionError({"seed": "has no effect: this merge draws no random numbers."})
 
 
 def _check_tunable(settings: uniform.Uniform, has_base: bool) -> None:
@@ -263,7 +267,7 @@ def _from_yaml(path: Path, options: MergeOptions) -> Checkpoint:
     if twice := [name for name in planned.options if _is_given(options, name)]:
         raise OptionError(dict.fromkeys(twice, f"is already set in {path}."))
     options = validate(MergeOptions, vars(options) | planned.options)
-    _check_seed(options, planned.method)
+    _check_seed(options, planned.method.random)
     references = (split_reference(reference, path.parent) for reference in planned.references)
     inputs = [load("+".join(map(find, parts))) for parts in references]
     return _quantized(_blend(assembly.describe(planned, inputs), options), options)

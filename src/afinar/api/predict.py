@@ -63,6 +63,8 @@ class PredictOptions(WriteOptions):
             raise OptionError({"output": f"should end in {' or '.join(WRITERS)}."})
         if self.label_column and not self.score:
             raise OptionError({"label_column": "has no effect when nothing is scored."})
+        if self.weights and self.normalize and len(self.models) == 1:
+            raise OptionError({"weights": "have no effect on a single model."})
         try:
             vote_weights(self.voting, self.weights, self.normalize, len(self.models))
         except InputError as error:

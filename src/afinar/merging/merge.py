@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from afinar.adapters.classifiers import last_layer
 from afinar.adapters.qlora import rounding_warnings
 from afinar.checkpoint import Checkpoint, DType, Json, SideFiles
-from afinar.checkpoint.mapping import derive
+from afinar.checkpoint.mapping import declare_dtype, derive
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.errors import InputError
 from afinar.merging.alignment import align_names
@@ -80,6 +80,9 @@ def carry_out(merge: Merge, policy: Policy) -> Blended:
         donors, merge.has_base, None if template == AUTO else template
     )
 
+    if (promoted := _promoted(inputs[0], merged)) is not None:
+        files = declare_dtype(files, promoted)
+
     chosen = {key: value for key, value in asdict(policy).items() if value != getattr(Policy, key)}
     result = derive(
         "merge",
@@ -92,6 +95,13 @@ def carry_out(merge: Merge, policy: Policy) -> Blended:
     )
     result = result if merge.dtype is None else result.astype(merge.dtype)
     return Blended(with_card(result, merge.method), inputs, merged.blended, merged.averaged)
+
+
+def _promoted(lead: Checkpoint, merged: Merged) -> DType | None:
+    """The dtype of the bulk of the result, if it is wider than the lead's config will say."""
+    name = max(merged.tensors, key=lambda name: merged.tensors[name].size)
+    dtype = merged.tensors[name].dtype
+    return dtype if name in lead and lead[name].dtype != dtype else None
 
 
 def _donors(inputs: Sequence[Checkpoint], merged: Merged) -> tuple[list[Checkpoint], list[str]]:

@@ -26,6 +26,7 @@ class Method:
     """The fewest and most models that it takes, besides a base that it uses."""
     most: float = math.inf
     random: bool = False
+    elects: bool = False
     terms: Callable[[Operands], Terms] | None = None
     """For a method that is a weighted sum of fixed terms, and so can have its weights tuned."""
 
@@ -62,12 +63,13 @@ def _family(
     normalize: bool = False,
     rescale: bool = False,
 ) -> Method:
-    return _summing(
+    method = _summing(
         partial(task_vectors.sparsified, sparsify=sparsify, elect=elect),
         own,
         {"normalize": normalize, "rescale": rescale},
         random=sparsify in (sparsifiers.at_random, sparsifiers.by_rank),
     )
+    return replace(method, elects=elect)
 
 
 _WEIGHT = {"weight": 1.0}

@@ -46,6 +46,8 @@ def checked_value(key: str, value: Any, default: Any) -> float | bool:
         return bool(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise InputError(f"{key} should be a number, and is {value!r}.")
+    if isinstance(default, int) and value % 1:
+        raise InputError(f"{key} should be a whole number, and is {value:g}.")
     low, high = _RANGES.get(key, (-_LARGEST, _LARGEST))
     if not low <= value <= high or not math.isfinite(value):
         raise InputError(f"{key} should be between {low:g} and {high:g}, and is {value:g}.")

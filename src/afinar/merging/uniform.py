@@ -49,15 +49,33 @@ def settle(
             raise InputError(unknown_parameter(key, name, defaults))
     values = {**defaults, **{key: checked_value(key, given[key], defaults[key]) for key in given}}
     check_together(name, method, values)
+    if values.get("density") == 1 and (idle := given.keys() & {"rescale", "epsilon", "gamma"}):
+        raise InputError(f"{min(idle)} has no effect at a density of 1, which keeps every entry.")
     own = [{key: values[key] for key in method.own} for _ in range(models)]
     if weights is not None:
-        if len(weights) != models:
-            raise InputError(f"There are {len(weights)} weights for {models} models.")
-        if not any(weights):
-            raise InputError("The weights are all 0.")
+        _check_weights(weights, models, method, values)
         for parameters, weight in zip(own, weights, strict=True):
             parameters["weight"] = checked_value("weight", weight, 1.0)
     return Uniform(name, method, own, {key: values[key] for key in method.shared}, base_is_model)
+
+
+def _check_weights(
+    weights: Sequence[float], models: int, method: Method, values: Parameters
+) -> None:
+    if len(weights) != models:
+        raise InputError(f"There are {len(weights)} weights for {models} models.")
+    if not any(weights):
+        raise InputError("The weights are all 0.")
+    if not (values.get("normalize") or values.get("normalize_weights")):
+        return
+    off = "--no-normalize" if "normalize" in values else "--parameters normalize_weights=false"
+    if models == 1 and weights[0] != 1:
+        raise InputError(f"A lone model's weight is divided by itself, unless you add {off}.")
+    # After an election the divisor is the sum of only the weights that agree.
+    if method.base == "required" and (min(weights) if method.elects else sum(weights)) < 0:
+        raise InputError(
+            f"Dividing by negative weights would add the change that they subtract. Add {off}."
+        )
 
 
 def describe(
