@@ -11,6 +11,7 @@ import transformers
 import afinar
 from afinar.formats import gguf_container
 from afinar.nn.loading import load_module, load_tokenizer
+from afinar.yaml_file import read_yaml
 from tests.architectures.examples import edit
 from tests.fuzzing import samples
 
@@ -112,6 +113,12 @@ def test_a_models_own_code_neither_runs_nor_is_offered_nor_copied(model, tmp_pat
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_yaml_tag_calls_nothing(tmp_path):
+    text = f"a: !!python/object/apply:open [{json.dumps(str(tmp_path / 'ran'))}, w]"
+    assert read_yaml(tmp_path / "a.yaml", text).content == {"a": [str(tmp_path / "ran"), "w"]}
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_config_cannot_name_a_kernel_to_fetch(model):
     edit(model / "config.json", attn_implementation="owner/kernel")
     theirs = transformers.LlamaConfig.from_dict(json.loads((model / "config.json").read_text()))
@@ -127,7 +134,7 @@ RENDERERS = {
 
 
 @pytest.mark.parametrize("render", RENDERERS.values(), ids=RENDERERS)
-@pytest.mark.parametrize("call", ["{open}"])
+@pytest.mark.parametrize("call", ["{open}", "1 // 0"])
 def test_a_chat_template_stays_in_its_sandbox(model, tmp_path, render, call):
     opening = f"cycler.__init__.__globals__.__builtins__.open({str(tmp_path / 'ran')!r}, 'w')"
     (model / "chat_template.jinja").write_text("{{ " + call.format(open=opening) + " }}")

@@ -1,5 +1,6 @@
 """Small files that stand for vast ones, opened by a process with little memory and time."""
 
+import gzip
 import json
 import pickle
 import struct
@@ -16,7 +17,7 @@ import afinar
 from afinar import limits
 from tests.fuzzing import samples
 
-resource = pytest.importorskip("resource")
+pytest.importorskip("resource")
 
 CAPPED = """
 import json, resource, sys
@@ -131,6 +132,8 @@ FILES = {
     "count.torsh": (hollow(b"TORSH_V1\xff\xff\xff\xff"), "1,000,000 tensors"),
     "bomb.npz": (claiming("w.npy", 2**31), "bytes unpacked"),
     "bomb.keras": (claiming("model.weights.h5", 2**31), "bytes unpacked"),
+    "bomb.xlsx": (claiming("xl/workbook.xml", 2**31), "bytes unpacked"),
+    "bomb.gz": (holding(gzip.compress(bytes(2**20)) * 300), "bytes unpacked"),
     "large pickle.pt": (claiming("a/data.pkl", 2**28), "bytes for a header"),
     "string.pt": (holding(LEGACY + b"\x8e" + struct.pack("<Q", 2**33)), "bytes for a header"),
     "memo.pt": (pytorch(b"Nr\xff\xff\xff\x7f"), "holds no model's tensors"),

@@ -286,7 +286,7 @@ FAMILIES = (
 )
 
 
-def text_config(config: Json) -> Json:
+def language_config(config: Json) -> Json:
     """The config of the language model, which Gemma 3's keeps beside that of a vision tower."""
     if config.get("model_type") == "gemma3" and isinstance(text := config.get("text_config"), dict):
         return {**text, "model_type": "gemma3_text"}
@@ -297,7 +297,7 @@ def family_of(config: Json) -> Family:
     if not config:
         raise InputError("A GGUF file needs the model's config.json, and this model has none.")
     for family in FAMILIES:
-        if text_config(config).get("model_type") == family.model_type:
+        if language_config(config).get("model_type") == family.model_type:
             return family
     raise InputError(
         f"Models of type '{config.get('model_type')}' cannot be written as GGUF. "

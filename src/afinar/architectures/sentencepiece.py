@@ -90,9 +90,10 @@ def scores_of(tokens: Sequence[str | None], merges: Sequence[Sequence[str]]) -> 
 
 def merges_of(scores: Mapping[str, float]) -> list[str]:
     """Every way to make a token from two others, the tokens of highest score first."""
+    lengths = set(map(len, scores))  # or else one long token would take quadratic time
     return [
         f"{token[:cut]} {token[cut:]}"
         for token in sorted(scores, key=scores.__getitem__, reverse=True)
         for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in scores and token[cut:] in scores
+        if cut in lengths and token[:cut] in scores and token[cut:] in scores
     ]

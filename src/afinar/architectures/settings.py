@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from afinar import limits
-from afinar.architectures.families import FAMILIES, Family, Setting, text_config
+from afinar.architectures.families import FAMILIES, Family, Setting, language_config
 from afinar.architectures.metadata import Metadata, plain, scalar
 from afinar.checkpoint import Json
 from afinar.checkpoint.side_files import rope_parameters
@@ -20,7 +20,7 @@ _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 
 def of_config(config: Json, family: Family) -> Json:
     """The settings with which transformers would run this config."""
-    config = text_config(config)
+    config = language_config(config)
     settings = family.defaults | config
     settings |= {key: config[own] for key, own in family.spellings.items() if own in config}
     rope = rope_parameters(settings)
@@ -142,7 +142,7 @@ def _global_every(settings: Json, family: Family) -> int | None:
 
 def implied_layer_types(config: Json) -> list[str] | None:
     """Each layer's kind of attention, where the config leaves that to its family's rule."""
-    config = text_config(config)
+    config = language_config(config)
     periods = {family.model_type: family.global_every for family in FAMILIES}
     usual, depth = periods.get(config.get("model_type", "")), config.get("num_hidden_layers")
     if not (usual and depth) or config.get("layer_types"):

@@ -102,9 +102,8 @@ def _read_legacy(file: InputFile) -> dict[str, Array]:
         return int(struct.unpack("<i", take(4))[0])
 
     found = {}
-    entries = number()
-    limits.TENSORS.check(min(entries, file.size), file.path)
-    for _ in range(entries):
+    for entry in range(number()):
+        limits.TENSORS.check(entry + 1, file.path)
         name, calls = take(number()).decode(errors="replace"), number()
         found[name] = np.frombuffer(take(4 * number()), "<f4") / np.float32(max(calls, 1))
     return found
