@@ -37,6 +37,7 @@ def fine_tunes(base):
 def cli(capfd, monkeypatch):
     """Runs the command line in this process."""
     monkeypatch.setenv("AFINAR_TRACEBACK", "1")
+    monkeypatch.setattr("afinar.cli.display._SECONDS_BETWEEN_LOOKS", 3600)  # whatever the speed
 
     def run(*words):
         capfd.readouterr()

@@ -7,6 +7,7 @@ from typing import Annotated
 from afinar.analysis.sweep_page import SweepPoint, check_sweep_page, write_sweep_page
 from afinar.api.load import load
 from afinar.api.options import COMMA_SEPARATED, Model, command, options
+from afinar.api.save import claiming_output
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.errors import InputError, choose
@@ -44,6 +45,7 @@ class SweepReport:
 
 
 @command(SweepOptions)
+@claiming_output
 def sweep(options: SweepOptions) -> SweepReport:
     """Measure each quantization setting on a model's own tensors, which are read once."""
     if options.html:

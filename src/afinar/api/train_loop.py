@@ -114,15 +114,15 @@ class LoopOptions:
         warmup = self.warmup(steps)
         match self.schedule:
             case "warmup_cosine" | "cosine":
-                return optim.cosine(self.lr, self.lr_min, steps, warmup)
+                return optim.cosine(self.lr, self.lr_min, steps, warmup_steps=warmup)
             case "linear":
-                return optim.linear(self.lr, self.lr_min, steps, warmup)
+                return optim.linear(self.lr, self.lr_min, steps, warmup_steps=warmup)
             case "constant":
-                return optim.constant(self.lr, warmup)
+                return optim.constant(self.lr, warmup_steps=warmup)
             case "step":
                 every = self.decay_every or max(1, math.ceil((steps - warmup) / 3))
                 return optim.step_decay(
-                    self.lr, self.lr_min, every, self.decay_factor or 0.1, warmup
+                    self.lr, self.lr_min, every, self.decay_factor or 0.1, warmup_steps=warmup
                 )
 
     def _epoch(self, rows: int) -> int:

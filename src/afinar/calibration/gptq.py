@@ -44,7 +44,8 @@ def _refuse_unreached(names: Collection[str]) -> None:
 def gptq(
     model: Checkpoint, calibration: Calibration, codecs: Mapping[str, BlockType | Grid]
 ) -> Calibrated:
-    spill, result = Spill(), Calibrated({}, {})
+    expected = sum(model[name].size * _bits(codec) / 8 for name, codec in codecs.items())
+    spill, result = Spill(int(expected)), Calibrated({}, {})
     hessian = None
     for linear in walk(model, calibration, beside_original=bool(codecs)):
         name, inputs = linear.name, linear.inputs
@@ -66,6 +67,10 @@ def gptq(
     _, tables = weights_by_use(model)
     _refuse_unreached(codecs.keys() - result.tensors.keys() - tables)
     return result
+
+
+def _bits(codec: BlockType | Grid) -> float:
+    return 8 * codec.nbytes / codec.length if isinstance(codec, BlockType) else codec.bits
 
 
 def _target(linear: Linear, feedback: Feedback) -> torch.Tensor:

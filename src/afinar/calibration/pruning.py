@@ -91,11 +91,12 @@ def _changed(
     change: Callable[[Linear], torch.Tensor],
 ) -> Checkpoint:
     """The model with these weights changed in turn, each on inputs that come through the last."""
+    decoded = {name: replace(model[name], encoding=None) for name in names}
 
     @once
     @running_models()
     def weights() -> dict[str, Tensor]:
-        spill, found = Spill(), {}
+        spill, found = Spill(sum(decoded[name].nbytes for name in names)), {}
         for linear in walk(model, calibration):
             if linear.name in names:
                 linear.weight, original = change(linear), model[linear.name]
@@ -104,7 +105,6 @@ def _changed(
                 found[linear.name] = spill.keep(stored)
         return found
 
-    decoded = {name: replace(model[name], encoding=None) for name in names}
     return _awaiting(replace(model, tensors={**model, **decoded}), names, weights)
 
 

@@ -73,6 +73,11 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _dispatch(name: str, words: list[str]) -> int:
+    if name == "--completion":
+        from afinar.cli.completion import script
+
+        print(script(" ".join(words), COMMANDS))
+        return 0
     from afinar.cli.command import execute
 
     return execute(name, choose(COMMANDS, name, "command"), words)
@@ -92,6 +97,6 @@ def _usage() -> str:
         "Fine-tune, merge, quantize and compare neural-network checkpoints.\n\n"
         f"commands:\n{commands}\n\n"
         "A MODEL is a file, a folder, a hub id with an optional @revision, an adapter, or\n"
-        "MODEL+ADAPTER. `afinar COMMAND --help` lists a command's options; `afinar --version`\n"
-        "prints the version."
+        "MODEL+ADAPTER. `afinar COMMAND --help` lists a command's options. `afinar --version`\n"
+        "prints the version, and `afinar --completion bash|zsh|fish` a script for your shell."
     )

@@ -52,14 +52,18 @@ def command_named(name: str) -> Command[Any]:
     return command
 
 
+def arguments_of(command: Command[Any], described: bool) -> list[flags.Argument]:
+    arguments = flags.describe(command.options, positional=True, described=described)
+    for cls, omitted in {**command.more_options, CommonOptions: ()}.items():
+        arguments += [a for a in flags.describe(cls, described=described) if a.name not in omitted]
+    return arguments
+
+
 def execute(name: str, summary: str, words: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack ×, or a name's accents
         sys.stdout.reconfigure(errors="replace")
     command = command_named(name)
-    described = "--help" in words or "-h" in words
-    arguments = flags.describe(command.options, positional=True, described=described)
-    for cls, omitted in {**command.more_options, CommonOptions: ()}.items():
-        arguments += [a for a in flags.describe(cls, described=described) if a.name not in omitted]
+    arguments = arguments_of(command, described="--help" in words or "-h" in words)
     values = flags.parse(arguments, f"afinar {name}", summary, words)
     if distributed.launched() and not command.distributes:
         raise InputError(f"`afinar {name}` works in one process. Run it without torchrun.")

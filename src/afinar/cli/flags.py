@@ -5,6 +5,7 @@ judged the same way here, in a recipe and in Python.
 """
 
 import argparse
+import inspect
 import re
 import typing
 from dataclasses import dataclass
@@ -32,19 +33,26 @@ class Argument:
             return self.name.removesuffix("s").upper()
         return f"--{self.name.replace('_', '-')}"
 
+    @property
+    def choices(self) -> list[str]:
+        return _choices(self.field.annotation)
+
 
 def describe(cls: Any, positional: bool = False, described: bool = False) -> list[Argument]:
     """Models, and a recipe or prompt, come as bare words. Everything else has a flag."""
     texts = descriptions(cls) if described else {}  # parsing the source is only worth it for --help
     fields: dict[str, FieldInfo] = cls.__pydantic_fields__
+    own_first = dict.fromkeys(
+        name for each in cls.__mro__ for name in inspect.get_annotations(each) if name in fields
+    )
     return [
         Argument(
             name,
-            field,
-            positional and not field.kw_only and name not in _ALWAYS_FLAGS,
+            fields[name],
+            positional and not fields[name].kw_only and name not in _ALWAYS_FLAGS,
             texts.get(name, ""),
         )
-        for name, field in sorted(fields.items(), key=lambda item: not item[1].is_required())
+        for name in own_first
     ]
 
 
@@ -72,8 +80,8 @@ def parse(
         if argument.positional
     )
     parser = _Parser(program, f"{program} {bare} [options]", summary, allow_abbrev=False)
-    for argument in arguments:
-        _add(parser, argument)
+    for argument in sorted(arguments, key=_is_minor):
+        add(parser, argument)
     parsed, unknown = parser.parse_known_intermixed_args(_join_negative_values(words))
     if unknown:
         word = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
@@ -82,13 +90,12 @@ def parse(
     return {name: value for name, value in vars(parsed).items() if value is not None}
 
 
-def _add(parser: argparse.ArgumentParser, argument: Argument) -> None:
+def add(parser: argparse.ArgumentParser, argument: Argument) -> argparse.Action:
     name, field = argument.name, argument.field
     text = argument.description.replace("%", "%%")
     if argument.positional:
         nargs: Any = "+" if _is_list(argument) else None
-        parser.add_argument(name, nargs=nargs, metavar=argument.spelling, help=text)
-        return
+        return parser.add_argument(name, nargs=nargs, metavar=argument.spelling, help=text)
     settings: dict[str, Any] = {"required": field.is_required(), "action": _Once}
     if field.annotation is bool and field.default is False:
         settings["action"], settings["default"] = "store_true", None
@@ -96,14 +103,18 @@ def _add(parser: argparse.ArgumentParser, argument: Argument) -> None:
         settings["action"] = argparse.BooleanOptionalAction
     elif _is_list(argument):
         settings["action"], settings["nargs"] = "extend", "+"
-    if choices := _choices(field.annotation):
-        settings["metavar"] = "|".join(choices)
+    if argument.choices:
+        settings["metavar"] = "|".join(argument.choices)
     if field.is_required():
         text += " Required."
     elif field.default not in (None, (), []) and field.default is not False:
-        text += f" Default: {'on' if field.default is True else field.default}."
+        text += f" The default is {'on' if field.default is True else field.default}."
     spellings = [_SHORT[name]] if name in _SHORT else []
-    parser.add_argument(*spellings, argument.spelling, dest=name, help=text, **settings)
+    return parser.add_argument(*spellings, argument.spelling, dest=name, help=text, **settings)
+
+
+def _is_minor(argument: Argument) -> bool:
+    return not (argument.field.is_required() or argument.name in _ALWAYS_FLAGS)
 
 
 def _is_list(argument: Argument) -> bool:

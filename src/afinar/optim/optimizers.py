@@ -45,22 +45,15 @@ def optimizer(
     return made
 
 
-def clip_gradients(
-    parameters: Iterable["torch.Tensor"],
-    max_norm: float | None,
-    *,
-    norm: "torch.Tensor | None" = None,
-) -> "torch.Tensor":
+def clip_gradients(parameters: Iterable["torch.Tensor"], max_norm: float | None) -> "torch.Tensor":
     """Scale the gradients down until their joint norm is at most `max_norm`, if there is one.
 
-    Returns the norm that they had. It stays on their device, so nothing waits for a GPU. Give
-    `norm` where these are only a part of the gradient.
+    Returns the norm that they had. It stays on their device, so nothing waits for a GPU.
     """
     import torch
 
     moved = [parameter for parameter in parameters if parameter.grad is not None]
-    if norm is None:
-        norm = torch.nn.utils.get_total_norm([p.grad for p in moved if p.grad is not None])
+    norm = torch.nn.utils.get_total_norm([p.grad for p in moved if p.grad is not None])
     if max_norm is not None:
         torch.nn.utils.clip_grads_with_norm_(moved, max_norm, norm)
     return norm

@@ -26,22 +26,22 @@ def warmup_cosine(lr_max: float, lr_min: float, warmup_steps: int, total_steps: 
     )
 
 
-def cosine(lr_max: float, lr_min: float, total_steps: int, warmup_steps: int = 0) -> Schedule:
+def cosine(lr_max: float, lr_min: float, total_steps: int, *, warmup_steps: int = 0) -> Schedule:
     """`warmup_cosine`, with no warm-up unless one is asked for."""
     return warmup_cosine(lr_max, lr_min, warmup_steps, total_steps)
 
 
-def linear(lr_max: float, lr_min: float, total_steps: int, warmup_steps: int = 0) -> Schedule:
+def linear(lr_max: float, lr_min: float, total_steps: int, *, warmup_steps: int = 0) -> Schedule:
     """A straight line from `lr_max` down to `lr_min`, where it stays."""
     return _falling(lambda done: 1 - done, lr_max, lr_min, warmup_steps, total_steps)
 
 
-def constant(lr: float, warmup_steps: int = 0) -> Schedule:
+def constant(lr: float, *, warmup_steps: int = 0) -> Schedule:
     return _warmed_up(lambda _: lr, lr, lr, warmup_steps)
 
 
 def step_decay(
-    lr_max: float, lr_min: float, every: int, factor: float, warmup_steps: int = 0
+    lr_max: float, lr_min: float, every: int, factor: float, *, warmup_steps: int = 0
 ) -> Schedule:
     """`lr_max`, multiplied by `factor` each `every` steps after the warm-up, down to `lr_min`."""
     if every < 1 or not 0 < factor <= 1:

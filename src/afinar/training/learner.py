@@ -83,8 +83,8 @@ class Learner:
             _average_gradients(optimized)
         self.scaler.scale(total)  # makes the scale, in a process that had no part
         self.scaler.unscale_(self.optimizer)
-        norm = _joint_norm(optimized) if self.is_sharded else None
-        return torch.stack([total, clip_gradients(optimized, max_norm, norm=norm).to(total)])
+        clip = _clip_parts if self.is_sharded else clip_gradients
+        return torch.stack([total, clip(optimized, max_norm).to(total)])
 
     def update(self) -> None:
         """With loss scaling, a gradient that overflowed only lowers the scale."""
@@ -100,6 +100,14 @@ class Learner:
         if self.scaler.is_enabled():  # an overflow anywhere must show everywhere: 0 × inf is NaN
             gradients = (view.grad for view in views if view.grad is not None)
             max(gradients, key=Tensor.numel).add_(0 * _joint_norm(views))
+
+
+def _clip_parts(views: Sequence[Tensor], max_norm: float | None) -> Tensor:
+    """`clip_gradients`, for a gradient of which each process has a part."""
+    norm = _joint_norm(views)
+    if max_norm is not None:
+        torch.nn.utils.clip_grads_with_norm_(views, max_norm, norm)
+    return norm
 
 
 def _joint_norm(views: Sequence[Tensor]) -> Tensor:

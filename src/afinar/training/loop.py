@@ -45,10 +45,6 @@ class Validation:
         if self.every < 1 or (self.patience is not None and self.patience < 1):
             raise InputError("A validation's `every` and `patience` must be at least 1.")
 
-    def is_exhausted(self, history: History) -> bool:
-        since_best = sum(step > (history.best_step or 0) for step in history.validation_losses)
-        return self.patience is not None and since_best >= self.patience
-
 
 class DivergenceError(AfinarError):
     """A loss or a gradient is not finite."""
@@ -156,7 +152,7 @@ class _Run:
         self._validation, self._saver, self._callbacks = validation, saver, callbacks
         self._tokens = sum(self._history.tokens)
         self.unread: list[_Step] = []
-        self.has_stopped = validation is not None and validation.is_exhausted(self._history)
+        self.has_stopped = self._is_out_of_patience()
 
     def read(self) -> None:
         """Move the steps' figures into the history. Only this waits for a GPU."""
@@ -195,7 +191,7 @@ class _Run:
         progress.say(f"Step {history.steps}: validation loss {loss:.4f}")
         if validation.keep_best and history.best_step == history.steps:
             learner.remember_best()
-        self.has_stopped |= validation.is_exhausted(history)
+        self.has_stopped |= self._is_out_of_patience()
 
     def report(self, task: progress.Task) -> None:
         history = self._history
@@ -216,6 +212,11 @@ class _Run:
             distributed.on_first(saver.approve)  # no process ends before the file is in place
             progress.say(f"Saved step {step} in {saver.path.parent}, to be resumed.")
             raise KeyboardInterrupt
+
+    def _is_out_of_patience(self) -> bool:
+        history, patience = self._history, self._validation.patience if self._validation else None
+        since_best = sum(step > (history.best_step or 0) for step in history.validation_losses)
+        return patience is not None and since_best >= patience
 
     def _diverged(self, finding: str) -> None:
         saver = self._saver
