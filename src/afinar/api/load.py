@@ -12,6 +12,7 @@ import numpy as np
 from afinar.adapters.config import is_adapter
 from afinar.adapters.folding import fold
 from afinar.adapters.qlora import quantized_base
+from afinar.adapters.record import read_record
 from afinar.api.options import Model
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
@@ -40,18 +41,25 @@ def load(model: Model, *, key: str | None = None, original_base: bool = False) -
         return model
     if isinstance(model, Mapping):
         return _from_mapping(model)
-    first, *others = split_reference(os.fspath(model))
+    return _from_reference(os.fspath(model), key, original_base, within=())
+
+
+def _from_reference(
+    reference: str, key: str | None, original_base: bool, within: tuple[set[Path], ...]
+) -> Checkpoint:
+    """`within` has the files of each adapter whose base is being sought."""
+    first, *others = split_reference(reference)
     opened = open_source(first, key)
     adapters = [open_source(name) for name in others]
     if original_base and not any(is_adapter(a) and quantized_base(a) for a in (opened, *adapters)):
         raise InputError(
-            f"original_base has no effect: {model} has no adapter that was trained on NF4 weights."
+            f"original_base has no effect: {reference} has no adapter that was trained on NF4 "
+            "weights."
         )
     if is_adapter(opened):
-        try:
-            base = load(recorded_base(first, opened))
-        except RecursionError:
-            raise InputError(f"{first}'s bases lead back to it. Name one: MODEL+{first}.") from None
+        if (own := {source.resolve() for source in opened.sources}) in within:
+            raise InputError(f"{first}'s bases lead back to it. Name one: MODEL+{first}.")
+        base = _from_reference(recorded_base(first, opened), None, False, (*within, own))
         opened = replace(fold(base, opened, original_base=original_base), name=first)
     for adapter in adapters:
         opened = fold(opened, adapter, original_base=original_base)
@@ -116,7 +124,7 @@ def stored_format(model: Model) -> str:
 def recorded_base(source: str, adapter: Checkpoint) -> str:
     """The model that the adapter at `source` was trained on."""
     # Our own record holds the way from the adapter to a local base, which works from any folder.
-    relative = adapter.provenance.get("made", {}).get("base_path")
+    relative = read_record(adapter).base_path
     if relative and exists(nearby := as_path(source).resolve() / as_path(relative)):
         return str(nearby.resolve())
     config = adapter.files.json(ADAPTER_CONFIG)

@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.A
 
 
 def write_records(
-    path: Path, names: Sequence[str], records: Records, *, sync: bool, force: bool = True
+    path: Path, names: Sequence[str], records: Records, *, sync: bool, force: bool
 ) -> None:
     """The format is that of the suffix, which is one of `WRITERS`."""
     with (
