@@ -18,7 +18,7 @@ from afinar.nn.loading import load_tokenizer
 from benchmarks.quantize_quality import run
 from benchmarks.tools import ROOT
 
-WINDOW, CALIBRATION_WINDOWS, TEST_WINDOWS = 512, 32, 8
+WINDOW, CALIBRATION_WINDOWS = 512, 32
 SERIES = {
     "llama": ("llama-quantize --imatrix", "#888888", "s"),
     "afinar": ("afinar --calibrate", "#1f77b4", "o"),
@@ -74,16 +74,17 @@ class Bench:
 
         return self.made(f"{series}-{preset}.gguf", make)
 
-    def divergence(self, file: Path, text: Path) -> tuple[float, float]:
+    def divergence(self, file: Path, text: Path, windows: int) -> tuple[float, float]:
         """The mean, and its standard error."""
 
         def record(to: Path) -> None:
-            words = "-f", self.as_text(text), "--chunks", TEST_WINDOWS, "--kl-divergence-base", to
+            words = "-f", self.as_text(text), "--chunks", windows, "--kl-divergence-base", to
             self.llama("llama-perplexity", self.exact(), *words)
 
-        words = "--kl-divergence-base", self.made(f"{text.stem}.logits", record), "--kl-divergence"
+        sample = f"{text.stem}-{windows}"
+        words = "--kl-divergence-base", self.made(f"{sample}.logits", record), "--kl-divergence"
         printed = self.made(
-            f"{file.stem}.{text.stem}.kl",
+            f"{file.stem}.{sample}.kl",
             lambda to: to.write_text(self.llama("llama-perplexity", file, *words)),
         )
         [found] = re.findall(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", printed.read_text(errors="replace"))
@@ -124,6 +125,7 @@ def main() -> None:
     parser.add_argument("texts", nargs="*", type=Path, help="text, or JSON rows to join into one")
     parser.add_argument("--presets", nargs="+", default=["q4_0", "q4_k_m"])
     parser.add_argument("--budgets", nargs="+", help="presets whose sizes to aim for")
+    parser.add_argument("--windows", type=int, default=8, help="how many of each text to judge on")
     parser.add_argument("--plot", type=Path, help="an image of the results on the first text")
     parser.add_argument("--work", type=Path, help="a folder for this model and calibration alone")
     parser.add_argument("--threads", type=int)
@@ -146,7 +148,7 @@ def main() -> None:
             for preset in wanted[series]:
                 file = bench.file(series, preset)
                 size = file.stat().st_size / 1e6
-                results = [bench.divergence(file, text) for text in given.texts]
+                results = [bench.divergence(file, text, given.windows) for text in given.texts]
                 own[preset] = size, results[0][0]
                 cells = " | ".join(f"{mean:.5f} ± {error:.5f}" for mean, error in results)
                 print(f"| {preset} | {SERIES[series][0]} | {size:.2f} | {cells} |", flush=True)
