@@ -63,4 +63,4 @@ def choose(table: Mapping[str, T], name: str, kind: str) -> T:
 
 
 def install_hint(extra: str) -> str:
-    return f'Run: pip install "afinar[{extra}]"'
+    return f'In a clone of afinar, run: pip install ".[{extra}]"'

@@ -55,6 +55,18 @@ def test_bad_usage_is_a_short_message_and_status_2(cli, words, message):
     assert len(done.err.splitlines()) <= 3
 
 
+@pytest.mark.parametrize("kind", [OSError, RuntimeError])
+def test_a_librarys_error_is_shown_without_secrets(cli, monkeypatch, kind):
+    def fail(*_):
+        raise kind(f"no answer for hf_{'x' * 34} from https://ana:sesame@hub.invalid/a")
+
+    monkeypatch.delenv("AFINAR_TRACEBACK")
+    monkeypatch.setattr("afinar.cli.command.execute", fail)
+    done = cli("inspect", "a")
+    assert done.status == 1
+    assert "no answer for *** from https://***@hub.invalid/a" in done.err
+
+
 def test_an_interrupt_gives_status_130_and_leaves_nothing(fine_tunes, tmp_path, cli, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

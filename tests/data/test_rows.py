@@ -165,6 +165,26 @@ def test_a_cell_that_is_merged_down_belongs_to_each_of_its_rows(read):
         read("a.xlsx", content, Columns(prompt="message", completion="Team"))
 
 
+def test_headings_among_the_rows_and_notes_beside_them_are_left_out(read):
+    table = [("n", *TABLE[0]), (None, "January"), (1, "a", "b", "ask Ana"), ["Sum"], (2, "c", "d")]
+    rows = read("a.xlsx", workbook(["B2:C2", "A4:C4"], data=table))
+    assert [row.messages for row in rows] == [chat("a", "b"), chat("c", "d")]
+
+
+def test_a_spreadsheets_cells_lose_the_spaces_around_them(read):
+    table = [TABLE[0], ("  a  b\xa0", " c \n"), ("\n d", "  if e:\n    f ")]
+    rows = read("a.xlsx", workbook(data=table))
+    assert [row.messages for row in rows] == [chat("a  b", "c"), chat("d", "  if e:\n    f")]
+    assert not rows.warnings
+
+
+def test_other_files_keep_them_and_one_after_an_answer_is_reported(read):
+    rows = read("a.csv", "prompt,completion\na , b\nc,d \ne,f \n")
+    assert [row.messages for row in rows] == [chat("a ", " b"), chat("c", "d "), chat("e", "f ")]
+    [warning] = rows.warnings
+    assert "line 3: the answer ends with a space" in warning
+
+
 def test_a_sheet_can_be_named_and_a_table_that_is_passed_over_is_reported(read):
     content = workbook(train=TABLE, test=TABLE[:2])
     rows = read("a.xlsx", content, Columns(sheet="Test"))
@@ -205,6 +225,7 @@ REFUSED = [
     ("a.csv", "text\ncafé\n".encode() + b"caf\xe9\n", "line 3: some bytes are not UTF-8"),
     ("a.csv", "prompt,completion\n", "has no rows"),
     ("a.jsonl", "", "has no rows"),
+    ("a.jsonl", json.dumps({"messages": chat(" ", "Me")}), "line 1: the prompt is empty"),
     ("a.jsonl", LINES + '{"text": "a"}', "line 4: it is plain text, unlike line 1"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("a.jsonl", "<!DOCTYPE html>\n<html>", "web page"),

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from afinar.errors import AfinarError, InputError, choose
+from afinar.errors import AfinarError, InputError, choose, without_secrets
 from afinar.version import __version__
 
 COMMANDS = {
@@ -86,7 +86,7 @@ def _dispatch(name: str, words: list[str]) -> int:
 def _fail(message: object, status: int) -> int:
     from afinar.cli.text import printable
 
-    print(f"afinar: {printable(message)}", file=sys.stderr)
+    print(f"afinar: {printable(without_secrets(str(message)))}", file=sys.stderr)
     return status
 
 

@@ -219,6 +219,8 @@ def _checked(messages: list[Message]) -> list[Message]:
         raise InputError("an answer is empty")
     if not any(map(is_answer, messages[1:])):
         raise InputError("it has no assistant answer that follows a prompt")
+    if all(is_answer(message) or _is_blank(message["content"]) for message in messages):
+        raise InputError("the prompt is empty")
     return messages
 
 

@@ -73,7 +73,7 @@ def _checked(path: Path, columns: Columns) -> Rows:
     problems: list[str] = []
     labels: dict[str, str] = {}  # where each first occurs
     headers: dict[tuple[str, ...], None] = {}
-    first, count = None, 0
+    first, count, padded = None, 0, ""
     for row in reader():
         if isinstance(row, str):
             problems.append(row)
@@ -85,6 +85,8 @@ def _checked(path: Path, columns: Columns) -> Rows:
             if row.label:
                 labels.setdefault(row.label, _line(row, path))
             headers[tuple(row.record)] = None
+            if not padded and any(map(_ends_in_space, filter(is_answer, row.messages))):
+                padded = row.place
         if len(problems) == _MOST_PROBLEMS:
             break
     check_unchanged()
@@ -99,10 +101,19 @@ def _checked(path: Path, columns: Columns) -> Rows:
     refuse_any(problems, f"{path} has rows that cannot be used")
     if first is None:
         raise InputError(f"{path} has no rows.")
+    if padded:
+        warnings.append(
+            f"{padded}: the answer ends with a space, which counts as part of it. "
+            "Later rows may too."
+        )
     kind: Kind = "classify" if columns.task != "generate" else "chat" if first.messages else "text"
     used = {name for header in headers if header for name in find_layout(header, columns).values()}
     found = {name: name in used for header in headers for name in header if name}
     return Rows(path, kind, count, names, found, warnings, reader, check_unchanged)
+
+
+def _ends_in_space(message: Message) -> bool:
+    return message["content"][-1] in " \t\xa0"
 
 
 def _line(row: Row, path: Path) -> str:

@@ -63,6 +63,15 @@ def used_names(header: Line, columns: Columns, path: Path) -> list[str]:
         raise InputError(f"{path}, {header.place}: {error}.") from None
 
 
+def used_places(header: Line, columns: Columns, path: Path) -> list[int]:
+    return list(map(_names(header.cells).index, used_names(header, columns, path)))
+
+
+def last_name(cells: list[str]) -> int:
+    """How many columns a header has, up to the last that is named."""
+    return max(count for count, name in enumerate(_names(cells), 1) if name)
+
+
 def _names(cells: list[str]) -> tuple[str, ...]:
     return tuple(cell.strip().strip('"\ufeff') for cell in cells)
 
@@ -82,8 +91,8 @@ def _filled(lines: Iterable[Line]) -> Iterator[Line]:
 
 def records(lines: Iterator[Line], header_place: str, columns: Columns) -> Iterator[Record]:
     """A line with nothing in the columns that are read, such as a total, is not a row."""
-    names = _names(next(cells for place, cells in lines if place == header_place))
-    last = max(index for index, name in enumerate(names, 1) if name)
+    header = next(cells for place, cells in lines if place == header_place)
+    names, last = _names(header), last_name(header)
     read = find_layout(names, columns).values()
     for place, cells in _filled(lines):
         values = dict(itertools.zip_longest(names, cells[:last], fillvalue=""))

@@ -2,7 +2,7 @@
 
 import datetime
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,15 +27,27 @@ class _Sheet:
         for number, cells in enumerate(self.cells, 1):
             yield tables.Line(f"sheet '{self.name}', row {number}", cells)
 
-    def unmerge(self, header: tables.Line) -> None:
-        """Give each row under the header the value of a cell that is merged down over it."""
+    def unmerge(self, header: tables.Line, read: Sequence[int]) -> None:
+        """A cell that is merged down belongs to each of its rows. One that is merged across the
+        columns that are `read` is a heading or a footnote, and belongs to none."""
         header_row = self.cells.index(header.cells)
-        for (top, column), (bottom, _) in self.merged:
-            for cells in self.cells[top + 1 : bottom + 1]:
-                if top == header_row:  # the header's own lower rows
+        for (top, left), (bottom, right) in self.merged:
+            if top == header_row:
+                for cells in self.cells[top + 1 : bottom + 1]:
                     cells.clear()
-                elif top > header_row and tables.width(cells) and column < len(self.cells[top]):
-                    cells[column] = self.cells[top][column]
+            elif top > header_row and left <= min(read) < max(read) <= right:
+                for cells in self.cells[top : bottom + 1]:
+                    cells.clear()
+            elif top > header_row:
+                for cells in self.cells[top + 1 : bottom + 1]:
+                    if tables.width(cells) and left < len(self.cells[top]):
+                        cells[left] = self.cells[top][left]
+
+    def drop_margin(self, header: tables.Line) -> None:
+        """Cells beyond the last name are notes. Only in CSV could they be half of a split cell."""
+        last = tables.last_name(header.cells)
+        for cells in self.cells:
+            del cells[last:]
 
     def holds_table(self) -> bool:
         """Notes are seldom more than a column, or a few lines."""
@@ -52,7 +64,8 @@ def open_workbook(path: Path, columns: Columns) -> Source:
         )
     [(name, header)] = headers.items()
     sheet = sheets.pop(name)
-    sheet.unmerge(header)
+    sheet.unmerge(header, tables.used_places(header, columns, path))
+    sheet.drop_margin(header)
     warnings: tuple[str, ...] = ()
     if others := [other.name for other in sheets.values() if other.holds_table()]:
         warnings = (
@@ -96,4 +109,11 @@ def _as_typed(value: Any) -> str:
         return f"{value:.15g}"
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
-    return str(value).replace("\r\n", "\n")
+    return _trimmed(str(value).replace("\r\n", "\n"))
+
+
+def _trimmed(text: str) -> str:
+    """Nobody sees the spaces around a cell, and a model would learn them. Several lines may be
+    code, whose first is indented like the rest."""
+    text = text.rstrip()
+    return text if "\n" in text and text.partition("\n")[0].strip() else text.lstrip()
