@@ -211,3 +211,19 @@ def test_an_adapters_tokenizer_adds_its_end_token_and_keeps_the_bases_template(b
     tokenizer.save_pretrained(write_adapter(tmp_path / "adapter", factors()))
     files = afinar.load(f"{base}+{tmp_path / 'adapter'}").files
     assert (files.chat_template, files.stop_tokens) == (tiny.CHAT_TEMPLATE, [0, 2])
+
+
+def test_a_qlora_adapter_is_not_rounded_away(version_1):
+    adapter, _, weight = version_1
+    base, name = adapter.parent / "base", "model.layers.0.mlp.up_proj.weight"
+    for model in (adapter, afinar.prune(adapter, sparsity=0.1)):
+        with pytest.raises(afinar.InputError, match=r"would erase most of .* --original-base"):
+            afinar.quantize(model, "nf4")
+    with pytest.raises(afinar.InputError, match="would erase most of"):
+        afinar.merge(adapter, base=base, method="task_arithmetic", quantize="nf4")
+
+    a, b, _ = (tensor for _, tensor in sorted(tiny.weights(adapter).items()))
+    remedied = afinar.quantize(afinar.load(adapter, original_base=True), "nf4")
+    found = remedied[name].values(slice(0, 96))
+    np.testing.assert_allclose(found, weight.float() + 3 * b @ a, atol=0.05)
+    assert afinar.quantize(adapter, "int8")[name].encoding

@@ -1,6 +1,6 @@
 """The NF4 base that a QLoRA adapter is trained on, and that it is later folded onto."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from afinar.adapters.record import read_record
@@ -69,9 +69,10 @@ def check_can_round(model: Checkpoint, remedy: str) -> None:
     """Before `model` is quantized to NF4.
 
     A small change to ordinary weights survives on average, by tipping some over to the next level.
-    Weights that started on the levels all fall back to them.
+    Weights that started on the levels all fall back to them, and a merge with the unrounded base
+    or its other fine-tunes does not move them far enough.
     """
-    if _lies_on_nf4(model.provenance):
+    if _lies_on_nf4(model.provenance, any):
         raise InputError(
             f"{model.name} has an adapter folded onto NF4 weights, and rounding it to NF4 again "
             f"would erase most of what that adapter learnt. {remedy}"
@@ -99,15 +100,18 @@ def rounding_warnings(base: Checkpoint, models: Sequence[Checkpoint]) -> list[st
     return warnings
 
 
-def _lies_on_nf4(origin: object) -> bool:
-    """Whether a provenance is that of NF4 weights with adapters folded in, stored since or not."""
+def _lies_on_nf4(origin: object, of_inputs: Callable[[Iterable[bool]], bool] = all) -> bool:
+    """Whether a provenance is that of NF4 weights with adapters folded in, stored since or not.
+
+    `of_inputs` says how many of a merge's inputs must be: all, or any.
+    """
     match origin:
         case {"operation": "fold", "options": dict(options), "inputs": [base, _]}:
-            return ONTO_NF4 in options or _lies_on_nf4(base)
-        case {"operation": "convert" | "merge", "inputs": [_, *_] as inputs}:
-            return all(map(_lies_on_nf4, inputs))
+            return ONTO_NF4 in options or _lies_on_nf4(base, of_inputs)
+        case {"operation": "convert" | "merge" | "prune", "inputs": [_, *_] as inputs}:
+            return of_inputs(_lies_on_nf4(each, of_inputs) for each in inputs)
         case {"made": made}:
-            return _lies_on_nf4(made)
+            return _lies_on_nf4(made, of_inputs)
     return False
 
 

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import pydantic
 
+from afinar.adapters import qlora
 from afinar.api.calibration import CalibrationOptions
 from afinar.api.load import load
 from afinar.api.model_half import model_half
@@ -106,6 +107,10 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
     Saving it reports the sizes, the error and each fallback.
     """
     model = load(options.model)
+    if isinstance(_setting(options), nf4.Nf4):
+        qlora.check_can_round(
+            model, "Choose another type, or fold it first with afinar convert --original-base."
+        )
     has_importance = bool(options.imatrix or options.calibrate)
     plan = planning.plan(model, _setting(options), options.tensor_type, has_importance)
     job, measure = Job(model, plan, _record(options)), None

@@ -81,7 +81,7 @@ class Tuning:
         return [self.options.read(path, classifies) for path in dict.fromkeys(self.options.tune)]
 
     def run(self) -> Tuned:
-        files = self.read()
+        files, untuned = self.read(), self.untuned()  # which may be refused, so before any work
         with model_half():
             from afinar.training.tuning import as_stored
 
@@ -90,7 +90,7 @@ class Tuning:
             merged, held_out = self.finish(configuration), partial(self._held_out, files, tasks)
             report = TuningReport(
                 [held_out(parent, parent.name) for parent in self._parents()],
-                held_out(as_stored(self.untuned()), "untuned merge"),
+                held_out(as_stored(untuned), "untuned merge"),
                 held_out(as_stored(merged), "tuned merge"),
                 history.steps,
                 history.best_step or 0,
