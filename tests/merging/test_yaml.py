@@ -1,5 +1,6 @@
 """mergekit configurations, on values worked by hand."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,38 @@ def test_stacked_layers_are_renumbered_with_their_lists_and_load(merge, tmp_path
     for layer, source in zip(loaded.model.layers, order, strict=True):
         torch.testing.assert_close(layer.state_dict(), model.model.layers[source].state_dict())
     assert tiny.logits(loaded).isfinite().all()
+
+
+def stacked(merge, *ranges):
+    pieces = [f"{{sources: [{{model: model, layer_range: {r}}}]}}" for r in ranges]
+    return merge(f"merge_method: passthrough\nslices: [{', '.join(pieces)}]")
+
+
+def test_stacked_layers_keep_a_window_that_the_config_only_implies(merge, tmp_path):
+    model = tiny.model("gemma2", num_hidden_layers=4, head_dim=8, sliding_window=4)
+    file = tiny.save(model, tmp_path / "model") / "config.json"
+    config = json.loads(file.read_text())
+    del config["layer_types"]  # as transformers 4 wrote it
+    file.write_text(json.dumps(config))
+
+    afinar.save(stacked(merge, [0, 1], [2, 4]), tmp_path / "out")
+    model.model.layers[1].register_forward_hook(lambda module, inputs, output: inputs[0])
+    torch.testing.assert_close(tiny.logits(tmp_path / "out"), tiny.logits(model))
+
+
+def test_stacked_dense_layers_are_counted_and_must_come_first(merge, tmp_path):
+    experts = {"n_routed_experts": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
+    tiny.save(tiny.model("glm4_moe", **experts), tmp_path / "model")
+    assert stacked(merge, [0, 1], [0, 2]).config["first_k_dense_replace"] == 2
+    with pytest.raises(afinar.InputError, match="first_k_dense_replace: 1"):
+        stacked(merge, [0, 2], [0, 2])
+
+
+def test_layers_that_go_by_their_numbers_stay_in_place(merge, tmp_path):
+    tiny.save(tiny.model("gpt2", scale_attn_by_inverse_layer_idx=True), tmp_path / "model")
+    assert stacked(merge, [0, 1], [1, 2]).config["n_layer"] == 2
+    with pytest.raises(afinar.InputError, match="depend on their numbers"):
+        stacked(merge, [0, 2], [1, 2])
 
 
 @pytest.mark.parametrize(

@@ -3,25 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from afinar.architectures.settings import implied_layer_types
-from afinar.checkpoint import Checkpoint, SideFiles
-from afinar.checkpoint.layers import main_stack, restacked, stated_depth
+from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.layers import main_stack, stated_depth
 from afinar.checkpoint.names import split_layer
-from afinar.checkpoint.side_files import CONFIG, text_config, with_setting
+from afinar.checkpoint.side_files import CONFIG, text_config
 from afinar.errors import InputError, refuse_any
-
-_LEADING_COUNTS = {
-    "max_window_layers": "use_sliding_window",
-    "first_k_dense_replace": "n_routed_experts",
-}
-"""Settings that say how many of the first layers are of another kind, if a second one is set."""
-
-_BY_POSITION = (
-    *("scale_attn_by_inverse_layer_idx", "num_kv_shared_layers", "cross_attention_layers"),
-    *("mlp_only_layers", "moe_layers", "attention_types", "attn_layer_period"),
-)
-_PERIODS = ("sliding_window_pattern", "full_attention_interval", "global_attn_every_n_layers")
-"""Settings by which a layer's number decides what it does. `layer_types` overrules a period."""
+from afinar.merging.restacking import LEADING_COUNTS, renumbered
 
 
 def without_layers(model: Checkpoint, dropped: Collection[int]) -> Checkpoint:
@@ -44,9 +31,8 @@ def without_layers(model: Checkpoint, dropped: Collection[int]) -> Checkpoint:
             tensors[name] = tensor
         elif part[1] in kept:
             tensors[f"{stack}{kept.index(part[1])}{part[2]}"] = tensor
-    return replace(
-        model, tensors=tensors, files=_config(model, kept), ties=model.aliases, container=None
-    )
+    files = renumbered(model.files, [(model, index) for index in kept], model.name)
+    return replace(model, tensors=tensors, files=files, ties=model.aliases, container=None)
 
 
 def layers_are_alike(model: Checkpoint) -> bool:
@@ -69,7 +55,7 @@ def _check_places(model: Checkpoint, stack: str, depth: int, kept: list[int]) ->
             parts[index].add(part)
     config = text_config(model.config)
     lists = [value for value in config.values() if isinstance(value, list) and len(value) == depth]
-    counts = [count for key in _LEADING_COUNTS if isinstance(count := config.get(key), int)]
+    counts = [count for key in LEADING_COUNTS if isinstance(count := config.get(key), int)]
     kinds = [[*(own[i] for own in lists), *(i < count for count in counts)] for i in range(depth)]
     if config and any(parts[kinds.index(kinds[i])] != parts[i] for i in range(depth)):
         moves = [(old, new) for new, old in enumerate(kept) if parts[old] != parts[new]]
@@ -78,19 +64,3 @@ def _check_places(model: Checkpoint, stack: str, depth: int, kept: list[int]) ->
             f"Layers of {model.name} depend on their numbers",
             "Give --drop-layers others, so that each lands where a layer like it was.",
         )
-
-
-def _config(model: Checkpoint, kept: list[int]) -> SideFiles:
-    if kinds := implied_layer_types(model.config):
-        model = replace(model, files=with_setting(model.files, "layer_types", kinds))
-    config = text_config(model.config)
-    fixed = _BY_POSITION if "layer_types" in config else _BY_POSITION + _PERIODS
-    refuse_any(
-        [f"{key}: {config[key]}" for key in fixed if config.get(key)],
-        f"Layers of {model.name} depend on their numbers, so none can be dropped",
-    )
-    files = restacked(model.files, [(model, index) for index in kept])
-    for key, switch in _LEADING_COUNTS.items():
-        if isinstance(count := config.get(key), int) and config.get(switch):
-            files = with_setting(files, key, sum(index < count for index in kept))
-    return files

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from afinar.checkpoint import Checkpoint, SideFiles
-from afinar.checkpoint.layers import restacked
 from afinar.errors import refuse_any
 from afinar.merging.engine import Blend, nearest_part
 from afinar.merging.merge import Merge
@@ -13,6 +12,7 @@ from afinar.merging.mergekit.plan import Part, Plan
 from afinar.merging.mergekit.settings import resolve
 from afinar.merging.operands import Parameters
 from afinar.merging.parameters import check_together
+from afinar.merging.restacking import renumbered
 
 _Names = dict[str, str]
 """A source's tensor names, by the names that they get in the result."""
@@ -23,7 +23,7 @@ def describe(plan: Plan, inputs: Sequence[Checkpoint]) -> Merge:
 
     def blends(aligned: Sequence[Checkpoint]) -> list[Blend]:
         models = dict(zip(plan.references, aligned, strict=True))
-        names = _renumbered(plan, models)
+        names = _new_names(plan, models)
         _check_filters(plan, {n for part in names for own in part for n in (*own, *own.values())})
         made = [_blend(plan, *pair, models) for pair in zip(plan.parts, names, strict=True)]
         layers.check_fit([blend.lead for blend in made], aligned[0])
@@ -33,7 +33,7 @@ def describe(plan: Plan, inputs: Sequence[Checkpoint]) -> Merge:
         models = dict(zip(plan.references, inputs, strict=True))
         leads = [part.sources[0] for part in plan.parts]
         origins = [(models[lead.reference], index) for lead in leads for index in lead.layers or ()]
-        return restacked(files, origins) if origins else files
+        return renumbered(files, origins, inputs[0].name) if origins else files
 
     return Merge(
         plan.name,
@@ -50,7 +50,7 @@ def describe(plan: Plan, inputs: Sequence[Checkpoint]) -> Merge:
     )
 
 
-def _renumbered(plan: Plan, models: Mapping[str, Checkpoint]) -> list[list[_Names]]:
+def _new_names(plan: Plan, models: Mapping[str, Checkpoint]) -> list[list[_Names]]:
     """For each source of each part. Embeddings come from the first part, the head from the last."""
     offset, by_part = 0, []
     for part in plan.parts:
