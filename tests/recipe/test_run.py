@@ -117,6 +117,8 @@ def test_a_step_may_be_a_mergekit_configuration(recipe, fine_tunes, tmp_path):
         ("[first, second], base: base, method: task_arithmetic", "recipe.yaml", "merge_method"),
         ("model.gguf", "model.ggu", "Did you mean .gguf"),
         ("model.gguf", "model.gguf, force: true", "force: is an option of `afinar run`"),
+        ("output: out/second", "preview: true", "preview: is for `afinar train`"),
+        ("output: out/second", "resume: false", "resume: is for `afinar train`"),
         ("  check:", "  idle: {quantize: {model: base, type: q8_0}}\n  check:", "no step uses it"),
         ("  second:", "  first:", "line 4: not valid YAML"),
     ],
@@ -160,3 +162,36 @@ steps:
     for dtype in ("float16", "bfloat16"):
         recipe.write_text(text % dtype)
         assert afinar.run(recipe).steps[1].report.types == {dtype: 20}
+
+
+def test_an_adapter_trained_on_a_lazy_step_stands_for_the_two_folded(recipe, tmp_path):
+    recipe.write_text("""version: 1
+steps:
+  short: {prune: {model: base, drop_layers: [1]}}
+  heal:  {train: {model: short, data: colours.jsonl, steps: 2, lr: 1e-2}}
+  whole: {convert: {model: heal}}
+  alone: {convert: {model: heal, as_adapter: true}}
+""")
+    afinar.run(recipe)
+    name, adapter = "model.layers.0.self_attn.q_proj", tiny.weights(tmp_path / "heal")
+    a, b = (adapter[f"base_model.model.{name}.lora_{letter}.weight"] for letter in "AB")
+    expected = tiny.weights(tmp_path / "base")[f"{name}.weight"] + 2 * b @ a
+    torch.testing.assert_close(tiny.weights(tmp_path / "whole")[f"{name}.weight"], expected)
+    torch.testing.assert_close(tiny.weights(tmp_path / "alone"), adapter)
+    assert statuses(afinar.run(recipe)) == "lazy unchanged unchanged unchanged"
+
+
+def test_a_dry_run_plans_on_what_a_step_would_write(recipe, monkeypatch):
+    monkeypatch.chdir(recipe.parent)
+    text = """version: 1
+steps:
+  same: {merge: {models: base, method: passthrough, dtype: %s, output: same}}
+  file: {convert: {model: same, output: same.safetensors}}
+"""
+    for dtype in ("float16", "bfloat16"):  # with no output yet, then with an outdated one
+        recipe.write_text(text % dtype)
+        planned = afinar.run(recipe.name, dry_run=True)
+        assert statuses(planned) == "planned planned"
+        assert planned.steps[1].report.types == {dtype: 20}
+        afinar.run(recipe.name)
+        assert statuses(afinar.run(recipe.name, dry_run=True)) == "unchanged unchanged"

@@ -17,6 +17,8 @@ from afinar.yaml_file import is_yaml, read_yaml
 FORMAT_VERSION = 1
 
 _RUN_OPTIONS = option_names(WriteOptions)
+TRAIN_ALONE = ("preview", "resume")
+"""A preview makes no model for later steps, and the run itself knows when to resume."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
         kind = TUNED_MERGE
     if misplaced := [key for key in values if key in _RUN_OPTIONS]:
         raise OptionError(dict.fromkeys(misplaced, "is an option of `afinar run`, not of a step."))
+    if misplaced := [key for key in values if key in TRAIN_ALONE and command == "train"]:
+        raise OptionError(dict.fromkeys(misplaced, "is for `afinar train` alone, not for a step."))
     values, own = dict(values), option_names(kind.options)
     saved = [key for key in option_names(SaveOptions) if kind.lazy and key not in (*own, "model")]
     saving = {key: values.pop(key) for key in saved if key in values}

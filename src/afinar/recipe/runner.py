@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from afinar import progress
+from afinar.adapters.config import is_adapter
 from afinar.adapters.folding import fold
-from afinar.api.load import as_path, load, locate, open_source, split_reference
+from afinar.api.load import as_path, load, locate, open_source, recorded_base, split_reference
 from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
 from afinar.api.train_loop import beside
@@ -56,6 +57,8 @@ class _Run:
     """What each finished step's name stands for."""
     lazy_steps: dict[str, str] = field(default_factory=dict)
     """Their fingerprints."""
+    written: set[str] = field(default_factory=set)
+    """The steps whose outputs are up to date. In a dry run, those that would run are not."""
 
     def may_replace(self, step: Step) -> bool:
         return self.options.force or self.ledger.made_output(step)
@@ -136,6 +139,7 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
         status = "done"
 
     if step.output and any(step.name in later.needs for later in state.steps.values()):
+        state.written.add(step.name)
         written = str(step.output)  # later steps see what is on the disk
         base = None if values.get("full") else step.kind.base
         made = fold(values[base], open_source(written)) if base else load(written)
@@ -158,8 +162,7 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
         if is_yaml(reference):  # a mergekit configuration
             return file(Path(reference))
         first, *adapters = parts = split_reference(reference, root)
-        is_stored = first not in step.needs or Path(source(first)) == state.steps[first].output
-        if step.kind.by_path and is_stored:
+        if step.kind.by_path and (first not in step.needs or _path_will_do(step, first, state)):
             inputs.stored_models.extend(locate(source(part))[0] for part in parts)
             return "+".join(map(source, parts))
         opened = state.models[first] if first in step.needs else load(source(first))
@@ -180,3 +183,18 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
     if step.command == "train" and step.output and beside(step.output).exists():
         values["resume"] = not state.options.force
     return values, inputs
+
+
+def _path_will_do(step: Step, earlier: str, state: _Run) -> bool:
+    """Whether an earlier step's output is all that this one needs of it. An adapter that was
+    trained on a lazy step, or on another adapter, does not lead to its base."""
+    if earlier not in state.written:
+        return False
+    path = str(state.steps[earlier].output)
+    wants_adapter = step.command == "inspect" or step.values.get("as_adapter")
+    if wants_adapter or not is_adapter(stored := open_source(path)):
+        return True
+    try:
+        return bool(recorded_base(path, stored))
+    except InputError:
+        return False
