@@ -208,6 +208,7 @@ def test_overflow_on_output_is_an_error():
         (2, {"method": "della", "base": [0], "density": 0.9}, "must lie inside"),
         (2, {"method": "ties", "base": [0], "parameters": "lamda=1"}, "Did you mean 'lambda'"),
         (2, {"method": "sce", "base": [0], "parameters": "select_topk=2"}, "between 0 and 1"),
+        (1, {"method": "sce", "base": [0], "parameters": "select_topk=0.5"}, "keep nothing"),
         (1, {"method": "nearswap", "base": [0]}, "needs a value for t"),
     ],
 )

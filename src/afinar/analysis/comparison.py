@@ -39,6 +39,8 @@ def compare(
     if limit and len(chosen) < len(alike):
         warnings.append(f"Values were compared for only the first {limit} of {len(alike)} tensors.")
 
+    for model in filter(None, (first, second, base) if chosen else ()):
+        model.lay_groundwork()
     task_vectors = None
     if base is not None:
         warnings += rounding_warnings(base, [first, second])

@@ -9,6 +9,7 @@ from afinar.checkpoint import Array, Reader
 from afinar.checkpoint.jit import kernel, summing_kernel
 from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.selection import find_cuts
+from afinar.errors import InputError
 from afinar.merging.operands import Operands
 from afinar.merging.sparsifiers import Thinning, ranked_band
 from afinar.merging.task_vectors import add_elected
@@ -21,6 +22,8 @@ def sce(operands: Operands) -> Reader:
     average the deltas that agree with the sign of their plain sum.
     """
     base, share = operands.origin, operands.shared["select_topk"]
+    if share < 1 and len(operands.models) == 1:
+        raise InputError("select_topk would keep nothing: a lone model's change has no variance.")
     variances = replace(base, read=lambda rows: _variance(operands.tiles(rows)[1]))
 
     @once

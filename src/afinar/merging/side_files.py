@@ -96,7 +96,8 @@ def with_card(merged: Checkpoint, method: str) -> Checkpoint:
         "",
         f"```json\n{json.dumps(merged.provenance['options'], indent=2)}\n```\n",
     ]
-    return replace(merged, files=merged.files.replacing({MODEL_CARD: "\n".join(lines).encode()}))
+    card = "\n".join(lines).encode(errors="backslashreplace")  # a path need not be UTF-8
+    return replace(merged, files=merged.files.replacing({MODEL_CARD: card}))
 
 
 def _describe(origin: Json) -> str:
