@@ -192,6 +192,16 @@ def test_a_long_history_loses_its_oldest_records_and_not_its_model(tmp_path):
     assert json.dumps(afinar.load(tmp_path / "a").provenance).count("merge") == 34
 
 
+def test_merging_merges_does_not_double_the_history_for_ever(tmp_path):
+    afinar.save({"w": np.ones(2)}, tmp_path / "0")
+    counts = []
+    for step in range(10):
+        merged = afinar.merge([tmp_path / str(step)] * 2, method="linear")
+        afinar.save(merged, tmp_path / str(step + 1), sync=False)
+        counts.append((tmp_path / str(step + 1) / "afinar.json").read_text().count('"merge"'))
+    assert counts == [1, 3, 7, 15, 31, 63, 127, 127, 127, 127]
+
+
 def test_the_docs_state_each_limit():
     page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text("utf-8")
     for limit in vars(limits).values():

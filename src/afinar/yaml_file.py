@@ -44,7 +44,7 @@ def read_yaml(path: Path, text: str | None = None) -> Document:
     """With `text` there need be no file, and `path` is only for messages."""
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-    source = text.encode(errors="surrogateescape") if text else _start_of(path)
+    source = _start_of(path) if text is None else text.encode(errors="surrogateescape")
     limits.YAML.check(len(source), path)
     lines: dict[Keys, int] = {(): 1}
     try:
@@ -112,6 +112,8 @@ def _unseen_causes(source: bytes) -> str:
 
 
 def _plain(node: Any, keys: Keys, lines: dict[Keys, int]) -> Any:
+    from ruamel.yaml.scalarbool import ScalarBoolean
+
     if isinstance(node, dict | list):
         places = getattr(getattr(node, "lc", None), "data", None) or {}
         children = {}
@@ -120,5 +122,7 @@ def _plain(node: Any, keys: Keys, lines: dict[Keys, int]) -> Any:
             lines[*keys, name] = places[key][0] + 1 if key in places else lines[keys]
             children[name] = _plain(node[key], (*keys, name), lines)
         return children if isinstance(node, dict) else list(children.values())
-    # The parser's scalars are subclasses that remember their spelling.
+    # The parser's scalars are subclasses that remember their spelling. Its boolean is an int.
+    if isinstance(node, ScalarBoolean):
+        return bool(node)
     return next((kind(node) for kind in (bool, int, float, str) if isinstance(node, kind)), node)

@@ -148,3 +148,28 @@ def test_a_kill_while_a_dead_run_is_undone_loses_nothing_either(tmp_path):
     for number, state in enumerate(states):
         claim(left := disks.restore(state, tmp_path / str(number)))
         assert disks.under(contents(left), "graph", "data", "notes") == older
+
+
+def test_the_current_folder_is_not_taken_from_under_its_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in (".", tmp_path):
+        with pytest.raises(afinar.InputError, match="is the current folder"):
+            afinar.save(NEW, name)
+    assert tmp_path.samefile(".")
+
+
+@pytest.mark.parametrize("name", ["loop", "loop/out"])
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_loop_of_links_is_named(tmp_path, name, dry_run):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(afinar.InputError, match="round in a loop"):
+        afinar.save(NEW, tmp_path / name, dry_run=dry_run)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="no modes")
+@pytest.mark.parametrize(("name", "mode"), [("out", 0o700), ("out.pt", 0o600)])
+def test_a_private_output_is_replaced_by_a_private_one(tmp_path, name, mode):
+    afinar.save(OLD, tmp_path / name)
+    (tmp_path / name).chmod(mode)
+    afinar.save(NEW, tmp_path / name, force=True)
+    assert (tmp_path / name).stat().st_mode & 0o777 == mode

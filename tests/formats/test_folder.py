@@ -133,3 +133,10 @@ def test_the_report_counts_the_copy_that_a_tied_name_gets(tmp_path):
     torch.save({"a": shared, "b": shared}, tmp_path / "tied.pt")
     report = afinar.convert(tmp_path / "tied.pt", tmp_path / "out")
     assert (report.tensors, report.parameters) == (len(tiny.weights(tmp_path / "out")), 12)
+
+
+def test_a_side_file_whose_link_is_broken_is_not_taken_for_absent(sharded):
+    (sharded / "tokenizer.json").unlink()
+    (sharded / "tokenizer.json").symlink_to("../../blobs/0123")
+    with pytest.raises(afinar.InputError, match=r"lead nowhere:\n  tokenizer\.json"):
+        afinar.load(sharded)

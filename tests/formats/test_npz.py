@@ -42,3 +42,11 @@ def test_bfloat16_is_refused_both_ways_since_numpy_forgets_the_type(tmp_path):
     np.savez(tmp_path / "a.npz", **weights)
     with pytest.raises(afinar.InputError, match="does not say what numbers it holds"):
         afinar.load(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("kind", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_float8_is_written_once_it_is_cast(tmp_path, kind, dtype):
+    values = [0.0, -0.375, 1.5, 448.0]
+    afinar.convert({"w": np.array(values).astype(kind)}, tmp_path / "a.npz", dtype=dtype)
+    assert_holds(dict(np.load(tmp_path / "a.npz")), {"w": np.array(values, dtype)})

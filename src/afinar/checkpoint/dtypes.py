@@ -39,6 +39,11 @@ def is_float(dtype: DType) -> bool:
     return dtype in _FLOAT_SET
 
 
+def is_float8(dtype: DType) -> bool:
+    """These are stored and cast, and never computed in."""
+    return dtype.name.startswith("float8")
+
+
 def promote(*dtypes: DType) -> DType:
     """The narrowest float type that holds every one of `dtypes`."""
     if len(set(dtypes)) == 1:

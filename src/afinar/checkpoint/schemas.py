@@ -32,7 +32,7 @@ class _Config(_Object):
     architectures: list[str] | None = None
     eos_token_id: int | list[int] | None = None
     model_type: str | None = None
-    num_hidden_layers: int | list[int] | None = None
+    num_hidden_layers: int | list[int] | dict[str, int] | None = None
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
     text_config: "_Config | None" = None

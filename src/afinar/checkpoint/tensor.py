@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from afinar.checkpoint.dtypes import Array, DType, is_float, narrow, widen
+from afinar.checkpoint.dtypes import Array, DType, is_float, is_float8, narrow, widen
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.errors import InputError
 
@@ -120,7 +120,9 @@ class Tensor:
 
     def astype(self, dtype: DType) -> "Tensor":
         """The same values, to be stored as `dtype`. Integers and booleans keep their own."""
-        return replace(self, dtype=dtype, encoding=None) if is_float(self.dtype) else self
+        if is_float(self.dtype) or is_float8(self.dtype):
+            return replace(self, dtype=dtype, encoding=None)
+        return self
 
     def __repr__(self) -> str:
         return f"Tensor({list(self.shape)}, {self.stored_as})"

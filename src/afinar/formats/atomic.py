@@ -7,6 +7,7 @@ gets the lock knows that the rest of that folder is a dead run's.
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -23,9 +24,9 @@ _claimed: ContextVar[frozenset[Path]] = ContextVar("claimed", default=frozenset(
 
 def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, force: bool) -> None:
     """Refuse a destination that cannot be written, or whose replacement would lose something."""
-    target = path.resolve()  # as `staged` does: absent/../model is the model
+    target = _target(path)  # as `staged` does: absent/../model is the model
+    _check_writable(path, target.parent)
     if not target.exists():
-        _check_writable(path, target.parent)
         return
     for source in inputs:
         places = (source, *source.absolute().parents, *source.resolve().parents)
@@ -36,7 +37,6 @@ def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, fo
     if target.is_dir() != is_folder:
         found, needed = ("folder", "file") if target.is_dir() else ("file", "folder")
         raise InputError(f"{path} is a {found}, and the output is a {needed}. Choose another name.")
-    _check_writable(path, target.parent)
     names = sorted(entry.name for entry in target.iterdir()) if is_folder else []
     if is_folder:
         _check_replaceable(path, names)
@@ -47,6 +47,11 @@ def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, fo
 def _check_replaceable(path: Path, names: list[str]) -> None:
     if os.path.ismount(path.resolve()):
         raise InputError(f"{path} is a mount point, which cannot be replaced. Name a folder in it.")
+    if path.resolve().samefile("."):
+        raise InputError(
+            f"{path} is the current folder. An output takes a folder's place, which would leave "
+            "you in one that is gone. Name a folder in it, or run the command from elsewhere."
+        )
     _check_writable(path, path)
     others = [name for name in names if (path / name).is_dir() or not folder.belongs_to_model(name)]
     if others or (names and not any(map(folder.holds_weights, names))):
@@ -60,7 +65,8 @@ def _check_writable(path: Path, parent: Path) -> None:
     place = nearest_existing(parent)
     if not place.is_dir():
         raise InputError(f"Cannot write {path}: {place} is a file.")
-    if not os.access(place, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+    needed = os.W_OK | os.X_OK
+    if not os.access(place, needed, effective_ids=os.access in os.supports_effective_ids):
         raise InputError(f"Cannot write {path}: {place} is read-only. Choose another output.")
 
 
@@ -130,6 +136,8 @@ def staged_together(paths: Sequence[Path], *, sync: bool, force: bool) -> Iterat
             _sync(entry)
         for path, staging in zip(paths, stagings, strict=True):  # other programs take no lock
             check_destination(path, (), is_folder=staging.is_dir(), force=force)
+            with suppress(OSError):  # there is no older one, or the file system has no modes
+                shutil.copymode(path, staging)  # what was private stays so
         swap.commit()
         for parent in {swap.target.parent, swap.neighbourhood} if sync else ():
             _sync(parent)
@@ -140,8 +148,16 @@ def write_bytes(path: Path, content: bytes) -> None:
         staging.write_bytes(content)
 
 
+def _target(path: Path) -> Path:
+    """Links are followed, so that one to an older output keeps pointing at the new one."""
+    target = Path(os.path.realpath(path))
+    if any(map(os.path.islink, (target, *target.parents))):
+        raise InputError(f"Cannot write {path}: its links go round in a loop.")
+    return target
+
+
 def _work_folder(path: Path) -> Path:
-    target = path.resolve()  # a link keeps pointing at the new output
+    target = _target(path)
     return target.parent / f".{target.name}.afinar-tmp"
 
 

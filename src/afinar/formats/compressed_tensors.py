@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from afinar.checkpoint import Array, DType, Encoding, Json, Tensor
-from afinar.checkpoint.dtypes import is_float
+from afinar.checkpoint.dtypes import is_float, is_float8
 from afinar.codecs import flat, integer, packing
 from afinar.codecs.integer_grid import Grid
 from afinar.errors import InputError
@@ -129,7 +129,7 @@ def _has_codes(stored: Mapping[str, Tensor], module: str) -> bool:
     if packed := stored.get(f"{module}weight_packed"):
         return packed.dtype == _INT32
     codes = stored.get(f"{module}weight")
-    return bool(codes and codes.size and (codes.dtype == _INT8 or "float8" in codes.dtype.name))
+    return bool(codes and codes.size and (codes.dtype == _INT8 or is_float8(codes.dtype)))
 
 
 def _packed_shape(

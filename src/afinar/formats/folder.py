@@ -67,6 +67,12 @@ def shard_map(entry_point: Path) -> dict[str, str] | None:
 
 def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
     """Open the folder, with `read_file` to open each file of weights."""
+    links = (path / name for name in (*CARRIED_FILES, provenance.FILE_NAME))
+    refuse_any(
+        [link.name for link in links if link.is_symlink() and not link.exists()],
+        f"{path} has links that lead nowhere",
+        "Copy the model again with the files that its links point to, as `cp -rL` does.",
+    )
     entry_point = next((path / name for name in ENTRY_POINTS if (path / name).is_file()), None)
     if entry_point is None:
         raise InputError(

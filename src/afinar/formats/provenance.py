@@ -1,6 +1,7 @@
 """The record, inside every output, of how it was made."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from afinar import limits
@@ -11,6 +12,8 @@ from afinar.version import __version__
 FORMAT_VERSION = 1
 FILE_NAME = "afinar.json"
 METADATA_KEY = "afinar.provenance"
+
+_MOST_RECORDS = 100
 
 
 def record(model: Checkpoint) -> Json:
@@ -42,7 +45,25 @@ def parsed(text: str | bytes) -> Json:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{FILE_NAME} is not valid JSON: {error}.") from None
     schemas.check(FILE_NAME, document)
+    _forget_oldest(document)
     return {"made": document}
+
+
+def _forget_oldest(record: Json) -> None:
+    """Merging merges doubles the history each time, and would soon make it too large to read."""
+    holders, count = list(_holders(record)), 0
+    while holders and (count := count + len(holders)) <= _MOST_RECORDS:
+        holders = [earlier for holder in holders for earlier in _holders(holder["made"])]
+    for holder in holders:
+        del holder["made"]
+
+
+def _holders(origin: Json) -> Iterator[Json]:
+    """The inputs that were read with a record of their own."""
+    if origin.get("made"):
+        yield origin
+    for earlier in origin.get("inputs", ()):
+        yield from _holders(earlier)
 
 
 def _recent(node: Any, levels: int) -> Any:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from afinar.checkpoint import Checkpoint, Json, Tensor
-from afinar.checkpoint.dtypes import FLOATS
+from afinar.checkpoint.dtypes import FLOATS, is_float8
 from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import CONFIG, dump_json
 from afinar.checkpoint.tying import HEAD
@@ -81,9 +81,7 @@ def _without_block(config: Json) -> Json:
 
 def _is_stray(name: str, tensor: Tensor, is_quantized: bool) -> bool:
     """Whether a tensor is codes or scales that no weight has claimed."""
-    is_codes = "float8" in tensor.dtype.name or (
-        tensor.dtype.kind in "iu" and name.endswith(".weight")
-    )
+    is_codes = is_float8(tensor.dtype) or (tensor.dtype.kind in "iu" and name.endswith(".weight"))
     return bool(_TELLTALE.search(name) or (is_quantized and (is_codes or _SCALE.search(name))))
 
 

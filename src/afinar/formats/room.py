@@ -1,6 +1,7 @@
 """Room on the disk: asking for it before the work, and saying so when it runs out."""
 
 import errno
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -53,4 +54,5 @@ def keeping(what: str) -> Iterator[None]:
 
 
 def nearest_existing(path: Path) -> Path:
-    return next((place for place in (path, *path.parents) if place.exists()), path)
+    """Path.exists would raise inside a folder that may not be entered."""
+    return next(filter(os.path.exists, (path, *path.parents)), path)
