@@ -8,7 +8,7 @@ from afinar import InputError
 from afinar.api.preview import preview
 from afinar.cli.preview import render_preview
 from afinar.data import examples as encoding
-from afinar.data import rows as reading
+from afinar.data import plain_text
 from afinar.data.chat import Chat
 from afinar.data.end_tokens import check_end_tokens
 from afinar.data.examples import Example, Examples, encode_rows, text_windows
@@ -36,7 +36,7 @@ def reader(around=None, adds_space=False):
 @pytest.fixture
 def text(tmp_path, monkeypatch):
     """A text file that is read in many pieces and batches."""
-    monkeypatch.setattr(reading, "_PIECE", 50)
+    monkeypatch.setattr(plain_text, "_PIECE", 50)
     monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 120)
     (tmp_path / "a.txt").write_text(TEXT)
     return read_rows(tmp_path / "a.txt")

@@ -1,15 +1,12 @@
 """`afinar diff`."""
 
-import os
-import sys
-
 from afinar.analysis import wording
 from afinar.analysis.differences import DiffReport, TaskVectors
 from afinar.analysis.heat_map import Cell, HeatMap, heat_map
 from afinar.analysis.wording import percent, setting
 from afinar.api.diff import DiffOptions, diff
 from afinar.cli.command import Command
-from afinar.cli.text import print_table, printable, size
+from afinar.cli.text import in_colour, print_table, printable, size
 
 _DIFFERENT = 3
 _MOST_ROWS = 8
@@ -111,7 +108,7 @@ def _heat_map(found: HeatMap) -> None:
     """A digit for each cell, so that it reads in a log too; on a terminal, a colour as well."""
     scale = f"1 is {percent(found.low)}, 9" if found.low < found.high else "9"
     print(f"\n{found.title} by layer ({scale} is {percent(found.high)}, a dot is none):")
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    coloured = in_colour()
     for stack in found.stacks:
         title = printable(f"{stack.prefix}*")
         rows = {printable(module): cells for module, cells in stack.modules.items()}

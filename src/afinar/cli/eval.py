@@ -1,12 +1,11 @@
 """`afinar eval`."""
 
-import shutil
-import sys
+import textwrap
 from collections.abc import Sequence
 
 from afinar.api.evaluate import EvaluateOptions, EvaluateReport, ModelResult, evaluate
 from afinar.cli.command import Command
-from afinar.cli.text import estimate, file_titles, print_table, printable, size
+from afinar.cli.text import estimate, file_titles, line_width, print_table, printable, size
 from afinar.evaluation.records import Score
 
 _SCORES = {
@@ -21,6 +20,8 @@ _SCORES = {
 }
 """Each score's heading and format."""
 
+_NARROWEST_ANSWER = 30
+
 _Column = list[str]
 """A heading, then a cell for each model."""
 
@@ -31,10 +32,9 @@ def render(report: EvaluateReport) -> None:
     names = ["model", *(result.model for result in results)]
     names[1] += " (reference)" if report.reference else ""
     tables = [[names, ["size", *(size(result.size_bytes) for result in results)]]]
-    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     for index, title in enumerate(file_titles([score.data for score in results[0].scores])):
         columns = _columns(title, [result.scores[index] for result in results])
-        if index and _width([*tables[-1], *columns]) > room:
+        if index and _width([*tables[-1], *columns]) > line_width():
             tables.append([names])
         tables[-1] += columns
     for index, columns in enumerate(tables):
@@ -66,12 +66,14 @@ def _width(columns: Sequence[_Column]) -> int:
 
 def _render_answers(report: EvaluateReport, results: Sequence[ModelResult]) -> None:
     width = max(len("expected"), *(len(result.model) for result in results))
+    room = max(line_width() - width - 4, _NARROWEST_ANSWER)
     for index, question in enumerate(report.questions):
         print(f"\n> {printable(question.prompt)}")
         answers = [(result.model, result.answers[index]) for result in results]
         for name, answer in [("expected", question.expected), *answers]:
             if answer is not None:
-                print(printable(f"  {name:<{width}}  {' '.join(answer.split())}"))
+                lines = textwrap.wrap(printable(" ".join(answer.split())), room)
+                print(printable(f"  {name:<{width}}  ") + f"\n{' ' * (width + 4)}".join(lines))
 
 
 COMMAND = Command(EvaluateOptions, evaluate, render, distributes=True)

@@ -3,16 +3,14 @@
 from afinar.api.extract import ExtractedTensor, ExtractOptions, ExtractReport, extract
 from afinar.checkpoint.names import split_layer
 from afinar.cli.command import Command
-from afinar.cli.text import duration, print_table, printable, size
+from afinar.cli.text import print_table, printable, size, wrote
 
 
 def render(report: ExtractReport) -> None:
     adapted = [tensor for tensor in report.tensors if tensor.held_as == "lora"]
     if adapted:
         _render_energies(adapted)
-    verb = "Would write" if report.dry_run else "Wrote"
-    took = "" if report.dry_run else f" in {duration(report.seconds)}"
-    print(f"{verb} {printable(report.output)}{took}: {size(report.size_bytes)}")
+    print(f"{wrote(report.output, report.dry_run, report.seconds)}: {size(report.size_bytes)}")
     if report.dry_run:
         print(f"  {report.parameters:,} parameters, if the linear layers and nothing else changed")
     else:

@@ -2,7 +2,7 @@
 
 from afinar.api.predict import PredictOptions, PredictReport, predict
 from afinar.cli.command import Command
-from afinar.cli.text import estimate, print_table, printable
+from afinar.cli.text import estimate, print_table, wrote
 from afinar.evaluation.metrics import Estimate
 
 _COLUMNS = {
@@ -14,9 +14,9 @@ _COLUMNS = {
 
 
 def render(report: PredictReport) -> None:
-    verb, several = "Would write" if report.dry_run else "Wrote", len(report.models) > 1
+    several = len(report.models) > 1
     how = f", by {report.voting} vote of {len(report.models)} models" if several else ""
-    print(f"{verb} {printable(report.output)}: {report.rows:,} rows{how}")
+    print(f"{wrote(report.output, report.dry_run)}: {report.rows:,} rows{how}")
     if not report.scores:
         return
     rows = [[voter.model, f"{voter.weight:.3g}", *_cells(voter.scores)] for voter in report.models]

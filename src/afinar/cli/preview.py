@@ -1,10 +1,7 @@
 """What `afinar train --preview` prints."""
 
-import os
-import sys
-
 from afinar.api.preview import Preview, Span
-from afinar.cli.text import printable
+from afinar.cli.text import in_colour, printable
 
 _ENDS = 300  # characters shown at each end of a long span
 _MOST_LABELS = 20
@@ -12,11 +9,10 @@ _KINDS = {"chat": "conversations", "text": "windows of text", "classify": "label
 
 
 def render_preview(preview: Preview) -> None:
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for number, example in enumerate(preview.first, 1):
         label = "" if example.label is None else f", label {printable(example.label)}"
         print(f"── {number} of {preview.examples:,}: {example.tokens:,} tokens{label}")
-        print("".join(_marked(span, colour) for span in example.spans), end="\n\n")
+        print("".join(map(_marked, example.spans)), end="\n\n")
 
     counts = list(preview.labels.items())
     labels = [f"{name} ({count:,})" for name, count in counts[:_MOST_LABELS]]
@@ -36,11 +32,11 @@ def render_preview(preview: Preview) -> None:
             print(f"  {name:<10}{printable(text)}")
 
 
-def _marked(span: Span, colour: bool) -> str:
+def _marked(span: Span) -> str:
     """Brackets, so that the marks survive in a log, and colour too on a terminal."""
     text, hidden = span.text, len(span.text) - 2 * _ENDS
     if hidden > _ENDS:
         text = f"{text[:_ENDS]} … {hidden:,} characters … {text[-_ENDS:]}"
     if not span.trained:
         return printable(text)
-    return f"\x1b[32m⟦{printable(text)}⟧\x1b[0m" if colour else f"⟦{printable(text)}⟧"
+    return f"\x1b[32m⟦{printable(text)}⟧\x1b[0m" if in_colour() else f"⟦{printable(text)}⟧"

@@ -9,7 +9,7 @@ from afinar.api.save import SaveOptions, save
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.names import natural_order, split_layer
 from afinar.cli.command import Command, take
-from afinar.cli.text import duration, print_table, printable, size
+from afinar.cli.text import print_table, printable, size, wrote
 from afinar.formats.saving import QuantizeReport, SaveReport
 
 
@@ -24,9 +24,7 @@ def saving_command(options: type, make: Callable[..., Checkpoint]) -> Command[Sa
 
 def render(report: SaveReport) -> None:
     types = ", ".join(f"{count} {name}" for name, count in report.types.items())
-    verb = "Would write" if report.dry_run else "Wrote"
-    took = "" if report.dry_run else f" in {duration(report.seconds)}"
-    print(f"{verb} {printable(report.output)}{took}: {size(report.size_bytes)}")
+    print(f"{wrote(report.output, report.dry_run, report.seconds)}: {size(report.size_bytes)}")
     print(
         f"  {report.parameters:,} parameters at {report.bits_per_weight:.2f} bits each; "
         f"tensors: {types}"
@@ -49,6 +47,8 @@ def _render_quantization(report: QuantizeReport) -> None:
     for (wanted, used, row_length), (first, *others) in alike.items():
         which = printable(first) + (f" and {len(others)} more" if others else "")
         print(f"  fallback from {wanted} to {used}, for rows of {row_length}: {which}")
+    if alike:
+        print("  a type falls back, as is usual, where rows do not divide into its blocks")
     if report.imatrix:
         print(f"  importance matrix: {printable(report.imatrix)}")
     if report.plan and report.dry_run:

@@ -1,6 +1,9 @@
 """Numbers and names as a terminal should show them."""
 
+import os
 import re
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
@@ -10,6 +13,21 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 def printable(text: object) -> str:
     """Text from a file, with the control characters that could steer a terminal spelt out."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def in_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def line_width() -> int:
+    """A log's lines may be of any length."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def wrote(output: object, dry_run: bool, seconds: float | None = None) -> str:
+    if dry_run:
+        return f"Would write {printable(output)}"
+    return f"Wrote {printable(output)}" + ("" if seconds is None else f" in {duration(seconds)}")
 
 
 def size(nbytes: float) -> str:

@@ -4,7 +4,7 @@ from afinar.api.train import TrainOptions, TrainReport, train
 from afinar.cli.command import Command
 from afinar.cli.curve import loss_curve
 from afinar.cli.preview import render_preview
-from afinar.cli.text import duration, printable
+from afinar.cli.text import duration, wrote
 
 
 def render(report: TrainReport) -> None:
@@ -14,7 +14,7 @@ def render(report: TrainReport) -> None:
     if len(report.losses) > 1:
         print(*loss_curve(report.losses, report.validation_losses), sep="\n")
     print(
-        f"{'Would write' if report.dry_run else 'Wrote'} {printable(report.output)}: "
+        f"{wrote(report.output, report.dry_run)}: "
         f"{report.trainable_parameters:,} parameters, {report.steps} steps over {report.rows} rows"
     )
     if report.losses:

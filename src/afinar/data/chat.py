@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from afinar.checkpoint import Array, Checkpoint
-from afinar.data.rows import Message, Row, is_answer
+from afinar.data.contents import Message, Row, is_answer
 from afinar.errors import InputError
 from afinar.nn.loading import load_tokenizer
 

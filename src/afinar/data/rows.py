@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from afinar import progress
+from afinar.data.contents import Message, Row, is_answer, make_row
 from afinar.data.decoding import WINDOWS, TextFile
 from afinar.data.delimited import has_tabbed_header, open_delimited
 from afinar.data.json_files import read_json
 from afinar.data.labels import in_order, respellings
-from afinar.data.layouts import Columns, Kind, Message, Row, find_layout, is_answer, make_row
+from afinar.data.layouts import Columns, Kind, find_layout
 from afinar.data.parquet import open_parquet
+from afinar.data.plain_text import text_lines, text_pieces
 from afinar.data.records import Record, Source
 from afinar.data.workbooks import open_workbook
 from afinar.errors import InputError, refuse_any
@@ -26,9 +28,8 @@ _BINARY_FORMATS = {
     b"\xd0\xcf\x11\xe0": open_workbook,  # xls
 }
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
-_PIECE = 1 << 16
+_START = 1 << 16
 _MOST_PROBLEMS = 1000
-_LAST_WORD_END = re.compile(r".*[^\W\d_](?= \w)", re.DOTALL)
 
 Reader = Callable[[], Iterator[Row | str]]
 """Gives each row of a file, or what is wrong with it."""
@@ -134,7 +135,7 @@ def _reader(path: Path, columns: Columns) -> tuple[Reader, list[str]]:
         return of(binary(path, columns))
     source = TextFile.at(path)
     with source.open() as text:
-        start = text.read(_PIECE).lstrip()
+        start = text.read(_START).lstrip()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     _check_is_data(path, start, suffix)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'(\[\s*)?\{\s*"', start):
@@ -142,9 +143,9 @@ def _reader(path: Path, columns: Columns) -> tuple[Reader, list[str]]:
     elif suffix not in _TEXT_SUFFIXES or has_tabbed_header(source, columns):
         reader, warnings = of(open_delimited(source, columns))
     elif columns == Columns("predict"):
-        reader, warnings = of(Source(partial(_text_lines, source)))
+        reader, warnings = of(Source(partial(text_lines, source)))
     elif columns == Columns():
-        reader, warnings = partial(_text_pieces, source), []
+        reader, warnings = partial(text_pieces, source), []
     else:
         raise InputError(f"{path} is plain text, which has no columns or labels.")
     if source.encoding == WINDOWS:
@@ -168,24 +169,3 @@ def _row(record: Record, columns: Columns, path: Path) -> Row | str:
         return make_row(record.values, columns, f"{path}, {record.place}")
     except InputError as error:
         return f"{record.place}: {error}"
-
-
-def _text_lines(source: TextFile) -> Iterator[Record]:
-    with source.open() as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield Record(f"line {number}", {"text": line.removesuffix("\n")})
-
-
-def _text_pieces(source: TextFile) -> Iterator[Row]:
-    """Pieces end where a word does, since no token crosses from there into the next word."""
-    line = 1
-    with source.open() as file:
-        text = file.read(_PIECE)
-        while more := file.read(_PIECE):
-            word = _LAST_WORD_END.match(text)
-            end = word.end() if word else len(text)
-            yield Row([], f"{source.path}, line {line}", text[:end], continued=True)
-            line, text = line + text.count("\n", 0, end), text[end:] + more
-    if text.strip() or line > 1:
-        yield Row([], f"{source.path}, line {line}", text)
