@@ -50,7 +50,7 @@ def test_factors_of_a_singular_hessian():
 
 def test_a_spill_keeps_tensors_rounded_to_their_dtype():
     arrays = [np.random.default_rng(n).normal(size=(700, 500)).astype(np.float32) for n in (0, 1)]
-    spill = Spill()
+    spill = Spill(0)
     kept = [spill.keep(Tensor.of(array, "x").astype(BFLOAT16)) for array in arrays]
     del spill
     for tensor, array in zip(kept, arrays, strict=True):

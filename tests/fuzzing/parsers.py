@@ -70,7 +70,11 @@ def copy(folder):
 
 
 def quantize_with(folder):
-    _read_all(afinar.quantize(_language_model(), "q4_0", imatrix=next(folder.iterdir())))
+    types, path = (
+        {r"blk\.0\.ffn_up": "q4_0", "attn_[qkvo]|ffn_[gud]": "q8_0"},
+        next(folder.iterdir()),
+    )
+    _read_all(afinar.quantize(_language_model(), "q4_0", imatrix=path, tensor_type=types))
 
 
 def resume(folder):

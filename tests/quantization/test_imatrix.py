@@ -33,13 +33,14 @@ def test_both_file_formats_give_mean_squares(tmp_path):
 
 
 def test_importance_reaches_its_own_tensor_and_column(wide, tmp_path):
-    path = write_gguf(tmp_path / "i.gguf", {NAME: 1 + 1e6 * (np.arange(256) == 77)})
+    afinar.save(wide, stored := tmp_path / "wide.gguf")
+    even = {t.name: np.ones(t.shape[0]) for t in gguf.GGUFReader(stored).tensors}
+    path = write_gguf(tmp_path / "i.gguf", even | {NAME: 1 + 1e6 * (np.arange(256) == 77)})
     plain, weighted = afinar.quantize(wide, "q4_0"), afinar.quantize(wide, "q4_0", imatrix=path)
     exact = afinar.load(wide)[WEIGHT].numpy()
     before, after = ((model[WEIGHT].numpy() - exact)[:, 77].std() for model in (plain, weighted))
     assert after < before / 2
     assert weighted["model.layers.0.mlp.down_proj.weight"].stored_as == "q4_1"
-    assert "no entry for 55 tensors" in weighted.warnings[0]
     with pytest.raises(InputError, match="the input"):
         afinar.save(weighted, path, force=True)
 
@@ -49,6 +50,7 @@ def test_importance_reaches_its_own_tensor_and_column(wide, tmp_path):
     [
         ("q4_0", {NAME: np.ones(128)}, "128 columns there, and 256 here"),
         ("q4_0", {"other.weight": np.ones(256)}, "no entry for any tensor"),
+        ("q4_0", {NAME: np.ones(256)}, "(?s)no entry for.*blk.0.attn_k.weight"),
         ("q4_0", {NAME: np.full(256, np.nan)}, "NaN"),
         ("q8_0", {NAME: np.ones(256)}, "would change nothing"),
         ("int4", {NAME: np.ones(256)}, "does not apply to int4"),

@@ -115,8 +115,8 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
     plan = planning.plan(model, _setting(options), options.tensor_type, has_importance)
     job, measure = Job(model, plan, _record(options)), None
     if path := options.imatrix:
-        importance, warnings = imatrix.match(imatrix.read(path), model, plan, path)
-        job = replace(_reading(job, path, warnings), importance=importance)
+        importance = imatrix.match(imatrix.read(path), model, plan, path)
+        job = replace(_reading(job, path), importance=importance)
     if options.calibrate:
         job, measure = _calibrating(job, options, options.calibrate)
     if options.type is None:
@@ -157,7 +157,7 @@ def _as_written(model: Checkpoint, setting: Setting) -> Checkpoint:
     return replace(model, tensors=tensors, files=files)
 
 
-def _reading(job: Job, path: Path, warnings: Sequence[str]) -> Job:
+def _reading(job: Job, path: Path, warnings: Sequence[str] = ()) -> Job:
     model = job.model
     noted = replace(model, sources=model.sources | {path}, warnings=(*model.warnings, *warnings))
     return replace(job, model=noted)

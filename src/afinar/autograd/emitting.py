@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 K = TypeVar("K")
@@ -56,6 +57,12 @@ def emitted(emit: Callable[..., None]) -> Any:
         return numba.void(numba.types.StarArgTuple.from_types(kinds)), generate
 
     return intrinsic(declare)
+
+
+def targets(*features: str) -> bool:
+    """Whether kernels are compiled for any of these features, which key Numba's cache too."""
+    _, _, listed = cpu_target.target_context.codegen().magic_tuple()
+    return any(f"+{feature}" in listed.split(",") for feature in features)
 
 
 def call(build: Any, name: str, returns: Any, *arguments: Any) -> Any:

@@ -1,8 +1,7 @@
-"""Matrix products in small integers, for x86 processors with AVX2 and nothing newer.
+"""Matrix products in small integers, for x86 processors with AVX2.
 
-Those have no bfloat16 arithmetic, but multiply 16-bit integers 1.6 times as fast as float32 and
-bytes 2.8 times. Neither torch nor NumPy has such a product there. `integer_codes` says how the
-factors are rounded.
+Those multiply 16-bit integers about 1.6 times as fast as float32, and bytes 2.8 times, or 4 times
+with VNNI, which is twice their bfloat16. `integer_codes` says how the factors are rounded.
 """
 
 from functools import cached_property
@@ -23,11 +22,6 @@ from afinar.checkpoint.jit import inline
 _DEEPEST = 1536  # longer sums are cut into segments, which keeps their precision and cache use
 _BLOCK_ROWS = 48  # of the left factor stay in the cache while the right one streams by
 _SIGNS = np.random.RandomState(0).choice([-1, 1], 4 * MIXED).astype(np.float32)
-
-
-def is_fastest() -> bool:
-    """With AVX-512, float32 is as fast as int16. Elsewhere the instructions do not exist."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 class Packed(NamedTuple):

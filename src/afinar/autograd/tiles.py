@@ -12,7 +12,18 @@ from typing import Any
 
 from llvmlite import ir
 
-from afinar.autograd.emitting import FLOATS, I32, I64, INTEGERS, View, call, carried, emitted, loop
+from afinar.autograd.emitting import (
+    FLOATS,
+    I32,
+    I64,
+    INTEGERS,
+    View,
+    call,
+    carried,
+    emitted,
+    loop,
+    targets,
+)
 
 ROWS, COLUMNS = 6, 16  # of a tile: 12 of AVX2's 16 registers hold its sums
 MIXED = 64
@@ -71,16 +82,22 @@ def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
         _store(carried(build, zeros, left.shape[1], 1, step), out, rows, column, add)
 
 
-def _pair_sums(build: Any, first: Any, second: Any) -> Any:
-    """The sum of two int16 products in each 32-bit lane."""
+def _add_shorts(build: Any, total: Any, first: Any, second: Any) -> Any:
+    """Add two int16 products to each 32-bit lane. With VNNI, LLVM makes it one instruction."""
     shorts = (build.bitcast(vector, _SHORTS) for vector in (first, second))
-    return call(build, "llvm.x86.avx2.pmadd.wd", INTEGERS, *shorts)
+    return build.add(total, call(build, "llvm.x86.avx2.pmadd.wd", INTEGERS, *shorts))
 
 
-def _byte_sums(build: Any, first: Any, second: Any) -> Any:
-    """The sum of two products of an unsigned and a signed byte in each 16-bit lane."""
+def _add_byte_pairs(build: Any, total: Any, first: Any, second: Any) -> Any:
+    """Add two products of an unsigned and a signed byte to each 16-bit lane."""
     pair = (build.bitcast(vector, _BYTES) for vector in (first, second))
-    return call(build, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *pair)
+    sums = call(build, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *pair)
+    return _pinned(build, build.add(total, sums))
+
+
+def _add_byte_quads(build: Any, total: Any, first: Any, second: Any) -> Any:
+    """Add four such products to each 32-bit lane, with VNNI."""
+    return call(build, "llvm.x86.avx512.vpdpbusd.256", INTEGERS, total, first, second)
 
 
 def _pinned(build: Any, vector: Any) -> Any:
@@ -88,8 +105,9 @@ def _pinned(build: Any, vector: Any) -> Any:
     return build.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], True)
 
 
-def _integer_product(products: Callable[..., Any], words: int, height: int) -> Any:
-    """The `products` of `words` steps along the depth are added up before they are widened."""
+def _integer_product(add_products: Callable[..., Any], words: int = 1) -> Any:
+    """If `words` is more than 1, that many steps are added up in 16 bits before being widened."""
+    height = ROWS if words == 1 else ROWS // 2  # each place then has two sums
 
     def emit(
         build: Any,
@@ -109,7 +127,7 @@ def _integer_product(products: Callable[..., Any], words: int, height: int) -> A
                 call(build, "llvm.prefetch.p0", ir.VoidType(), place, *hint)
 
             def step(sums: _Tile, k: Any) -> _Tile:
-                terms: _Tile = {}
+                terms = sums if words == 1 else dict.fromkeys(sums, _SHORTS(None))
                 for word in range(words):
                     across = {
                         half: right.vector(INTEGERS, panel, k, skip=word * COLUMNS + half)
@@ -118,13 +136,11 @@ def _integer_product(products: Callable[..., Any], words: int, height: int) -> A
                     for row, source in enumerate(rows):
                         value = left.repeated(INTEGERS, source, k, skip=word)
                         for half in _HALVES:
-                            term = products(build, value, across[half])
-                            term = build.add(terms[row, half], term) if word else term
-                            terms[row, half] = _pinned(build, term) if words > 1 else term
-                for place, term in terms.items():
-                    wide = term if term.type == INTEGERS else _pair_sums(build, term, _ONES)
-                    sums[place] = build.add(sums[place], wide)
-                return sums
+                            place = row, half
+                            terms[place] = add_products(build, terms[place], value, across[half])
+                if words == 1:
+                    return terms
+                return {at: _add_shorts(build, sums[at], terms[at], _ONES) for at in sums}
 
             start = {
                 (row, half): starts.vector(INTEGERS, column, skip=half)
@@ -142,8 +158,12 @@ def _integer_product(products: Callable[..., Any], words: int, height: int) -> A
     return emitted(emit)
 
 
-int16_product = _integer_product(_pair_sums, words=1, height=ROWS)
-int8_product = _integer_product(_byte_sums, words=4, height=ROWS // 2)  # two sums each
+int16_product = _integer_product(_add_shorts)
+int8_product = (  # both give the same bits
+    _integer_product(_add_byte_quads)
+    if targets("avx512vnni", "avxvnni")
+    else _integer_product(_add_byte_pairs, words=4)
+)
 
 
 @emitted

@@ -16,7 +16,7 @@ _WHAT = "the calibrated weights"
 class Spill:
     """A temporary file with no name, which lasts as long as any tensor in it."""
 
-    def __init__(self, expected_bytes: int = 0) -> None:
+    def __init__(self, expected_bytes: int) -> None:
         check_temporary_room(expected_bytes, _WHAT)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)

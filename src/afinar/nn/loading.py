@@ -90,6 +90,8 @@ def _loading(model: Checkpoint) -> AbstractContextManager[object]:
 def _blaming(culprit: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # a bad file can end in any type of exception
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"transformers cannot load {culprit}: {cause}") from None

@@ -14,12 +14,13 @@ from transformers.masking_utils import sdpa_mask
 
 def _causal(**settings: Any) -> Any:
     """No token sees the padding after it. With no mask for it, the fastest kernel can be used."""
-    return sdpa_mask(**settings | {"attention_mask": None})
+    settings["attention_mask"] = None
+    return sdpa_mask(**settings)
 
 
 def _padded(**settings: Any) -> Any:
-    never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return sdpa_mask(**settings | never_skip)
+    settings.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    return sdpa_mask(**settings)
 
 
 def mask_without_waiting(module: Any, causal: bool) -> None:

@@ -41,7 +41,11 @@ class Compute:
 
     def for_adapter(self) -> "Compute":
         """Bytes are too coarse to score a model with, but an adapter learns well through them."""
-        return replace(self, name="int8") if self.automatic and self.product_bits else self
+        # AMX's bfloat16 outruns vectors of bytes, and so does AVX-512's float32 without VNNI.
+        are_fastest = _has("avx2") and (_has("avx512_vnni") or not _has("avx512_f"))
+        if self.automatic and self.device.type == "cpu" and are_fastest and not _has("amx_bf16"):
+            return replace(self, name="int8")
+        return self
 
     def for_own_code(self) -> "Compute":
         """The same for a model that runs its own code, which has no integer products."""
@@ -61,8 +65,7 @@ def choose_compute(device: str = "auto", dtype: str = "auto") -> Compute:
     if dtype == "auto":
         return Compute(place, _fastest(place), automatic=True)
     choose(_ACTIVATIONS, dtype, "dtype")
-    has_avx2 = place.type == "cpu" and torch.cpu.get_capabilities().get("avx2")
-    if dtype in _PRODUCT_BITS and not has_avx2:
+    if dtype in _PRODUCT_BITS and not (place.type == "cpu" and _has("avx2")):
         raise InputError(f"{dtype} products run only on a CPU with AVX2.")
     if dtype == "bfloat16" and place.type == "cuda" and _fastest(place) != dtype:
         raise InputError("This GPU has no bfloat16 arithmetic. Use --dtype float16 or auto.")
@@ -91,6 +94,10 @@ def _fastest(device: torch.device) -> str:
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
     if device.type == "mps":
         return "float32"
-    if any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")):
+    if _has("avx512_bf16") or _has("amx_bf16"):
         return "bfloat16"
-    return "int16" if integers.is_fastest() else "float32"
+    return "int16" if _has("avx2") and not _has("avx512_f") else "float32"
+
+
+def _has(feature: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(feature))

@@ -100,6 +100,7 @@ class Scheduler:
         return {"version": _STATE_VERSION, "step": self.current_step}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        if state.get("version") != _STATE_VERSION or "step" not in state:
+        step = state.get("step")
+        if state.get("version") != _STATE_VERSION or type(step) is not int or not 0 <= step < 2**63:
             raise InputError(f"{dict(state)} is not a scheduler state of version {_STATE_VERSION}.")
-        self.current_step = state["step"]
+        self.current_step = step

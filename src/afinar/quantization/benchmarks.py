@@ -99,7 +99,7 @@ class BenchmarkSuite:
                 row | {key: float(row[key]) for key in _MEASURES} for row in document["results"]
             ]
             return BenchmarkSuite([BenchmarkResult(**row) for row in rows])
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"The benchmark suite has a malformed result: {error}.") from None
 
 

@@ -111,8 +111,8 @@ def _read_legacy(file: InputFile) -> dict[str, Array]:
 
 def match(
     found: Mapping[str, Array], model: Checkpoint, plan: Plan, path: Path
-) -> tuple[dict[str, Array], list[str]]:
-    """The importance of each tensor whose type can use it, and any warning."""
+) -> dict[str, Array]:
+    """The importance of each tensor whose type can use it."""
     searched = {
         name: choice.gguf_name or name
         for name, choice in plan.choices.items()
@@ -135,6 +135,9 @@ def match(
         f"{path} was made for another model",
         _REMEDY,
     )
-    missing = [key for key in searched.values() if key not in found and key not in _NEVER_MEASURED]
-    warning = f"{path} has no entry for {len(missing)} tensors, such as {min(missing, default='')}."
-    return importance, [f"{warning} Their columns count equally."] if missing else []
+    refuse_any(
+        [key for key in searched.values() if key not in found and key not in _NEVER_MEASURED],
+        f"{path} has no entry for",
+        f"{_REMEDY} Or give those a type that needs none: --tensor-type PATTERN=q8_0.",
+    )
+    return importance

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from afinar.nn.precision import choose_compute
+
+AVX512 = ["avx2", "avx512_f"]
+PROCESSORS = {
+    # features, then the arithmetic for: scoring, an adapter, a model's own code
+    "arm": ([], "float32 float32 float32"),
+    "zen 3": (["avx2"], "int16 int8 float32"),
+    "skylake": (AVX512, "float32 float32 float32"),
+    "ice lake": ([*AVX512, "avx512_vnni"], "float32 int8 float32"),
+    "zen 4": ([*AVX512, "avx512_vnni", "avx512_bf16"], "bfloat16 int8 bfloat16"),
+    "sapphire rapids": ([*AVX512, "avx512_vnni", "amx_bf16"], "bfloat16 bfloat16 bfloat16"),
+}
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_auto_suits_the_processor_and_a_given_dtype_stays(monkeypatch, name):
+    features, expected = PROCESSORS[name]
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    auto = choose_compute("cpu")
+    assert [auto.name, auto.for_adapter().name, auto.for_own_code().name] == expected.split()
+    assert choose_compute("cpu", "float32").for_adapter().name == "float32"
