@@ -70,10 +70,7 @@ def copy(folder):
 
 
 def quantize_with(folder):
-    types, path = (
-        {r"blk\.0\.ffn_up": "q4_0", "attn_[qkvo]|ffn_[gud]": "q8_0"},
-        next(folder.iterdir()),
-    )
+    path, types = next(folder.iterdir()), [r"blk\.0\.ffn_up=q4_0", "attn_[qkvo]|ffn_[gud]=q8_0"]
     _read_all(afinar.quantize(_language_model(), "q4_0", imatrix=path, tensor_type=types))
 
 

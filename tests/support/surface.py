@@ -18,6 +18,7 @@ from afinar.cli.app import COMMANDS
 from afinar.cli.command import arguments_of, command_named
 from afinar.cli.completion import values_of
 from afinar.recipe.kinds import KINDS, TUNED_MERGE
+from afinar.recipe.parsing import TRAIN_ALONE
 from afinar.recipe.runner import RunReport
 
 PROMISED = Path(__file__).parent.parent / "public_surface.txt"
@@ -42,7 +43,7 @@ def current():
     for name, kind in KINDS.items():
         saving = set(option_names(SaveOptions)) if kind.lazy else set()
         keys = set(option_names(kind.options)) | saving - {"model"}
-        found[f"a recipe's {name}"] = keys - set(option_names(WriteOptions))
+        found[f"a recipe's {name}"] = keys - {*option_names(WriteOptions), *TRAIN_ALONE}
     reports = {name: kind.report for name, kind in KINDS.items()} | {"run": RunReport}
     reports["merge"] |= TUNED_MERGE.report
     for name, report in reports.items():
