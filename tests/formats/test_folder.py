@@ -1,6 +1,8 @@
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -79,6 +81,33 @@ def test_a_shared_head_is_written_when_the_config_would_not_restore_it(base, tmp
     edit_json(old / "config.json", lambda config: config.update(tie_word_embeddings=False))
     afinar.save(old, tmp_path / "new")
     assert torch.equal(tiny.logits(tmp_path / "new"), tiny.logits(base))
+
+
+def test_a_llama_whose_config_does_not_speak_of_ties_keeps_its_head(base, tmp_path):
+    old = as_bin(base, tmp_path / "old")
+    edit_json(old / "config.json", lambda config: config.pop("tie_word_embeddings"))
+    afinar.save(old, tmp_path / "new")
+    assert torch.equal(tiny.logits(tmp_path / "new"), tiny.logits(base))
+
+
+def test_an_index_may_list_the_embedding_only_as_the_head(base, tmp_path):
+    old = as_bin(base, tmp_path / "old", shards=2)
+    index = old / "pytorch_model.bin.index.json"
+    edit_json(index, lambda index: index["weight_map"].pop("model.embed_tokens.weight"))
+    assert_holds(afinar.load(old), tiny.weights(base))
+
+
+def test_there_may_be_more_shards_than_a_process_starts_with_room_for(tmp_path):
+    resource = pytest.importorskip("resource")
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    room = len(list(Path("/dev/fd").iterdir())) + 20
+    weights = {f"w{number}": np.full(2, float(number)) for number in range(room)}
+    afinar.save(weights, tmp_path / "out", max_shard_size=16, sync=False)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (room, usual[1]))
+    try:
+        assert_holds(afinar.load(tmp_path / "out"), weights)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def test_a_stale_shard_is_reported_and_not_read(sharded, base):

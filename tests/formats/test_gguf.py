@@ -160,3 +160,10 @@ def test_an_overflow_or_a_nan_stops_the_write(value, dtype, message, base, tmp_p
 def test_a_file_that_cannot_be_imported_says_why(values, tensors, message, small, tmp_path):
     with pytest.raises(InputError, match=rf"(?s)in\.gguf: .*{message}"):
         afinar.load(altered(small, tmp_path / "in.gguf", values, tensors))
+
+
+def test_a_modelfile_passes_over_a_stop_token_that_is_out_of_range(small, tmp_path):
+    values = {"tokenizer.ggml.eot_token_id": np.uint32(2**32 - 1)}
+    source = altered(small, tmp_path / "odd.gguf", values)
+    afinar.convert(source, tmp_path / "out.gguf", modelfile=True)
+    assert (tmp_path / "Modelfile").read_text().count("PARAMETER stop") == 1

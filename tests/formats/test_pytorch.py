@@ -180,3 +180,9 @@ def test_a_tied_folder_becomes_a_state_dict_that_loads_strictly(base, tmp_path):
     other = tiny.model(seed=1)
     other.load_state_dict(torch.load(tmp_path / "a.pt"), strict=True)
     assert torch.equal(tiny.logits(other), tiny.logits(tiny.model()))
+
+
+def test_two_tensors_that_would_get_one_name_are_refused(saved):
+    path = saved({"fc.weight": torch.ones(2), "fc": {"weight": torch.zeros(2)}})
+    with pytest.raises(afinar.InputError, match=r"same name:\n  fc\.weight"):
+        afinar.load(path, key=".")

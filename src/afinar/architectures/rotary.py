@@ -29,9 +29,8 @@ def to_gguf(settings: Json, family: Family) -> tuple[Metadata, dict[str, Tensor]
     if not family.scalings:
         return {}, {}
     context = settings["max_position_embeddings"]
-    rope = {"rope_theta": 1e4, _SHARE_KEY: 1.0, _ORIGINAL_KEY: context} | settings[
-        "rope_parameters"
-    ]
+    usual = {"rope_theta": 1e4, _SHARE_KEY: 1.0, _ORIGINAL_KEY: context}
+    rope = usual | settings["rope_parameters"]
     if settings.get(_ORIGINAL_KEY):  # transformers prefers this one
         rope[_ORIGINAL_KEY] = settings[_ORIGINAL_KEY]
     kind = rope.get("rope_type", rope.get("type", "default"))

@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +53,17 @@ def _changed(path: Path) -> InputError:
     return InputError(f"{path} changed while it was being read. Run again once it is at rest.")
 
 
+def _allow_more_files(descriptor: int) -> None:
+    """Every shard of every input stays open, and macOS starts a process with room for 256."""
+    with suppress(ImportError, OSError, ValueError):  # Windows has no `resource`
+        import resource
+
+        allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < allowed < 2 * descriptor:
+            wanted = min(2 * allowed, ceiling) if ceiling > 0 else 2 * allowed
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, ceiling))
+
+
 class InputFile:
     """A file that stays open for as long as any of its tensors lives, and must not change."""
 
@@ -61,6 +73,7 @@ class InputFile:
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         weakref.finalize(self, self._file.close)
+        _allow_more_files(self._file.fileno())
         self._lock = threading.Lock()
         self.path = path
         self.check_unchanged = watch(path, self._file.fileno())

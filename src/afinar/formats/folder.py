@@ -101,6 +101,8 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
         ],
         f"{entry_point} does not fit its shards",
     )
+    # An index may list a tied tensor by any of its names.
+    shards = {opened[at].aliases.get(name, name): at for name, at in shards.items()} | shards
     warnings = [warning for shard in opened.values() for warning in shard.warnings]
     stem, suffix = entry_point.name.split(".")[:2]
     strays = [file.name for file in entry_point.parent.glob(f"{stem}*.{suffix}")]

@@ -61,8 +61,9 @@ def modelfile(model: Checkpoint, gguf_file_name: str) -> bytes:
 
 
 def _token(metadata: Metadata, key: str) -> str:
-    index = metadata.get(PREFIX + key)
-    return "" if index is None else str(metadata[f"{PREFIX}tokens"][index])
+    """llama.cpp too passes over an id that is out of range."""
+    tokens, index = metadata[f"{PREFIX}tokens"], metadata.get(PREFIX + key, -1)
+    return str(tokens[index]) if 0 <= index < len(tokens) else ""
 
 
 def _renderer(metadata: Metadata) -> _Render:

@@ -113,10 +113,8 @@ def _stored(slot: Slot, open_data: _Opener) -> Tensor:
 
     if location := _location(message):
         place = message.pairs(_EXTERNAL)
-        offset = place.get("offset", "0")
-        if not re.fullmatch("[0-9]{1,19}", offset) or place.get("length", str(nbytes)) != str(
-            nbytes
-        ):
+        offset, length = place.get("offset", "0"), place.get("length", str(nbytes))
+        if not re.fullmatch("[0-9]{1,19}", offset) or length != str(nbytes):
             raise misfit
         return open_data(location).tensor(slot.name, int(offset), shape, dtype)
     spans = [field for field in message.fields if field.number in (_RAW, *_FLOATS)]

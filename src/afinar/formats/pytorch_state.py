@@ -1,6 +1,7 @@
 """Finding the weights among everything else that a training checkpoint holds."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,8 +38,14 @@ def find(root: Any, key: str | None, path: Path) -> StateDict:
         f"{path} has sparse, quantized or meta tensors, which afinar does not read",
         "Save them as dense float tensors.",
     )
-    views = {".".join(at): leaf for at, leaf in inside.items() if isinstance(leaf, View)}
-    kept = {(*chosen, *at) for at, leaf in inside.items() if isinstance(leaf, View)}
+    named = {at: ".".join(at) for at, leaf in inside.items() if isinstance(leaf, View)}
+    refuse_any(
+        [name for name, count in Counter(named.values()).items() if count > 1],
+        f"{path} has tensors in different dicts that would get the same name",
+        "Choose one of the dicts with --key.",
+    )
+    views = {name: inside[at] for at, name in named.items()}
+    kept = {(*chosen, *at) for at in named}
     branches = {at[:depth] for at in kept for depth in range(len(at) + 1)}
     others = (
         ".".join(next(at[:depth] for depth in range(len(at) + 1) if at[:depth] not in branches))

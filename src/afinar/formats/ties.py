@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from afinar.architectures.families import FAMILIES
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.names import embedding_name
 from afinar.checkpoint.side_files import CONFIG
 from afinar.checkpoint.tying import HEAD, is_tied
 
 _WITH_LM_HEAD = ("ForCausalLM", "GPT2LMHeadModel")
+_USUALLY_TIED = {family.model_type: family.defaults["tie_word_embeddings"] for family in FAMILIES}
 
 
 def owned_by_embedding(model: Checkpoint) -> Checkpoint:
@@ -23,7 +25,8 @@ def owned_by_embedding(model: Checkpoint) -> Checkpoint:
 
 def as_configured(model: Checkpoint) -> Checkpoint:
     """A folder records no ties but its config's, to the embedding. Other names get a copy."""
-    is_declared = CONFIG in model.files and model.config.get("tie_word_embeddings", True)
+    usual = _USUALLY_TIED.get(model.config.get("model_type", ""), True)
+    is_declared = CONFIG in model.files and model.config.get("tie_word_embeddings", usual)
     shared = embedding_name(model) if is_declared else None
     return model.listing(alias for alias, name in model.aliases.items() if name != shared)
 
