@@ -119,6 +119,8 @@ def test_a_step_may_be_a_mergekit_configuration(recipe, fine_tunes, tmp_path):
         ("model.gguf", "model.gguf, force: true", "force: is an option of `afinar run`"),
         ("output: out/second", "preview: true", "preview: is for `afinar train`"),
         ("output: out/second", "resume: false", "resume: is for `afinar train`"),
+        ("model.gguf", "[a.gguf, b.gguf]", "output: should be one path"),
+        ("[both, small]", "[base+both]", "step both makes no adapter"),
         ("  check:", "  idle: {quantize: {model: base, type: q8_0}}\n  check:", "no step uses it"),
         ("  second:", "  first:", "line 4: not valid YAML"),
     ],
@@ -195,3 +197,15 @@ steps:
         assert planned.steps[1].report.types == {dtype: 20}
         afinar.run(recipe.name)
         assert statuses(afinar.run(recipe.name, dry_run=True)) == "unchanged unchanged"
+
+
+def test_a_change_to_an_adapters_base_reaches_the_step_that_names_the_adapter(
+    recipe, fine_tunes, tmp_path
+):
+    afinar.extract(fine_tunes[0], base=tmp_path / "base", rank=2, output=tmp_path / "adapter")
+    recipe.write_text("{version: 1, steps: {whole: {convert: {model: adapter}}}}")
+    assert [statuses(afinar.run(recipe)) for _ in range(2)] == ["done", "unchanged"]
+    shutil.copy(fine_tunes[1] / "model.safetensors", tmp_path / "base")
+    afinar.run(recipe)
+    name = "model.norm.weight"
+    assert torch.equal(tiny.weights(tmp_path / "whole")[name], tiny.weights(fine_tunes[1])[name])

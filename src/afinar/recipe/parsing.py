@@ -43,6 +43,11 @@ class Step:
         return self.kind.lazy or (self.output is not None and not self.kind.table)
 
     @property
+    def folds(self) -> bool:
+        """Whether an adapter that it names stands for its base with it folded in."""
+        return self.command != "inspect" and not self.values.get("as_adapter")
+
+    @property
     def writes(self) -> list[Path]:
         return [path for path in (self.output, self.page) if path]
 
@@ -110,9 +115,14 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
     output = values.pop("output", name) if "output" in own else saving.pop("output", None)
     if output is None and saving:
         raise OptionError(dict.fromkeys(saving, "has no effect without an output."))
-    names = (output, values.get("html"))
-    paths = (None if path is None else outputs / as_path(str(path)) for path in names)
-    return Step(name, command, kind, values, saving, next(paths), next(paths))
+    page = _under(outputs, "html", values.get("html"))
+    return Step(name, command, kind, values, saving, _under(outputs, "output", output), page)
+
+
+def _under(outputs: Path, key: str, value: Any) -> Path | None:
+    if isinstance(value, list | dict | bool):
+        raise OptionError({key: f"should be one path, and is {value}."})
+    return None if value is None else outputs / as_path(str(value))
 
 
 def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -> Step:
@@ -126,10 +136,12 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
             for model in read_plan(root / as_path(reference)).references:
                 parts = map(as_path, model.split("+"))
                 reads.extend(place / part for part in parts for place in (root, Path()))
-        for part in split_reference(reference, root):
+        for index, part in enumerate(split_reference(reference, root)):
             if part in earlier:
                 if part in steps and not steps[part].makes_model:
                     raise ValueError(f"step {part} makes no model.")
+                if index and part in steps and steps[part].kind.lazy:
+                    raise ValueError(f"step {part} makes no adapter, so it cannot follow a +.")
                 needs.add(part)
                 continue
             is_local = exists(note_file(Path(part)))

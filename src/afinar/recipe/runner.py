@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from afinar import progress
-from afinar.adapters.config import is_adapter
 from afinar.adapters.folding import fold
 from afinar.api.load import as_path, load, locate, open_source, recorded_base, split_reference
 from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
 from afinar.api.train_loop import beside
 from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import AfinarError, InputError
 from afinar.formats import atomic
 from afinar.formats.table import FOLDER, output_format
@@ -57,8 +57,8 @@ class _Run:
     """What each finished step's name stands for."""
     lazy_steps: dict[str, str] = field(default_factory=dict)
     """Their fingerprints."""
-    written: set[str] = field(default_factory=set)
-    """The steps whose outputs are up to date. In a dry run, those that would run are not."""
+    written: dict[str, Path] = field(default_factory=dict)
+    """The outputs that are up to date. In a dry run, those of the steps that would run are not."""
 
     def may_replace(self, step: Step) -> bool:
         return self.options.force or self.ledger.made_output(step)
@@ -139,7 +139,7 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
         status = "done"
 
     if step.output and any(step.name in later.needs for later in state.steps.values()):
-        state.written.add(step.name)
+        state.written[step.name] = step.output
         written = str(step.output)  # later steps see what is on the disk
         base = None if values.get("full") else step.kind.base
         made = fold(values[base], open_source(written)) if base else load(written)
@@ -163,7 +163,10 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
             return file(Path(reference))
         first, *adapters = parts = split_reference(reference, root)
         if step.kind.by_path and (first not in step.needs or _path_will_do(step, first, state)):
-            inputs.stored_models.extend(locate(source(part))[0] for part in parts)
+            paths = [locate(source(part))[0] for part in parts]
+            inputs.stored_models.extend(paths)
+            if step.folds and _holds_adapter(paths[0]):  # its base is an input too
+                inputs.models.append(load(source(first)))
             return "+".join(map(source, parts))
         opened = state.models[first] if first in step.needs else load(source(first))
         for adapter in adapters:
@@ -188,13 +191,15 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
 def _path_will_do(step: Step, earlier: str, state: _Run) -> bool:
     """Whether an earlier step's output is all that this one needs of it. An adapter that was
     trained on a lazy step, or on another adapter, does not lead to its base."""
-    if earlier not in state.written:
+    if (path := state.written.get(earlier)) is None:
         return False
-    path = str(state.steps[earlier].output)
-    wants_adapter = step.command == "inspect" or step.values.get("as_adapter")
-    if wants_adapter or not is_adapter(stored := open_source(path)):
-        return True
     try:
-        return bool(recorded_base(path, stored))
+        if step.folds and _holds_adapter(path):
+            recorded_base(str(path), open_source(str(path)))
     except InputError:
         return False
+    return True
+
+
+def _holds_adapter(path: Path) -> bool:
+    return (path / ADAPTER_CONFIG).exists()
