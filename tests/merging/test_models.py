@@ -1,6 +1,8 @@
 """Whole models: names, ties, vocabularies and side files."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -36,6 +38,12 @@ def test_a_merge_loads_in_transformers_as_the_average_and_says_how_it_was_made(
     card = (tmp_path / "out/README.md").read_text()
     assert all(word in card for word in ("linear", "`tune1`", "`tune2`", "3.0"))
     assert str(fine_tunes[0].parent) not in card
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_the_card_names_an_input_whose_name_is_not_utf_8(base, tmp_path):
+    (link := tmp_path / os.fsdecode(b"caf\xe9")).symlink_to(base)
+    assert rb"`caf\udce9`" in afinar.merge([link, base], method="linear").files["README.md"]
 
 
 def test_a_tied_model_lends_its_embedding_as_its_head(base, tmp_path):
@@ -154,6 +162,23 @@ def test_tokens_that_get_no_row_reach_neither_tokenizer_nor_template(tmp_path, o
     merged = afinar.merge([grown], base=base, method="ties", **options)
     assert not any(b"<eot>" in content for content in merged.files.values())
     assert (merged[EMBEDDING].shape[0], merged.files.stop_tokens) == (320, [2])
+
+
+def test_a_token_in_a_spare_row_is_kept_or_reported(tmp_path):
+    """Qwen's embedding has more rows than tokens, so a fine-tune can add some without resizing."""
+    base = tiny.save(tiny.model(vocab_size=328), tmp_path / "base")
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<tool>"], special_tokens=True)
+    tuned = tiny.save(tiny.model(vocab_size=328), tmp_path / "tuned", tokenizer)
+    [warning] = afinar.merge([tuned], base=base, method="ties").warnings
+    assert all(words in warning for words in ("lacks 1 of", "'<tool>'", "--tokenizer union"))
+
+    for options in ({"method": "linear"}, {"method": "linear", "tokenizer": "union"}):
+        merged = afinar.merge([tuned, base], **options)
+        assert not afinar.save(merged, tmp_path / "out", force=True, sync=False).warnings
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("<tool>") == [
+            320
+        ]
 
 
 @pytest.mark.parametrize("change", [0, 1])

@@ -135,6 +135,8 @@ def test_chat_templates(merge, base, tmp_path, setting, expected):
         (TIES + "modules: {vision: {}}", "only the module `default`, not `vision`"),
         (PAIR + "merge_method: slerp\nbase_model: third", "two models, the base included"),
         (TIES + "parameters: {weight: 2024-13-45}", "YAML cannot read"),
+        (TIES + "parameters: {weight: 1, int8_mask: 2024-01-01}", "int8_mask should be true or"),
+        ("merge_method: passthrough\nmodels: [{model: %s.pt}]" % ("x" * 300), "does not exist"),
         (TIES, "ones.safetensors needs a value for weight"),
         (TIES + "parameters: {weight: 1, density: [0.5, 2]}", "between 0 and 1, and is 2"),
         (TIES + "parameters: {weight: high}", "should be a number"),
@@ -173,7 +175,7 @@ modules:
           - {model: zeros.safetensors, layer_range: [0, 3], parameters: {weight: 9}}
           - {model: ones.safetensors, layer_range: [0, 3]}
     parameters: {weight: 2}
-parameters: {weight: 5, lambda: 3, normalize: no}
+parameters: {weight: 5, lambda: 3, normalize: no, int8_mask: 'true'}
 """)
     assert {merged[name].numpy()[0] for name in NAMES} == {6}
     assert "line 8: as in mergekit, the base's own weight" in merged.warnings[0]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from afinar import yaml_file
-from afinar.api.load import load, locate, split_reference
+from afinar.api.load import exists, load, locate, split_reference
 from afinar.api.options import (
     COMMA_SEPARATED,
     SEVERAL,
@@ -261,7 +261,7 @@ def _from_yaml(path: Path, options: MergeOptions) -> Checkpoint:
     def find(source: str) -> str:
         """As in mergekit, paths are relative to the current folder; failing that, to the file."""
         beside = path.parent / source
-        return str(beside) if beside.exists() and not Path(source).exists() else source
+        return str(beside) if exists(beside) and not exists(source) else source
 
     planned = plan.read_plan(path)
     if twice := [name for name in planned.options if _is_given(options, name)]:

@@ -15,7 +15,7 @@ from afinar.merging.engine import Blend, Merged, Policy, merge_tensors
 from afinar.merging.heads import check_labels, with_task_head
 from afinar.merging.operands import Operands
 from afinar.merging.side_files import choose_files, with_card
-from afinar.merging.vocabulary import compare_tokens
+from afinar.merging.vocabulary import compare_tokens, lost_tokens
 
 AUTO = "auto"
 
@@ -79,6 +79,7 @@ def carry_out(merge: Merge, policy: Policy) -> Blended:
     files, differences = choose_files(
         donors, merge.has_base, None if template == AUTO else template
     )
+    notes += lost_tokens(donors, files)
 
     if (promoted := _promoted(inputs[0], merged)) is not None:
         files = declare_dtype(files, promoted)

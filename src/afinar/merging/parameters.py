@@ -13,7 +13,8 @@ _RANGES = {
     **dict.fromkeys(("density", "gamma", "select_topk"), _SHARE),
     **dict.fromkeys(("epsilon", "eps", "tol", "max_iter", "alpha"), _NOT_NEGATIVE),
 }
-_OLD_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}  # mergekit reads YAML 1.1
+# mergekit reads YAML 1.1, and takes a boolean in quotes too.
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LARGEST = 1e9  # beyond any use, and small enough that float32 sums stay finite
 
 
@@ -40,7 +41,7 @@ def unknown_parameter(key: str, name: str, valid: Iterable[str]) -> str:
 def checked_value(key: str, value: Any, default: Any) -> float | bool:
     """`value` as the type of `default`, and within its range."""
     if isinstance(default, bool):
-        value = _OLD_BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
+        value = _BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
         if value not in (True, False):
             raise InputError(f"{key} should be true or false, and is {value!r}.")
         return bool(value)

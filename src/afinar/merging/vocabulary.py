@@ -14,11 +14,14 @@ _VOCABULARY_FILES = (TOKENIZER, "vocab.json", "vocab.txt", "added_tokens.json", 
 
 def read_vocabulary(model: Checkpoint) -> Vocabulary:
     """The tokens that have a row in the embedding; none if the files do not tell."""
-    if tokens := listed_tokens(model.files):
-        tokens = model.files.json("added_tokens.json") | tokens
     embedding = embedding_name(model)
     rows = model[embedding].height if embedding else 0
-    return {token: index for token, index in tokens.items() if index < rows}
+    return {token: index for token, index in _tokens(model.files).items() if index < rows}
+
+
+def _tokens(files: SideFiles) -> Vocabulary:
+    tokens = listed_tokens(files)
+    return tokens and files.json("added_tokens.json") | tokens
 
 
 def compare_tokens(
@@ -27,7 +30,9 @@ def compare_tokens(
     """The models that give an id to another token than an earlier one does, or have ids beyond
     `rows`, each with an example; and a warning for each that cannot be compared."""
     models = [model for model in models if any(name in model.files for name in _VOCABULARY_FILES)]
-    if all(_same_files(models[0], model) for model in models[1:]):  # which needs no parsing
+    if all(
+        _same_files(models[0].files, model.files) for model in models[1:]
+    ):  # which needs no parsing
         return {}, []
     seen: dict[int, tuple[str, Checkpoint]] = {}
     clashes: dict[Checkpoint, str] = {}
@@ -46,8 +51,23 @@ def compare_tokens(
     return clashes, warnings
 
 
-def _same_files(first: Checkpoint, second: Checkpoint) -> bool:
-    return all(first.files.get(name) == second.files.get(name) for name in _VOCABULARY_FILES)
+def lost_tokens(models: Sequence[Checkpoint], files: SideFiles) -> list[str]:
+    """A warning for each model with tokens that the result's `files` lack. An embedding with spare
+    rows takes new tokens and keeps its shape, so nothing else shows them."""
+    others = [model for model in models if not _same_files(model.files, files)]
+    if not (others and (kept := _tokens(files))):
+        return []
+    lost = {model: [t for t in read_vocabulary(model) if t not in kept] for model in others}
+    return [
+        f"The result's tokenizer lacks {len(tokens)} of {model.name}'s tokens, such as "
+        f"{tokens[0]!r}. To keep them, use --tokenizer union (`tokenizer:` in a YAML file)."
+        for model, tokens in lost.items()
+        if tokens
+    ]
+
+
+def _same_files(first: SideFiles, second: SideFiles) -> bool:
+    return all(first.get(name) == second.get(name) for name in _VOCABULARY_FILES)
 
 
 def extended(

@@ -43,7 +43,9 @@ def read_level(
         try:
             if key in valid:
                 level[key] = _rules(key, setting, valid[key], place)
-            elif key != _MEMORY_ONLY:
+            elif key == _MEMORY_ONLY:
+                _rules(key, setting, False, place)  # only to check it
+            else:
                 raise InputError(unknown_parameter(key, name, valid))
         except InputError as error:
             problems.append(f"{place}: {error}")
