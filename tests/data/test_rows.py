@@ -199,9 +199,9 @@ def test_a_sheet_can_be_named_and_a_table_that_is_passed_over_is_reported(read):
 
 
 def test_a_spreadsheets_cells_read_as_they_were_typed(read):
-    cells = [7, 0.1 + 0.2, True, datetime.datetime(2024, 2, 1), "007"]
+    cells = [7, 0.1 + 0.2, 1e-5, True, datetime.datetime(2024, 2, 1), "007"]
     rows = read("a.xlsx", workbook(data=[["text"], *([cell] for cell in cells)]))
-    assert [row.text for row in rows] == ["7", "0.3", "TRUE", "2024-02-01", "007"]
+    assert [row.text for row in rows] == ["7", "0.3", "0.00001", "TRUE", "2024-02-01", "007"]
 
 
 def test_rows_to_predict_for_need_no_labels(read):

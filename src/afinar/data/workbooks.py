@@ -4,6 +4,7 @@ import datetime
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,7 @@ def _as_typed(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
-        return f"{value:.15g}"
+        return format(Decimal(f"{value:.15g}"), "f")
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return _trimmed(str(value).replace("\r\n", "\n"))
