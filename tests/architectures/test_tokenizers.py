@@ -130,10 +130,12 @@ def test_the_template_stop_tokens_and_sampling_survive(base, tmp_path):
     assert files.json("generation_config.json")["top_p"] == 0.9
 
 
-def test_named_templates_survive(base, tmp_path):
+@pytest.mark.parametrize("as_list", [True, False])
+def test_named_templates_survive(base, tmp_path, as_list):
     folder = shutil.copytree(base, tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja"))
     listed = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
-    examples.edit(folder / "tokenizer_config.json", chat_template=listed)
+    given = listed if as_list else {"default": "plain", "tool_use": "tools"}
+    examples.edit(folder / "tokenizer_config.json", chat_template=given)
 
     path = examples.to_gguf(folder, tmp_path / "model.gguf")
 
@@ -214,3 +216,8 @@ def test_the_name_does_not_switch_on_llama_cpps_phi3_rules_by_accident(pieces):
 
     assert exported(pieces, name="dolphi3")[0]["general.name"] == "dolphi 3"
     assert exported(stripping, name="tuned")[0]["general.name"] == "tuned (phi3)"
+
+
+def test_a_null_list_of_added_tokens_is_an_empty_one(byte_level):
+    nulled = byte_level.updating("tokenizer_config.json", {"added_tokens_decoder": None})
+    assert exported(nulled)[0]["tokens"] == exported(byte_level)[0]["tokens"]

@@ -92,6 +92,13 @@ def test_a_link_to_an_old_output_keeps_pointing_at_the_new_one(tmp_path):
     assert_holds(tiny.weights(tmp_path / "v1"), NEW)
 
 
+def test_the_folder_that_is_checked_is_the_one_that_would_be_replaced(tmp_path):
+    afinar.save(OLD, tmp_path / "out")
+    (tmp_path / "out/README.md").mkdir()
+    with pytest.raises(afinar.InputError, match="not part of a model"):
+        afinar.save(NEW, tmp_path / "absent/../out", force=True)
+
+
 def test_a_file_in_the_way_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(afinar.InputError, match="is a file, and the output is a folder"):

@@ -63,3 +63,11 @@ def test_each_kind_of_corruption_is_named(tmp_path, header, message):
     (tmp_path / "a").write_bytes(len(text).to_bytes(8, "little") + text + bytes(12))
     with pytest.raises(afinar.InputError, match=message):
         afinar.load(tmp_path / "a")
+
+
+def test_tensors_are_not_confused_with_the_metadata(tmp_path):
+    afinar.save({"pt": np.ones(2)}, tmp_path / "a.safetensors")
+    afinar.convert(tmp_path / "a.safetensors", tmp_path / "a.npz")
+    assert list(np.load(tmp_path / "a.npz")) == ["pt"]
+    with pytest.raises(afinar.InputError, match="keeps the name"):
+        afinar.save({"__metadata__": np.ones(2)}, tmp_path / "b.safetensors")

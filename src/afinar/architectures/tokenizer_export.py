@@ -180,8 +180,9 @@ def _sentencepiece_rules(steps: list[Json]) -> Metadata:
 
 def _added_tokens(files: SideFiles, definition: Json, settings: Json) -> dict[int, Json]:
     added = {index: {"content": text} for text, index in files.json("added_tokens.json").items()}
-    added |= {token["id"]: token for token in definition.get("added_tokens", [])}
-    return added | {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
+    added |= {token["id"]: token for token in definition.get("added_tokens") or ()}
+    by_id = settings.get("added_tokens_decoder") or {}
+    return added | {int(index): token for index, token in by_id.items()}
 
 
 def _completed(vocabulary: Vocabulary, added: dict[int, Json], size: int) -> Vocabulary:
@@ -275,11 +276,9 @@ def _safe_name(name: str, strips: bool) -> str:
 def _prompting(files: SideFiles) -> Metadata:
     """The chat templates, and the sampling that the model's makers advise."""
     metadata: Metadata = {TEMPLATE_KEY: files.chat_template} if files.chat_template else {}
-    listed = files.json(TOKENIZER_CONFIG).get("chat_template")
-    if isinstance(listed, list):
-        others = {item["name"]: item["template"] for item in listed if item["name"] != "default"}
+    if others := {name: text for name, text in files.named_templates.items() if name != "default"}:
         metadata |= {f"{TEMPLATE_KEY}.{name}": text for name, text in others.items()}
-        metadata |= {f"{TEMPLATE_KEY}s": list(others)} if others else {}
+        metadata[f"{TEMPLATE_KEY}s"] = list(others)
     generation = files.json(GENERATION_CONFIG)
     for key, gguf_key in SAMPLING.items():
         if generation.get(key) is not None:

@@ -114,10 +114,15 @@ class SideFiles(Mapping[str, bytes]):
                 return self[CHAT_TEMPLATE].decode()
             except UnicodeDecodeError:
                 raise InputError(f"{CHAT_TEMPLATE} is not UTF-8 text.") from None
-        template = self.json(TOKENIZER_CONFIG).get("chat_template")
-        if isinstance(template, list):
-            template = {item["name"]: item["template"] for item in template}
-        return (template.get("default") if isinstance(template, dict) else template) or None
+        return self.named_templates.get("default") or None
+
+    @property
+    def named_templates(self) -> dict[str, str]:
+        """Those in the tokenizer's settings, where a lone one is the default."""
+        found = self.json(TOKENIZER_CONFIG).get("chat_template") or {}
+        if isinstance(found, list):
+            return {item["name"]: item["template"] for item in found}
+        return {"default": found} if isinstance(found, str) else found
 
     @property
     def stop_tokens(self) -> list[int]:

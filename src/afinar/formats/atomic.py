@@ -37,23 +37,23 @@ def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, fo
     if target.is_dir() != is_folder:
         found, needed = ("folder", "file") if target.is_dir() else ("file", "folder")
         raise InputError(f"{path} is a {found}, and the output is a {needed}. Choose another name.")
-    names = sorted(entry.name for entry in target.iterdir()) if is_folder else []
     if is_folder:
-        _check_replaceable(path, names)
-    if not force and (names or not is_folder):
+        _check_replaceable(path, target)
+    if not force and (not is_folder or any(target.iterdir())):
         raise InputError(f"{path} already exists. Use --force to replace it.")
 
 
-def _check_replaceable(path: Path, names: list[str]) -> None:
-    if os.path.ismount(path.resolve()):
+def _check_replaceable(path: Path, target: Path) -> None:
+    if os.path.ismount(target):
         raise InputError(f"{path} is a mount point, which cannot be replaced. Name a folder in it.")
-    if path.resolve().samefile("."):
+    if target.samefile("."):
         raise InputError(
             f"{path} is the current folder. An output takes a folder's place, which would leave "
             "you in one that is gone. Name a folder in it, or run the command from elsewhere."
         )
-    _check_writable(path, path)
-    others = [name for name in names if (path / name).is_dir() or not folder.belongs_to_model(name)]
+    _check_writable(path, target)
+    names = sorted(entry.name for entry in target.iterdir())
+    others = [n for n in names if (target / n).is_dir() or not folder.belongs_to_model(n)]
     if others or (names and not any(map(folder.holds_weights, names))):
         raise InputError(
             f"{path} holds files that are not part of a model ({', '.join((others or names)[:5])}),"

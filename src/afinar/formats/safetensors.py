@@ -32,6 +32,7 @@ _DTYPES: dict[str, DType] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
 
 
 def recognises(start: bytes) -> bool:
@@ -47,7 +48,7 @@ def read(path: Path) -> Checkpoint:
         provenance=provenance.recalled(metadata.get(provenance.METADATA_KEY)),
         sources=frozenset({path}),
         # The safetensors library notes a tensor's other names in the metadata.
-        ties={alias: name for alias, name in metadata.items() if name in tensors},
+        ties={key: name for key, name in metadata.items() if name in tensors and key != "format"},
     )
 
 
@@ -60,7 +61,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise InputError(f"{path} is truncated inside its header. Download or copy it again.")
     text = file.read(8, data_start - 8)
     header = parse_json(text, f"The header of {path}", whole_characters=True)
-    metadata = header.pop("__metadata__", None)
+    metadata = header.pop(_METADATA, None)
     limits.TENSORS.check(len(header), path)
 
     tensors, spans = {}, []
@@ -97,7 +98,9 @@ def plan(model: Checkpoint) -> FilePlan:
 
 def plan_tensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> FilePlan:
     tensors, encoding = encodings.split(tensors)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata, **encoding}}
+    if _METADATA in tensors:
+        raise InputError(f"safetensors keeps the name {_METADATA} for itself, and a tensor has it.")
+    header: dict[str, Any] = {_METADATA: {"format": "pt", **metadata, **encoding}}
     placed, end = [], 0
     # Widest elements first keeps every tensor aligned, since the format allows no gaps.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
