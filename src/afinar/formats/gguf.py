@@ -94,9 +94,10 @@ def plan(model: Checkpoint) -> FilePlan:
 def _converted(
     model: Checkpoint, found: Json, family: Family
 ) -> tuple[Metadata, dict[str, Tensor], list[str]]:
-    weights = tensors.to_gguf(model, found, family)  # first, since it checks the config's sizes
-    rope, divisors = rotary.to_gguf(found, family)
-    own = settings.to_metadata(found, family) | rope
+    own = settings.to_metadata(found, family)
+    weights = tensors.to_gguf(model, found, family)
+    rope, divisors = rotary.to_gguf(found, family)  # last, once the tensors bear out a head's size
+    own |= rope
     stored = {
         name: tensor if len(tensor.shape) > 1 else tensor.astype(FLOAT32)
         for name, tensor in (divisors | weights).items()
