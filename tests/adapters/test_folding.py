@@ -227,3 +227,19 @@ def test_a_qlora_adapter_is_not_rounded_away(version_1):
     found = remedied[name].values(slice(0, 96))
     np.testing.assert_allclose(found, weight.float() + 3 * b @ a, atol=0.05)
     assert afinar.quantize(adapter, "int8")[name].encoding
+
+
+def test_a_base_in_plain_float8_is_refused_since_it_would_round_the_change_away(version_1):
+    adapter, record, _ = version_1
+    del record["quantized_base"]
+    (adapter / "afinar.json").write_text(json.dumps(record))
+    base = adapter.parent / "base"
+    narrow = {name: t.to(torch.float8_e4m3fn) for name, t in tiny.weights(base).items()}
+    save_file(narrow, base / "model.safetensors")
+    with pytest.raises(afinar.InputError, match=r"float8_e4m3fn.* --dtype bfloat16"):
+        afinar.load(adapter)
+
+    afinar.convert(base, adapter.parent / "wide", dtype="bfloat16", sync=False)
+    name, (a, b, _) = "model.layers.0.mlp.up_proj.weight", sorted(tiny.weights(adapter).items())
+    found = afinar.load(f"{adapter.parent / 'wide'}+{adapter}")[name].values(slice(0, 96))
+    np.testing.assert_allclose(found, narrow[name].float() + 3 * b[1] @ a[1], atol=1e-6)

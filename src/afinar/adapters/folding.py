@@ -13,6 +13,7 @@ from afinar.adapters.config import LoraConfig, read_config
 from afinar.adapters.low_rank import Update, updated
 from afinar.adapters.names import as_stored
 from afinar.checkpoint import Array, Checkpoint, SideFiles, Tensor
+from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.layers import CONV1D_MODELS
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, match_prefix, split_layer
@@ -114,6 +115,11 @@ def _apply(original: Tensor | None, parts: _Parts, config: LoraConfig, module: s
         raise InputError("the base has no such tensor")
     if tensor.shape[1:] != original.shape[1:]:  # the first axis grows when tokens are added
         raise InputError(f"{list(tensor.shape)} cannot replace {list(original.shape)}")
+    if not is_float(original.dtype) and any(is_float(part.dtype) for part in parts.values()):
+        raise InputError(
+            f"the base has it as {original.dtype}, which would round the change away. Write the "
+            "base with afinar convert --dtype bfloat16 first"
+        )
     tensor = tensor.astype(original.dtype)
     if "bias_change" in parts:
         return _with_bias_change(tensor, parts["bias_change"], config.scale_of(module))
