@@ -61,6 +61,7 @@ def test_dropping_layers_is_skipping_them(model_type, settings, unstated, tmp_pa
     ("key", "value", "message"),
     [
         ("scale_attn_by_inverse_layer_idx", True, "depend on their numbers"),
+        ("attn_layer_indices", [1], "depend on their numbers"),
         ("n_layer", 1, "stores 2 layers, and its config counts 1"),
     ],
 )
@@ -89,11 +90,20 @@ def test_no_layer_lands_where_other_parts_are_expected(model_type, settings, har
         assert loaded(tmp_path / "out").config.num_hidden_layers == 4 - len(harmless)
 
 
-def test_a_dense_first_layer_can_go_where_the_config_counts_them(tmp_path):
-    experts = {"n_routed_experts": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
-    source = tiny.save(tiny.model("glm4_moe", **experts), tmp_path / "source")
+@pytest.mark.parametrize(
+    ("model_type", "key", "experts"),
+    [
+        ("glm4_moe", "first_k_dense_replace", {"n_routed_experts": 2}),
+        ("lfm2_moe", "num_dense_layers", {"num_experts": 4, "layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_a_dense_first_layer_can_go_where_the_config_counts_them(
+    model_type, key, experts, tmp_path
+):
+    built = tiny.model(model_type, moe_intermediate_size=16, **experts, **{key: 1})
+    source = tiny.save(built, tmp_path / "source")
     afinar.save(afinar.prune(source, drop_layers=[0]), tmp_path / "out")
-    assert loaded(tmp_path / "out").config.first_k_dense_replace == 0
+    assert getattr(loaded(tmp_path / "out").config, key) == 0
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,21 @@ from afinar.errors import refuse_any
 LEADING_COUNTS = {
     "max_window_layers": "use_sliding_window",
     "first_k_dense_replace": "n_routed_experts",
+    "num_dense_layers": "num_experts",
 }
 """Settings that say how many of the first layers are of another kind, if a second one is set."""
 
 _BY_POSITION = (
     *("scale_attn_by_inverse_layer_idx", "num_kv_shared_layers", "cross_attention_layers"),
     *("mlp_only_layers", "moe_layers", "attention_types", "attn_layer_period"),
+    *("per_layer_config", "hybrid_layer_ids", "attn_layer_indices", "index_layers"),
+    "ple_layer_ids",
 )
+"""Settings by which a layer's number decides what it does."""
+
+_LISTS = ("full_attn_idxs", "local_layer_ids")
 _PERIODS = ("sliding_window_pattern", "full_attention_interval", "global_attn_every_n_layers")
-"""Settings by which a layer's number decides what it does. `layer_types` overrules a period."""
+"""More of them, which `layer_types` overrules."""
 
 
 def renumbered(files: SideFiles, origins: Sequence[tuple[Checkpoint, int]], name: str) -> SideFiles:
@@ -34,7 +40,9 @@ def renumbered(files: SideFiles, origins: Sequence[tuple[Checkpoint, int]], name
     config = text_config(files.json(CONFIG))
     is_listed = "layer_types" in config
     broken = [key for key in _BY_POSITION if config.get(key)]
-    broken += [key for key in _PERIODS if not (is_listed or _in_phase(numbers, config.get(key)))]
+    if not is_listed:
+        broken += [key for key in _LISTS if config.get(key)]
+        broken += [key for key in _PERIODS if not _in_phase(numbers, config.get(key))]
     for key, switch in LEADING_COUNTS.items():
         if isinstance(count := config.get(key), int) and config.get(switch):
             leading = [number < count for number in numbers]
