@@ -1,6 +1,8 @@
+import errno
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,3 +182,30 @@ def test_a_private_output_is_replaced_by_a_private_one(tmp_path, name, mode):
     (tmp_path / name).chmod(mode)
     afinar.save(NEW, tmp_path / name, force=True)
     assert (tmp_path / name).stat().st_mode & 0o777 == mode
+
+
+def test_a_file_beside_a_link_to_another_disk_survives_a_full_disk(tmp_path, monkeypatch):
+    def rename(source, destination):
+        if "beside" in str(source) + str(destination):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        os.replace(source, destination)  # noqa: PTH105
+
+    def copy(source, destination, **_):
+        content = Path(source).read_bytes()
+        Path(destination).write_bytes(content[: 1 if content == b"newer" else None])
+        if content == b"newer":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def write():
+        paths = [place / name for name in older]
+        with atomic.staged_together(paths, sync=False, force=True) as stagings:
+            for staging in stagings:
+                staging.write_bytes(b"newer")
+
+    older = {"graph": b"older", "data": b"older"}
+    place = disks.restore(older, tmp_path / "place")
+    monkeypatch.setattr(os, "rename", rename)
+    monkeypatch.setattr(shutil, "copyfile", copy)
+    with pytest.raises(afinar.AfinarError, match="No space"):
+        write()
+    assert contents(place) == older

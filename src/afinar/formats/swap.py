@@ -60,5 +60,10 @@ def _move(source: Path, destination: Path) -> None:
     """An output may be a link to another disk, and the files beside the link are then copied."""
     if source.is_dir():
         source.rename(destination)
-    else:
+        return
+    try:
         shutil.move(source, destination)
+    except BaseException:
+        if os.path.lexists(source):  # half of a copy would keep the older file from coming back
+            destination.unlink(missing_ok=True)
+        raise
