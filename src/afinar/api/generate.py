@@ -39,6 +39,8 @@ class GenerateOptions:
         given = [name for name in ("top_p", "seed") if getattr(self, name) is not None]
         if given and not self.temperature:
             raise OptionError(dict.fromkeys(given, "has no effect at a temperature of 0."))
+        if 0 < self.temperature < 1e-6:  # logits over it could overflow
+            raise OptionError({"temperature": "is too small. Give 0 for the likeliest tokens."})
 
 
 @options

@@ -130,6 +130,8 @@ def _explain(problem: Mapping[str, Any], valid: Sequence[str]) -> str:
             return "is required."
         case "unexpected_keyword_argument":
             return f"is not an option here.{suggestion(str(problem['loc'][0]), valid)}"
+        case "is_instance_of" if problem["ctx"]["class"] == "Sequence":
+            return f"should be one value or a list, and is {problem['input']!r}."
         case "value_error":
             return str(problem["ctx"]["error"])
     return f"{problem['msg'].removeprefix('Input ')}, and is {problem['input']!r}."

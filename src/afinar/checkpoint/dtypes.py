@@ -4,6 +4,7 @@ The 16-bit casts are kernels because NumPy's and ml_dtypes' own are several time
 because a kernel counts the values that are not finite on its way.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,10 @@ import numpy as np
 import numpy.typing as npt
 
 from afinar.checkpoint.jit import inline, kernel
-from afinar.errors import choose
+from afinar.errors import AfinarError, choose
+
+if sys.byteorder != "little":  # every format is, and tensors are read with no conversion
+    raise AfinarError("afinar runs only on little-endian processors.")
 
 Array = npt.NDArray[Any]
 DType = np.dtype[Any]
