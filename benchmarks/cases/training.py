@@ -1,11 +1,14 @@
 """LoRA of rank 16 on all linear layers of SmolLM2, on GSM8K rows.
 
-The peers' settings are their best on a GPU, or on a processor without bfloat16 arithmetic.
-`lora-settings` finds the best on another.
+The peers take bfloat16 where the device has the arithmetic. Their other settings were the best on
+AMD's Zen 3 and Zen 4, and `lora-settings` finds the best on another processor.
 """
 
+import functools
 import itertools
 import json
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +17,13 @@ from benchmarks.tools import AFINAR, ROOT, peer_program
 
 _FIGURES = ("tokens_per_second", "final_loss")
 _SCRIPTS = {"PEFT": "peft_lora.py", "TRL": "trl_lora.py"}
+
+
+@functools.cache
+def _fastest_float() -> str:
+    """In a process of its own, since a child's peak memory starts at its parent's."""
+    code = "from afinar.nn.precision import *; print(choose_compute('cpu').for_own_code().name)"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Job:
 
     def best(self, name: str, *flags: str, attention: str = "eager") -> Contender:
         if self.setup.device == "cpu":
-            return self.peer(name, "float32", attention, 1, *flags)
+            return self.peer(name, _fastest_float(), attention, 1, *flags)
         return self.peer(name, "bfloat16", "sdpa", 8, *flags)
 
     def _arguments(self) -> list[str | Path]:
@@ -58,8 +68,10 @@ class Job:
 
 def lora(setup: Setup) -> list[Contender]:
     job = Job(setup)
-    others = [job.afinar("int16")] if setup.device == "cpu" else []
-    return [job.afinar(), job.best("PEFT"), *others, replace(job.best("TRL"), once=True)]
+    others = [job.best("TRL", attention="sdpa")]
+    if setup.device == "cpu":
+        others.append(job.afinar("int16" if _fastest_float() == "float32" else "bfloat16"))
+    return [job.afinar(), job.best("PEFT"), *(replace(each, once=True) for each in others)]
 
 
 def qlora(setup: Setup) -> list[Contender]:
@@ -83,7 +95,7 @@ def lora_long(setup: Setup) -> list[Contender]:
     data = setup.work / "gsm8k-long.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in joined))
     job = Job(setup, steps=len(joined), flags=("--batch-size", "1"), data=data)
-    return [job.afinar(), job.best("PEFT", attention="sdpa")]
+    return [job.afinar(), job.best("PEFT", attention="sdpa"), job.best("PEFT")]
 
 
 def lora_settings(setup: Setup) -> list[Contender]:
