@@ -43,6 +43,32 @@ MODELS = {
     "gemma3": ({"model_type": "gemma3_text", **WINDOW, "sliding_window_pattern": 2}, False),
     "gpt2": (GPT2, False),
 }
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+UNUSUAL = {
+    "an infinity in the config": {
+        "model_type": "mamba2",
+        "num_heads": 8,
+        "head_dim": 16,
+        "state_size": 4,
+        "chunk_size": 16,
+        "tie_word_embeddings": False,
+    },
+    "a width for each layer": {
+        "model_type": "gemma3n_text",
+        "head_dim": 8,
+        "vocab_size_per_layer_input": tiny.VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+        "num_kv_shared_layers": 0,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "a linear layer in groups": {
+        "model_type": "deepseek_v4",
+        "head_dim": 16,
+        "q_lora_rank": 16,
+        "o_lora_rank": 8,
+        **EXPERTS,
+    },
+}
 METHODS = {
     "rslora": {"rslora": True},
     "some targets": {"targets": ("v_proj", "layers.1.*.up_proj")},
@@ -247,6 +273,28 @@ def test_hollow_parameters_are_not_read(base):
     )
     assert [name for name, p in module.named_parameters() if p.is_meta] == names
     assert module.lm_head.weight is module.model.embed_tokens.weight
+
+
+def test_what_transformers_keeps_in_float32_is_not_rounded(tmp_path):
+    built = tiny.model("glm4_moe", **EXPERTS)
+    for tensor in built.state_dict().values():
+        tensor += 0.1 * torch.randn_like(tensor)
+    built.save_pretrained(tmp_path)
+    expected = type(built).from_pretrained(tmp_path, dtype=torch.bfloat16).state_dict()
+    ours = loading.load_module(afinar.load(tmp_path), torch.bfloat16).state_dict()
+    assert torch.float32 in {tensor.dtype for tensor in expected.values()}
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", UNUSUAL.values(), ids=UNUSUAL)
+def test_an_unusual_model_is_planned_for_and_scored(tmp_path, settings):
+    built = tiny.model(**settings)
+    built.save_pretrained(tmp_path)
+    network = prepare(afinar.load(tmp_path), Method(rank=2, dtype="float32"), 0).build()
+    assert 0 < network.pass_bytes(100, recompute=True) < network.pass_bytes(100, recompute=False)
+    with torch.no_grad():
+        loss = network(pack(examples())).total.item()
+        assert loss == pytest.approx(summed_loss(built).item(), rel=1e-5)
 
 
 def test_weights_that_do_not_fit_the_config_are_listed(base):

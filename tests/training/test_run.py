@@ -2,6 +2,7 @@
 
 import json
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -236,15 +237,33 @@ def test_a_recipe_resumes_by_itself_and_chains_its_training(base, data, tmp_path
     assert cli("run", recipe).out.count("unchanged since") == 4
 
 
-def test_a_diverging_run_leaves_its_last_good_weights_as_an_adapter(train, tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"model_type": "glm4_moe", "n_routed_experts": 8, "moe_intermediate_size": 8}],
+    ids=["llama", "a model with buffers"],
+)
+def test_a_diverging_run_leaves_its_last_good_weights_as_an_adapter(train, tmp_path, settings):
+    built = tiny.model(**settings)
     flags = ("--steps", 9, "--lr", 1e30, "--warmup-steps", 2, "--checkpoint-every", 1)
-    done = train(*flags, "--dtype", "float32")
+    done = train(*flags, "--dtype", "float32", model=tiny.save(built, tmp_path / "model"))
     assert done.status == 1
     assert f"from step 1. To go on from there, give --adapter {tmp_path}/out.run/step-1" in done.err
     assert not (tmp_path / "out").exists()
     good = afinar.load(tmp_path / "out.run/step-1")  # the rate of step 1 is 0
     name = "model.layers.0.mlp.up_proj.weight"
-    assert torch.equal(torch.from_numpy(good[name].numpy()), tiny.model().get_parameter(name))
+    assert torch.equal(torch.from_numpy(good[name].numpy()), built.get_parameter(name))
+    assert all(".lora_" in key for key in tiny.weights(tmp_path / "out.run/step-1"))
+
+
+def test_the_room_for_a_full_fine_tune_counts_its_output_in_float32(
+    cli, data, tmp_path, monkeypatch
+):
+    built = tiny.model().bfloat16()
+    model = tiny.save(built, tmp_path / "model")
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=10**9, free=10))
+    done = cli("train", model, "--data", data, "-o", tmp_path / "out", "--full")
+    copies = 1 + 2 * 3  # the output, and two checkpoints with Adam's moments
+    assert f"needs {4 * copies * built.num_parameters() / 1e6:.1f} MB" in done.err
 
 
 @pytest.mark.parametrize(

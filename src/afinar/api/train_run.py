@@ -103,7 +103,8 @@ class Run:
                 distributed.on_first(self._clear)
             history = self._fit(network, objective)
         except DivergenceError as error:
-            raise AfinarError(f"{error}{distributed.on_first(self._rescue)}") from None
+            advice = distributed.on_first(lambda: self._rescue(trained))
+            raise AfinarError(f"{error}{advice}") from None
         except torch.OutOfMemoryError:
             raise AfinarError(
                 f"{self.trainee.compute.device} ran out of memory. Give a --max-memory below what "
@@ -127,12 +128,11 @@ class Run:
         return history, distributed.on_first(finish)
 
     def _check_disk(self) -> None:
-        """At the end the output lies beside two checkpoints, which hold float32."""
+        """At the end the output lies beside two checkpoints. All of them hold float32."""
         options, weights = self.options, 4 * self.trainee.trainable_parameters
         checkpoint = weights * ((1 if options.optimizer == "sgd" else 3) + options.keep_best)
-        output = weights if self.trainee.lora else self.base.nbytes
         reusable = sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
-        needed = output + 2 * checkpoint + weights * options.shard - reusable
+        needed = weights + 2 * checkpoint + weights * options.shard - reusable
         check_room(self.output, needed, " with its checkpoints")
 
     def _room(self) -> int:
@@ -214,13 +214,14 @@ class Run:
         saving.save(made, path, format=FOLDER, force=force, sync=self.options.sync)
         return made.warnings
 
-    def _rescue(self) -> str:
+    def _rescue(self, trained: Iterable[str]) -> str:
         """A resumed run would diverge again, so the checkpoint's weights are made a model."""
         state = checkpoints.saved_state(replace(self._checkpoints, resume=True))
         if state is None:
             return ""
         path = self.folder / f"step-{state['step']}"
-        self._write(checkpoints.stored_weights(self.folder / checkpoints.FILE_NAME), {}, path, True)
+        stored = checkpoints.stored_weights(self.folder / checkpoints.FILE_NAME)  # and buffers
+        self._write({name: stored[name] for name in trained}, {}, path, force=True)
         how = "--adapter" if self.trainee.lora else "the model"
         return f" To go on from there, give {how} {path}."
 

@@ -114,7 +114,8 @@ class Generic(Network):
 
     def pass_bytes(self, tokens: int, recompute: bool) -> int:
         width, layers = self.config.hidden_size, self.config.num_hidden_layers
-        saved = 16 * width + 5 * (getattr(self.config, "intermediate_size", None) or 4 * width)
+        inner = getattr(self.config, "intermediate_size", None) or 4 * width
+        saved = 16 * width + 5 * (max(inner) if isinstance(inner, Sequence) else inner)
         values = 2 * saved + layers * (width if recompute else saved)
         logits = 0 if self.classifies else 4 * 4 * self.config.vocab_size  # four float32 copies
         return int(tokens * (values * self.compute.activations.itemsize + logits))

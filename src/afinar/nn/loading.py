@@ -1,5 +1,6 @@
 """From a checkpoint to transformers' config, tokenizer and model."""
 
+import json
 import re
 import tempfile
 from collections.abc import Collection, Iterator
@@ -53,7 +54,8 @@ def load_config(model: Checkpoint) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know {model.name}'s architecture, {model_type}.")
     with _blaming(f"{model.name}'s config"):
-        return transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernels(model.config))
+        settings = json.loads(json.dumps(model.config), object_hook=_decoded)
+        return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
 
 
 def load_tokenizer(model: Checkpoint) -> Any:
@@ -73,13 +75,12 @@ def _harmless(files: SideFiles, name: str) -> bytes:
     return dump_json({k: v for k, v in files.json(name).items() if not _OF_PATHS.fullmatch(k)})
 
 
-def _without_kernels(config: Json) -> Json:
-    """A config may name an implementation on the hub, which transformers would fetch and run."""
-    return {
-        key: _without_kernels(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not _OF_KERNELS.fullmatch(key)
-    }
+def _decoded(part: Json) -> Json | float:
+    """One of a config's JSON objects, as transformers is to see it."""
+    if part.keys() == {"__float__"}:  # its spelling of an infinity, which JSON lacks
+        return float(part["__float__"])
+    # A config may name an implementation on the hub, which transformers would fetch and run.
+    return {key: value for key, value in part.items() if not _OF_KERNELS.fullmatch(key)}
 
 
 def _loading(model: Checkpoint) -> AbstractContextManager[object]:
@@ -171,7 +172,17 @@ def load_module(
         f"{model.name} does not fit {type(module).__name__} as its config describes it",
     )
     _empty(module, hollow)
+    if dtype != torch.float32:
+        _read_wide_again(model, module)
     return module.eval().requires_grad_(False)
+
+
+def _read_wide_again(model: Checkpoint, module: Any) -> None:
+    """A model keeps in float32 what 16 bits would spoil, such as a router's biases."""
+    held = module.state_dict()
+    for name, stored in stored_names(model, module).items():
+        if held[name].dtype == torch.float32 and not held[name].is_meta:
+            held[name].copy_(to_torch(model[stored], torch.float32))
 
 
 def _stand_in(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -53,7 +53,8 @@ Lora = dict[str, Update]
 def linear_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
     """(outputs, inputs) of each linear layer in the model's body, which leaves out its heads.
 
-    Some routers among experts derive from a linear layer, but return their choices.
+    Some modules only derive from a linear layer: a router returns its choices, and a grouped
+    layer gives each block of its rows an input of its own.
     """
     body, head = set(skeleton.base_model.modules()), skeleton.get_output_embeddings()
     return {
@@ -62,7 +63,7 @@ def linear_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
         else (module.out_features, module.in_features)
         for name, module in skeleton.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module in body and module is not head
-        if not type(module).__name__.endswith("Router")
+        if not type(module).__name__.endswith(("Router", "GroupedLinear"))
     }
 
 
