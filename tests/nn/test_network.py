@@ -179,10 +179,10 @@ def test_qlora_equals_peft_on_the_weights_that_bitsandbytes_restores(tmp_path, f
     for name in trainee.lora:
         weight = built.get_parameter(f"{name}.weight").data
         weight = weight.T if family == "gpt2" else weight
-        packed = functional.quantize_4bit(
-            weight.contiguous(), blocksize=64, quant_type="nf4", compress_statistics=True
+        packed = functional.quantize_4bit(  # its AVX-512 code misreads a block that spans two rows
+            weight.reshape(-1, 64), blocksize=64, quant_type="nf4", compress_statistics=True
         )
-        weight.copy_(functional.dequantize_4bit(*packed))
+        weight.copy_(functional.dequantize_4bit(*packed).view(weight.shape))
     assert_equals_peft(trainee, network, built, adapter, 1e-3)
 
     for original_base, expected in [(False, tiny.logits(built)), (True, exact)]:

@@ -218,3 +218,17 @@ def test_an_encoder_is_not_trained_as_a_language_model(tmp_path):
         train(
             pretrained("bert", tmp_path / "b"), rows.colours(tmp_path / "r.jsonl"), tmp_path / "o"
         )
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj"]])
+def test_a_run_warns_first_if_its_adapter_cannot_be_folded(tmp_path, targets):
+    """transformers renames this model's shared experts as it loads them."""
+    experts = {"num_experts": 8, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    model = tiny.save(tiny.model("laguna", head_dim=8, **experts), tmp_path / "model")
+    data, adapter = rows.colours(tmp_path / "colours.jsonl"), tmp_path / "adapter"
+    report = train(model, data, adapter, steps=1, targets=targets)
+    try:
+        folds = bool(afinar.load(adapter))
+    except afinar.InputError:
+        folds = False
+    assert folds == bool(targets) != any("cannot fold" in line for line in report.warnings)

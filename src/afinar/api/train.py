@@ -123,7 +123,7 @@ def train(options: TrainOptions) -> TrainReport:
             examples, held_out = hold_out(examples, options.validation_split, options.seed)
 
         steps = options.total_steps(len(examples))
-        warnings = list(model.warnings)
+        warnings = [*model.warnings, *trainee.warnings]
         for path, file in files.items():
             warnings += [*file.warnings, *encoded[path].warnings(path, limit)]
         if options.warmup(steps) >= steps:

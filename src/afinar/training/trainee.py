@@ -13,9 +13,11 @@ from afinar.adapters.classifiers import is_classifier
 from afinar.adapters.config import read_config
 from afinar.adapters.folding import classifier_under
 from afinar.adapters.method import Method
+from afinar.adapters.names import as_stored
 from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.checkpoint.mapping import derive
+from afinar.checkpoint.names import match_prefix
 from afinar.checkpoint.side_files import ADAPTER_CONFIG, dump_json
 from afinar.checkpoint.tying import settle_tie
 from afinar.data.labels import class_of
@@ -61,6 +63,22 @@ class Trainee:
             + sum(len(self.lora[name].lora_B) for name in self.magnitudes)
             + sum(self.skeleton.get_parameter(name).numel() for name in self.whole)
         )
+
+    @property
+    def warnings(self) -> list[str]:
+        """Folding runs without transformers, and knows only some of its loader's renamings."""
+        weights = [f"{module}.weight" for module in self.lora]
+        renamed = match_prefix(weights, self.model)
+        lost = [
+            w for w in weights if (renamed.get(w) or as_stored(w, self.model)) not in self.model
+        ]
+        if not lost:
+            return []
+        return [
+            f"This adapter will load in PEFT, but afinar cannot fold or evaluate it: {len(lost)} "
+            f"of its layers' weights, such as {lost[0]}, have other names in {self.model.name}. "
+            "Leave those out with --targets, or use --full."
+        ]
 
     def build(self) -> Network:
         self.model.lay_groundwork()
