@@ -48,9 +48,14 @@ def test_adapters_are_folded_in_the_order_written(base, tmp_path):
 def test_an_adapter_whose_base_is_gone_asks_for_it(tmp_path):
     adapt(tiny.model(), tmp_path / "a", 1)
     config = json.loads((path := tmp_path / "a" / "adapter_config.json").read_text())
-    for recorded in (None, str(tmp_path / "gone"), str(tmp_path / "a"), f"{tmp_path}/a/."):
+    for recorded, cause in {
+        None: "cannot be found",
+        str(tmp_path / "gone"): "cannot be found",
+        str(tmp_path / "a"): "cannot be found",
+        f"{tmp_path}/a/.": "lead back to it",
+    }.items():
         path.write_text(json.dumps(config | {"base_model_name_or_path": recorded}))
-        with pytest.raises(afinar.InputError, match=r"cannot be found.*MODEL\+"):
+        with pytest.raises(afinar.InputError, match=rf"{cause}.*MODEL\+"):
             afinar.load(tmp_path / "a")
 
 
