@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import afinar
 from afinar.formats import safetensors
@@ -16,6 +17,7 @@ from tests.fuzzing.parsers import PARSERS
 CONFIG, TOKENIZER, SETTINGS = "config.json", "tokenizer.json", "tokenizer_config.json"
 ADAPTER, GENERATION = "adapter_config.json", "generation_config.json"
 YARN = {"rope_type": "yarn", "factor": 2, "mscale": 1, "mscale_all_dim": 1}
+FP8 = {"quant_method": "fp8", "weight_block_size": {"a": 1}}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": True}
 
 CHANGED_KEYS = [
@@ -24,6 +26,7 @@ CHANGED_KEYS = [
     ("folder/sharded", TOKENIZER, {"model": "x"}, "under 'model'.*should be an object"),
     ("folder/sharded", TOKENIZER, {"version": "\ud800"}, "not valid JSON.*surrogates"),
     ("folder/sharded", "model.safetensors.index.json", {"weight_map": {"w": "x" * 999}}, "missing"),
+    ("quantized/fp8", CONFIG, {"quantization_config": FP8}, "quantization_config.* is malformed"),
     ("gguf-export/llama", GENERATION, {"top_k": 10**400}, "under 'top_k'"),
     ("gguf-export/llama", GENERATION, {"temperature": 1e308}, "under 'temperature'"),
     ("gguf-export/llama", SETTINGS, {"added_tokens_decoder": {"1": {"content": 1}}}, "string"),
@@ -92,6 +95,23 @@ def test_a_damaged_training_checkpoint_is_not_resumed(built, tmp_path, tensors, 
 def test_yaml_that_its_library_stumbles_on_is_refused(tmp_path, text):
     with pytest.raises(afinar.InputError, match=r"a\.yaml"):
         read_yaml(tmp_path / "a.yaml", text)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("sample", "parts"),
+    [
+        ("0", {"weight.nested_absmax": np.inf, "weight.absmax": 127}),  # level 127 is zero
+        ("2", {"weight_scale": 3e38}),
+    ],
+)
+def test_a_wild_scale_draws_no_warning_from_numpy(built, tmp_path, sample, parts):
+    folder = shutil.copytree(built("quantized") / sample, tmp_path / "copy")
+    stored = load_file(folder / "model.safetensors")
+    for part, value in parts.items():
+        stored[f"layers.0.up.{part}"][:] = value
+    save_file(stored, folder / "model.safetensors")
+    assert not np.isfinite(afinar.load(folder)["layers.0.up.weight"].read(slice(0, 4))).all()
 
 
 def test_an_npy_shape_of_booleans_is_refused(tmp_path):

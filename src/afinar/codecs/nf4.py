@@ -141,6 +141,7 @@ def decode(
     length = scheme.block_size
     read = {name: flat.elements(part) for name, part in parts.items()}
 
+    @np.errstate(all="ignore")  # a corrupt scale decodes to NaN or infinity
     def restore(start: int, stop: int) -> Array:
         blocks = flat.covering(start, stop, length)
         scales = read[SCALES](blocks.start, blocks.stop)

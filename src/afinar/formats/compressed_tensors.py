@@ -171,6 +171,7 @@ def _decoded(
         columns = found if found.min() >= 0 else columns
     zeros = _zeros(own.get("weight_zero_point"), scales, bits)
 
+    @np.errstate(all="ignore")  # a corrupt scale decodes to NaN or infinity
     def read(rows: slice) -> Array:
         touched = flat.covering(rows.start, rows.stop, tall)
         places = np.arange(rows.start, rows.stop) // tall - touched.start

@@ -33,7 +33,7 @@ def regroup(model: Checkpoint) -> Checkpoint:
     dtype = FLOATS.get(str(model.config.get("dtype") or model.config.get("torch_dtype")))
     try:
         tensors = compressed_tensors.join(bitsandbytes.join(model, model.config), declared, dtype)
-    except (AttributeError, TypeError, IndexError):
+    except (AttributeError, TypeError, LookupError):
         raise InputError(f"The {_BLOCK} in {CONFIG} is malformed.") from None
     is_quantized = bool(declared) or tensors.keys() != set(model)
     refuse_any(
