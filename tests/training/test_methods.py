@@ -9,7 +9,7 @@ import transformers
 
 import afinar
 from afinar.nn.loading import load_module
-from tests.support import rows, tiny
+from tests.support import multimodal, rows, tiny
 
 LABELS = ["animal", "colour", "number"]
 TEXTS = {"fox": 0, "the lazy dog": 0, "red": 1, "green and blue": 1, "12": 2, "345 things": 2}
@@ -232,3 +232,16 @@ def test_a_run_warns_first_if_its_adapter_cannot_be_folded(tmp_path, targets):
     except afinar.InputError:
         folds = False
     assert folds == bool(targets) != any("cannot fold" in line for line in report.warnings)
+
+
+def test_an_adapter_leaves_a_vision_tower_alone(tmp_path):
+    built = multimodal.model()
+    model, adapter = tiny.save(built, tmp_path / "model"), tmp_path / "adapter"
+    data = rows.colours(tmp_path / "colours.jsonl")
+    report = train(model, data, adapter, steps=2, rank=2, check_end_token=False)
+    theirs = peft.PeftModel.from_pretrained(built, adapter)
+    factors = {name: p for name, p in theirs.named_parameters() if "lora_" in name}
+
+    assert all("language_model" in name and p.any() for name, p in factors.items())
+    assert report.trainable_parameters == sum(p.numel() for p in factors.values())
+    torch.testing.assert_close(tiny.logits(load_module(afinar.load(adapter))), tiny.logits(theirs))

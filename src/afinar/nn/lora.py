@@ -67,6 +67,14 @@ def linear_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
     }
 
 
+def text_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
+    """Those of the `linear_shapes` that text goes through. A vision tower would learn nothing."""
+    is_multimodal = hasattr(skeleton.config, "text_config")
+    used = set((skeleton.get_decoder() if is_multimodal else skeleton).modules())
+    shapes = linear_shapes(skeleton)
+    return {name: shapes[name] for name in shapes if skeleton.get_submodule(name) in used}
+
+
 def is_transposed(skeleton: Any, name: str) -> bool:
     """Whether a linear layer stores its weight as [inputs, outputs], as GPT-2's do."""
     return isinstance(skeleton.get_submodule(name), Conv1D)

@@ -26,7 +26,7 @@ from afinar.nn import decoder, peft
 from afinar.nn.generic import own_code
 from afinar.nn.heads import with_head
 from afinar.nn.loading import load_config, skeleton_of, stored_names, to_torch
-from afinar.nn.lora import Lora, is_transposed, linear_shapes, matching, new_lora
+from afinar.nn.lora import Lora, is_transposed, matching, new_lora, text_shapes
 from afinar.nn.network import Network
 from afinar.nn.precision import Compute, choose_compute
 
@@ -134,7 +134,7 @@ def prepare(
         whole = [name for name, _ in skeleton.named_parameters()]
         return Trainee(model, skeleton, compute.for_own_code(), False, sharded, whole)
 
-    shapes = {n: shape for n, shape in linear_shapes(skeleton).items() if f"{n}.weight" not in head}
+    shapes = {n: shape for n, shape in text_shapes(skeleton).items() if f"{n}.weight" not in head}
     record: Json = {"labels": list(labels)} if labels else {}
     if how := _quantization(method, model, skeleton, list(shapes)):
         if sharded:
