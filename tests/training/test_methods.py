@@ -234,8 +234,20 @@ def test_a_run_warns_first_if_its_adapter_cannot_be_folded(tmp_path, targets):
     assert folds == bool(targets) != any("cannot fold" in line for line in report.warnings)
 
 
-def test_an_adapter_leaves_a_vision_tower_alone(tmp_path):
-    built = multimodal.model()
+def qwen_with_vision():
+    """Its class for causal language modelling takes only the text's config."""
+    torch.manual_seed(0)
+    text = tiny.SIZES | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+    text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    return transformers.Qwen3_5ForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize("make", [multimodal.model, qwen_with_vision])
+def test_an_adapter_leaves_a_vision_tower_alone(tmp_path, make):
+    built = make()
     model, adapter = tiny.save(built, tmp_path / "model"), tmp_path / "adapter"
     data = rows.colours(tmp_path / "colours.jsonl")
     report = train(model, data, adapter, steps=2, rank=2, check_end_token=False)

@@ -25,6 +25,7 @@ from afinar.errors import InputError, refuse_any
 CLASSIFIERS: Any = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 _CAUSAL_MODELS: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _MASKED_MODELS: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING
+_MULTIMODAL_MODELS: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 _OF_KERNELS = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _OF_PATHS = re.compile(r"vocab|merges|init_inputs|.*_(files?|path|dir|spm|kwargs)")
 
@@ -115,7 +116,10 @@ def _model_class(model: Checkpoint, config: Any) -> Any:
             f"{model.name} is a {config.model_type}, and neither a causal language model nor a "
             f"sequence classifier.{hint}"
         )
-    return classes[type(config)]
+    # Some multimodal families' causal class is their language model alone, with its own config.
+    chosen = classes[type(config)]
+    is_a_part = chosen.config_class is config.sub_configs.get("text_config")
+    return _MULTIMODAL_MODELS.get(type(config), chosen) if is_a_part else chosen
 
 
 def stored_names(model: Checkpoint, skeleton: Any) -> dict[str, str]:
