@@ -6,7 +6,7 @@ import numpy as np
 
 from afinar.checkpoint import Array, Tensor
 from afinar.checkpoint.dtypes import bits_of
-from afinar.checkpoint.jit import kernel, summing_kernel
+from afinar.checkpoint.jit import inline, kernel, summing_kernel
 from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.selection import find_cuts, keep_between
 from afinar.merging.operands import Parameters
@@ -41,10 +41,8 @@ def by_rank(delta: Tensor, parameters: Parameters, stream: str) -> Thinning:
     ladder = np.linspace(density - spread, density + spread, delta.width, dtype=np.float32)
 
     def thin(tile: Array, rows: slice) -> Array:
-        order, chances = np.empty(tile.shape, np.int64), np.empty(tile.shape, np.float32)
-        _rank_keys(tile, order)
-        order.sort(axis=1)  # several times faster than an argsort, and stable
-        _assign_by_rank(order, ladder, chances)
+        chances = np.empty(tile.shape, np.float32)
+        _assign_by_rank(tile, ladder, chances)
         return drop(tile, rows.start * delta.width, stream, chances)
 
     return thin
@@ -75,15 +73,38 @@ def _sum_of_magnitudes(values: Array) -> float:
 
 
 @kernel
-def _rank_keys(values: Array, keys: Array) -> None:
-    """Each entry's magnitude above its column, so that sorting the keys ranks the columns."""
+def _assign_by_rank(values: Array, ladder: Array, out: Array) -> None:
+    """A radix sort of each row by magnitude, in which equals keep their order.
+
+    NumPy's sort is no faster, and takes two to four times as long with AMD's AVX-512.
+    """
+    keys, spare = np.empty(ladder.size, np.uint64), np.empty(ladder.size, np.uint64)
+    places = np.empty((4, 256), np.uint32)
     for row in range(len(values)):
-        for i in range(values.shape[1]):
-            keys[row, i] = np.int64(bits_of(values[row, i]) & 0x7FFFFFFF) << 32 | i
+        places[:] = 0
+        for i in range(keys.size):  # the bits without the sign, above the column
+            keys[i] = np.uint64(bits_of(values[row, i])) << np.uint64(33) | np.uint64(i)
+            for byte in range(4):
+                places[byte, _digit(keys[i], byte)] += np.uint32(1)
+        for byte in range(4):
+            if places[byte].max() < keys.size:  # or all have the same digit
+                _sort_by_digit(keys, byte, places[byte], spare)
+                keys, spare = spare, keys
+        for rank in range(keys.size):
+            out[row, np.uint32(keys[rank])] = ladder[rank]
 
 
-@kernel
-def _assign_by_rank(sorted_keys: Array, ladder: Array, out: Array) -> None:
-    for row in range(len(out)):
-        for rank in range(ladder.size):
-            out[row, np.uint32(sorted_keys[row, rank])] = ladder[rank]
+@inline
+def _digit(key: np.uint64, byte: int) -> np.uint8:
+    return np.uint8(key >> np.uint64(32 + 8 * byte))
+
+
+@inline
+def _sort_by_digit(keys: Array, byte: int, places: Array, out: Array) -> None:
+    """`places` comes with each digit's count."""
+    start = np.uint32(0)
+    for digit in range(256):
+        places[digit], start = start, np.uint32(start + places[digit])
+    for key in keys:
+        place = places[_digit(key, byte)]
+        out[place], places[_digit(key, byte)] = key, place + np.uint32(1)
