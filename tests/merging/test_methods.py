@@ -5,6 +5,7 @@ import pytest
 
 import afinar
 from afinar.checkpoint.dtypes import BFLOAT16
+from afinar.merging import sparsifiers
 from afinar.merging.methods import METHODS
 
 ZERO = [0, 0, 0, 0]
@@ -99,6 +100,15 @@ def test_della_keeps_larger_entries_more_often():
     delta = np.tile([1.0, -3.0, 2.0], (20_000, 1))
     kept = merged(delta, base=0 * delta, method="della_linear", parameters={"epsilon": 0.3}) != 0
     np.testing.assert_allclose(kept.mean(axis=0), [0.2, 0.8, 0.5], atol=0.015)
+
+
+@pytest.mark.parametrize("stored", [np.float32, BFLOAT16])
+def test_della_ranks_as_a_stable_sort_does(stored):
+    values = np.random.default_rng(0).normal(size=(5, 700)).astype(stored).astype(np.float32)
+    values[3], values[4, ::2] = -1, 0
+    ranks = np.empty_like(values)
+    sparsifiers._assign_by_rank(values, np.arange(700, dtype=np.float32), ranks)
+    assert np.array_equal(ranks, np.abs(values).argsort(kind="stable").argsort())
 
 
 def test_the_result_is_rounded_once():
