@@ -161,7 +161,8 @@ def test_options_that_cannot_apply_are_refused(words, message, base, text, tmp_p
 
 @pytest.mark.peer
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_the_importance_matrix_equals_llama_imatrixs(family, text, tmp_path):
+def test_the_importance_matrix_equals_llama_imatrixs(family, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # so float32, as llama.cpp has
     folder, exact = examples.build(family, tmp_path / "model"), tmp_path / "m.gguf"
     one_window = {"calibrate": text, "calibration_tokens": 256}
     afinar.save(afinar.quantize(folder, "f16", save_imatrix=True, **one_window), exact)
