@@ -114,6 +114,26 @@ def test_a_wild_scale_draws_no_warning_from_numpy(built, tmp_path, sample, parts
     assert not np.isfinite(afinar.load(folder)["layers.0.up.weight"].read(slice(0, 4))).all()
 
 
+@pytest.mark.parametrize(
+    ("parser", "text", "message"),
+    [
+        ("mergekit", "tokenizer: {source: {a: null}}", "needs a model or a path"),
+        ("mergekit", "tokenizer: {source: ''}", "source is empty"),
+        ("mergekit", f"parameters: {{weight: {10**400}}}", "weight is too large"),
+        ("recipe", f"steps: {{a: {{eval: {{models: a/b, data: {'x' * 999}}}}}}}", "not a file"),
+    ],
+    ids=["no-model", "empty-source", "huge-weight", "long-name"],
+)
+def test_an_odd_value_in_yaml_is_named(tmp_path, parser, text, message):
+    name, start = {
+        "mergekit": ("merge.yaml", "merge_method: linear\nmodels: [{model: a/b}, {model: a/c}]"),
+        "recipe": ("recipe.yaml", "version: 1"),
+    }[parser]
+    (tmp_path / name).write_text(f"{start}\n{text}")
+    with pytest.raises(afinar.InputError, match=message):
+        use_all(parser, tmp_path)
+
+
 def test_an_npy_shape_of_booleans_is_refused(tmp_path):
     header = b"{'descr': '<f4', 'fortran_order': False, 'shape': (True,)}"
     content = b"\x93NUMPY\1\0" + bytes([len(header), 0]) + header + bytes(4)

@@ -53,7 +53,7 @@ def _model(value: Any, info: ValidationInfo) -> Any:
 
 def _existing_file(path: Path, info: ValidationInfo) -> Path:
     path = info.context.file(path) if info.context else path
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on too long a name)
         raise ValueError(f"{path} is not a file.")
     return path
 

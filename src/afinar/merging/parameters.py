@@ -47,6 +47,8 @@ def checked_value(key: str, value: Any, default: Any) -> float | bool:
         return bool(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise InputError(f"{key} should be a number, and is {value!r}.")
+    if isinstance(value, int) and value.bit_length() > 1000:  # beyond any float
+        raise InputError(f"{key} is too large.")
     if isinstance(default, int) and value % 1:
         raise InputError(f"{key} should be a whole number, and is {value:g}.")
     low, high = _RANGES.get(key, (-_LARGEST, _LARGEST))

@@ -166,11 +166,13 @@ def _vocabulary(tokenizer: schema.Tokenizer, references: list[str]) -> Vocabular
         source = token.source
         if source is None or source.kind == "zero":
             return TokenRule(zero=source is not None, force=token.force)
-        if source.model is None or None not in (source.token, source.token_id):
+        if not source.model or None not in (source.token, source.token_id):
             raise InputError(f"The source of {name!r} needs a model, and one token or token_id.")
         wanted = source.token_id if source.token is None else source.token
         return TokenRule(references.index(source.model), wanted, force=token.force)
 
+    if not tokenizer.source:
+        raise InputError("The tokenizer's source is empty. Name a model, base or union.")
     sources = {reference: index for index, reference in enumerate(references)} | _NAMED_VOCABULARIES
     return VocabularyPlan(
         sources[tokenizer.source],

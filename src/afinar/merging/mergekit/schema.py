@@ -27,6 +27,8 @@ def _spelt_out(value: Any) -> Any:
     if unknown := [key for key in value if key not in known and value[key] is not None]:
         raise ValueError(f"afinar does not implement '{unknown[0]}' in a model reference")
     parts = [_spelt_out(value[key]) for key in known if value.get(key)]
+    if not parts:
+        raise ValueError("a model reference needs a model or a path")
     return ("@" if "path" in value else "+").join(map(str, parts))
 
 
