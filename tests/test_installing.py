@@ -75,7 +75,8 @@ def test_an_install_from_git_runs_the_quickstart_and_llama_cpp_answers(core, tmp
     """It comes last, since it adds torch to the environment."""
     peers.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     core("pip", "uninstall", "--yes", "afinar")
-    core("pip", "install", *PINNED, "--no-compile", f"afinar[train] @ git+{ROOT.as_uri()}")
+    address = ROOT.as_uri().replace("///", "//localhost/", 1)  # an older pip wants a host
+    core("pip", "install", *PINNED, "--no-compile", f"afinar[train] @ git+{address}")
     ignored = shutil.ignore_patterns("out", ".*")
     examples = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=ignored)
     report = json.loads(core("afinar", "run", examples / "quickstart.yaml", "--json").stdout)

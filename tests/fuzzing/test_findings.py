@@ -18,6 +18,7 @@ CONFIG, TOKENIZER, SETTINGS = "config.json", "tokenizer.json", "tokenizer_config
 ADAPTER, GENERATION = "adapter_config.json", "generation_config.json"
 YARN = {"rope_type": "yarn", "factor": 2, "mscale": 1, "mscale_all_dim": 1}
 FP8 = {"quant_method": "fp8", "weight_block_size": {"a": 1}}
+MEASURES = {"mse": 0, "max_error": 0, "sqnr_db": 0, "compression_ratio": 1}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": True}
 
 CHANGED_KEYS = [
@@ -41,6 +42,7 @@ CHANGED_KEYS = [
     ("adapter/plain", "afinar.json", {"base_path": "."}, "lead back to it"),
     ("states/v1", "scheduler.json", {"step": []}, "not a scheduler state"),
     ("states/v1", "suite.json", {"results": [{"mse": 10**400}]}, "malformed result"),
+    ("states/v1", "suite.json", {"results": [MEASURES | {"bits": np.nan}]}, "malformed.*range"),
 ]
 
 

@@ -98,6 +98,8 @@ class BenchmarkSuite:
             rows = [
                 row | {key: float(row[key]) for key in _MEASURES} for row in document["results"]
             ]
+            # Only a measure may be NaN or infinite, or the suite could not be written again.
+            json.dumps([row | dict.fromkeys(_MEASURES) for row in rows], allow_nan=False)
             return BenchmarkSuite([BenchmarkResult(**row) for row in rows])
         except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"The benchmark suite has a malformed result: {error}.") from None
