@@ -136,6 +136,11 @@ def test_an_odd_value_in_yaml_is_named(tmp_path, parser, text, message):
         use_all(parser, tmp_path)
 
 
+def test_a_scheduler_state_that_is_no_mapping_is_refused():
+    with pytest.raises(afinar.InputError, match="not a scheduler state"):
+        afinar.optim.Scheduler(lambda step: 1.0).load_state_dict("step")
+
+
 def test_an_npy_shape_of_booleans_is_refused(tmp_path):
     header = b"{'descr': '<f4', 'fortran_order': False, 'shape': (True,)}"
     content = b"\x93NUMPY\1\0" + bytes([len(header), 0]) + header + bytes(4)

@@ -100,7 +100,8 @@ class Scheduler:
         return {"version": _STATE_VERSION, "step": self.current_step}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        step = state.get("step")
-        if state.get("version") != _STATE_VERSION or type(step) is not int or not 0 <= step < 2**63:
-            raise InputError(f"{dict(state)} is not a scheduler state of version {_STATE_VERSION}.")
+        is_ours = isinstance(state, Mapping) and state.get("version") == _STATE_VERSION
+        step = state.get("step") if is_ours else None
+        if type(step) is not int or not 0 <= step < 2**63:
+            raise InputError(f"{state!r} is not a scheduler state of version {_STATE_VERSION}.")
         self.current_step = step
