@@ -106,13 +106,13 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
 
     Saving it reports the sizes, the error and each fallback.
     """
-    model = load(options.model)
-    if isinstance(_setting(options), nf4.Nf4):
+    model, setting = load(options.model), _setting(options)
+    if isinstance(setting, nf4.Nf4):
         qlora.check_can_round(
             model, "Choose another type, or fold it first with afinar convert --original-base."
         )
     has_importance = bool(options.imatrix or options.calibrate)
-    plan = planning.plan(model, _setting(options), options.tensor_type, has_importance)
+    plan = planning.plan(model, setting, options.tensor_type, has_importance)
     job, measure = Job(model, plan, _record(options)), None
     if path := options.imatrix:
         importance = imatrix.match(imatrix.read(path), model, plan, path)

@@ -163,7 +163,7 @@ def _work_folder(path: Path) -> Path:
 
 def _swap(path: Path, work: Path) -> Swap:
     named = path.resolve() if path.name in ("", "..") else path
-    return Swap(work, path.resolve(), named.parent.resolve())
+    return Swap(work, _target(path), named.parent.resolve())
 
 
 def _remove_empty(work: Path, existing: Path) -> None:
