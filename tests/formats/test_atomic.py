@@ -1,6 +1,6 @@
-import errno
 import os
 import shutil
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -184,28 +184,22 @@ def test_a_private_output_is_replaced_by_a_private_one(tmp_path, name, mode):
     assert (tmp_path / name).stat().st_mode & 0o777 == mode
 
 
-def test_a_file_beside_a_link_to_another_disk_survives_a_full_disk(tmp_path, monkeypatch):
-    def rename(source, destination):
-        if "beside" in str(source) + str(destination):
-            raise OSError(errno.EXDEV, "Invalid cross-device link")
-        os.replace(source, destination)  # noqa: PTH105
+@pytest.fixture
+def another_disk(tmp_path):
+    memory = Path("/dev/shm")
+    if not os.access(memory, os.W_OK) or memory.stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("no second file system")
+    with tempfile.TemporaryDirectory(dir=memory) as folder:
+        yield Path(folder)
 
-    def copy(source, destination, **_):
-        content = Path(source).read_bytes()
-        Path(destination).write_bytes(content[: 1 if content == b"newer" else None])
-        if content == b"newer":
-            raise OSError(errno.ENOSPC, "No space left on device")
 
-    def write():
-        paths = [place / name for name in older]
-        with atomic.staged_together(paths, sync=False, force=True) as stagings:
-            for staging in stagings:
-                staging.write_bytes(b"newer")
-
-    older = {"graph": b"older", "data": b"older"}
-    place = disks.restore(older, tmp_path / "place")
-    monkeypatch.setattr(os, "rename", rename)
-    monkeypatch.setattr(shutil, "copyfile", copy)
-    with pytest.raises(afinar.AfinarError, match="No space"):
-        write()
-    assert contents(place) == older
+def test_a_link_to_another_disk_takes_an_output_but_no_file_beside_it(base, tmp_path, another_disk):
+    link, real = tmp_path / "model.gguf", another_disk / "model.gguf"
+    link.symlink_to(real)
+    afinar.save(base, link)
+    older = contents(another_disk)
+    assert older["model.gguf"].startswith(b"GGUF")
+    with pytest.raises(afinar.InputError, match=f"another disk, so Modelfile .* {real}"):
+        afinar.save(base, link, modelfile=True, force=True)
+    assert contents(another_disk) == older
+    assert list(tmp_path.iterdir()) == [link]

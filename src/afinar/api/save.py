@@ -94,7 +94,7 @@ def configuration_beside(output: Path, model: Checkpoint, *, force: bool) -> Pat
     """Where a tuned merge's configuration goes, once it is clear that it can."""
     named = output if output.name not in ("", "..") else output.resolve()
     beside = named.with_name(f"{named.name}.tuned.yaml")
-    atomic.check_destination(beside, model.sources, is_folder=False, force=force)
+    atomic.check_beside(beside, output, model.sources, force=force)
     return beside
 
 

@@ -43,6 +43,17 @@ def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, fo
         raise InputError(f"{path} already exists. Use --force to replace it.")
 
 
+def check_beside(path: Path, output: Path, inputs: Iterable[Path], *, force: bool) -> None:
+    """The same for a file that goes with `output`. Only renames arrive whole, so on one disk."""
+    check_destination(path, inputs, is_folder=False, force=force)
+    here, there = (nearest_existing(place) for place in (path.parent, _target(output).parent))
+    if here.stat().st_dev != there.stat().st_dev:
+        raise InputError(
+            f"{output} is a link to another disk, so {path.name} cannot arrive together with it. "
+            f"Name the output by its own path, {_target(output)}."
+        )
+
+
 def _check_replaceable(path: Path, target: Path) -> None:
     if os.path.ismount(target):
         raise InputError(f"{path} is a mount point, which cannot be replaced. Name a folder in it.")

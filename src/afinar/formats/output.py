@@ -55,7 +55,7 @@ def plan_output(
     assert planner, "output_format chooses only formats that can be written"
     plans = planner(model, path)
     for other in plans.keys() - {path}:
-        atomic.check_destination(other, model.sources, is_folder=False, force=force)
+        atomic.check_beside(other, path, model.sources, force=force)
     return Output(plans, (*warnings, *(text for plan in plans.values() for text in plan.warnings)))
 
 

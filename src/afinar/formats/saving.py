@@ -97,7 +97,7 @@ def save(
     if ledger and ledger.imatrix:
         others[_imatrix_path(path)] = gguf_container.plan(*ledger.imatrix)
     for other in others:
-        atomic.check_destination(other, model.sources, is_folder=False, force=force)
+        atomic.check_beside(other, path, model.sources, force=force)
     output = replace(output, destinations={**output.destinations, **others})
     check_room(path, output.size)
     if not dry_run:

@@ -34,9 +34,9 @@ class Swap:
             (self.folder / "begun").touch()
             for slot, home in [(self.folder, self.target), *others]:
                 if os.path.lexists(home):
-                    _move(home, slot / "old")
+                    home.rename(slot / "old")
             for slot, home in others:
-                _move(slot / "new", home)
+                (slot / "new").rename(home)
         (self.folder / "new").replace(self.target)
 
     def clear(self) -> None:
@@ -44,9 +44,9 @@ class Swap:
         if (self.folder / "begun").exists() and (self.folder / "new").exists():
             for slot, home in [*self.others(), (self.folder, self.target)]:
                 if not (slot / "new").exists() and home.is_file():
-                    _move(home, slot / "new")
+                    home.rename(slot / "new")
                 if os.path.lexists(slot / "old") and not os.path.lexists(home):
-                    _move(slot / "old", home)
+                    (slot / "old").rename(home)
             (self.folder / "begun").unlink()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -54,16 +54,3 @@ class Swap:
         """For each file beside the output, its folder here and its place."""
         slots = sorted(self.folder.glob("beside/*"))
         return [(slot, self.neighbourhood / slot.name) for slot in slots]
-
-
-def _move(source: Path, destination: Path) -> None:
-    """An output may be a link to another disk, and the files beside the link are then copied."""
-    if source.is_dir():
-        source.rename(destination)
-        return
-    try:
-        shutil.move(source, destination)
-    except BaseException:
-        if os.path.lexists(source):  # half of a copy would keep the older file from coming back
-            destination.unlink(missing_ok=True)
-        raise
