@@ -4,14 +4,16 @@ import torch
 from afinar.nn.precision import choose_compute
 
 AVX512 = ["avx2", "avx512_f"]
+BF16 = [*AVX512, "avx512_vnni", "avx512_bf16"]
 PROCESSORS = {
     # features, then the arithmetic for: scoring, an adapter, a model's own code
     "arm": ([], "float32 float32 float32"),
     "zen 3": (["avx2"], "int16 int8 float32"),
     "skylake": (AVX512, "float32 float32 float32"),
     "ice lake": ([*AVX512, "avx512_vnni"], "float32 int8 float32"),
-    "zen 4": ([*AVX512, "avx512_vnni", "avx512_bf16"], "bfloat16 int8 bfloat16"),
-    "sapphire rapids": ([*AVX512, "avx512_vnni", "amx_bf16"], "bfloat16 bfloat16 bfloat16"),
+    "zen 4": ([*BF16, "sse4a"], "bfloat16 int8 bfloat16"),
+    "sapphire rapids": ([*BF16, "amx_bf16"], "bfloat16 bfloat16 bfloat16"),
+    "sapphire rapids, with AMX hidden": (BF16, "float32 int8 float32"),
 }
 
 

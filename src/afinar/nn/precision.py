@@ -94,7 +94,8 @@ def _fastest(device: torch.device) -> str:
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
     if device.type == "mps":
         return "float32"
-    if _has("avx512_bf16") or _has("amx_bf16"):
+    # AVX-512's bfloat16 runs at half of float32's speed on Intel. Only AMD has SSE4a.
+    if _has("amx_bf16") or (_has("avx512_bf16") and _has("sse4a")):
         return "bfloat16"
     return "int16" if _has("avx2") and not _has("avx512_f") else "float32"
 
