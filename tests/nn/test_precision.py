@@ -10,10 +10,10 @@ PROCESSORS = {
     "arm": ([], "float32 float32 float32"),
     "zen 3": (["avx2"], "int16 int8 float32"),
     "skylake": (AVX512, "float32 float32 float32"),
-    "ice lake": ([*AVX512, "avx512_vnni"], "float32 int8 float32"),
+    "ice lake": ([*AVX512, "avx512_vnni"], "int16 int8 float32"),
     "zen 4": ([*BF16, "sse4a"], "bfloat16 int8 bfloat16"),
     "sapphire rapids": ([*BF16, "amx_bf16"], "bfloat16 bfloat16 bfloat16"),
-    "sapphire rapids, with AMX hidden": (BF16, "float32 int8 float32"),
+    "sapphire rapids, with AMX hidden": (BF16, "int16 int8 float32"),
 }
 
 

@@ -13,7 +13,6 @@ from numba.extending import intrinsic
 K = TypeVar("K")
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-INTEGERS, FLOATS = ir.VectorType(I32, 8), ir.VectorType(ir.FloatType(), 8)
 
 
 class View:

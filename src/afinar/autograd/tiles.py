@@ -6,32 +6,26 @@ is checked: an output's width is a multiple of COLUMNS, and only `left` may have
 more than one element.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 
-from afinar.autograd.emitting import (
-    FLOATS,
-    I32,
-    I64,
-    INTEGERS,
-    View,
-    call,
-    carried,
-    emitted,
-    loop,
-    targets,
-)
+from afinar.autograd.emitting import I32, I64, View, call, carried, emitted, loop, targets
 
-ROWS, COLUMNS = 6, 16  # of a tile: 12 of AVX2's 16 registers hold its sums
+ROWS = 6  # of a tile, which is two vectors wide: 12 of AVX2's 16 registers hold its sums
+COLUMNS = 16  # of one panel of an integer product's right factor
 MIXED = 64
 """How many neighbours `hadamard` mixes."""
 
-_SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 16), ir.VectorType(ir.IntType(8), 32)
-_ONES = _SHORTS([1] * 16)
-_HALVES = range(0, COLUMNS, 8)
+# Processors with AVX-512 but no VNNI slow their clocks for it. Either width gives the same bits.
+_LANES = 16 if targets("avx512vnni") else 8
+_INTEGERS, _FLOATS = ir.VectorType(I32, _LANES), ir.VectorType(ir.FloatType(), _LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), 2 * _LANES)
+_BYTES = ir.VectorType(ir.IntType(8), 4 * _LANES)
+_ONES = _SHORTS([1] * _SHORTS.count)
 
 _Tile = dict[tuple[int, int], Any]
 """A vector for each row and half."""
@@ -49,10 +43,21 @@ def _row_tiles(out: View, height: int) -> Iterator[list[Any]]:
         ]
 
 
+def _column_tiles(out: View, emit: Callable[[Any, tuple[int, ...]], None]) -> None:
+    """Loop over `emit(first column, where each half begins)`. The last tile may have one half."""
+    build, width = out.build, out.shape[1]
+    paired = build.and_(width, I64(-2 * _LANES))
+    with loop(build, paired, 2 * _LANES) as column:
+        emit(column, (0, _LANES))
+    if _LANES == COLUMNS:
+        with build.if_then(build.icmp_signed("<", paired, width)):
+            emit(paired, (0,))
+
+
 def _store(tile: _Tile, out: View, rows: list[Any], column: Any, add: Any) -> None:
     """Every load comes before any store, so a row that is listed twice is added to once."""
     build = out.build
-    places = [out.address(FLOATS, rows[row], column, skip=half) for row, half in tile]
+    places = [out.address(_FLOATS, rows[row], column, skip=half) for row, half in tile]
     with build.if_else(add) as branches:
         for adding, branch in zip((True, False), branches, strict=True):
             with branch:
@@ -67,25 +72,29 @@ def _store(tile: _Tile, out: View, rows: list[Any], column: Any, add: Any) -> No
 @emitted
 def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
     """out = left·right, or out += left·right, in float32."""
-    with _row_tiles(out, ROWS) as rows, loop(build, out.shape[1], COLUMNS) as column:
 
+    def fill(column: Any, halves: tuple[int, ...]) -> None:
         def step(sums: _Tile, k: Any) -> _Tile:
-            across = {half: right.vector(FLOATS, k, column, skip=half) for half in _HALVES}
+            across = {half: right.vector(_FLOATS, k, column, skip=half) for half in halves}
             for row, source in enumerate(rows):
-                value = left.repeated(FLOATS, source, k)
-                for half in _HALVES:
+                value = left.repeated(_FLOATS, source, k)
+                for half in halves:
                     terms = value, across[half], sums[row, half]
-                    sums[row, half] = call(build, "llvm.fmuladd.v8f32", FLOATS, *terms)
+                    sums[row, half] = call(build, f"llvm.fmuladd.v{_LANES}f32", _FLOATS, *terms)
             return sums
 
-        zeros = {(row, half): FLOATS(None) for row in range(ROWS) for half in _HALVES}
+        zeros = {(row, half): _FLOATS(None) for row in range(ROWS) for half in halves}
         _store(carried(build, zeros, left.shape[1], 1, step), out, rows, column, add)
+
+    with _row_tiles(out, ROWS) as rows:
+        _column_tiles(out, fill)
 
 
 def _add_shorts(build: Any, total: Any, first: Any, second: Any) -> Any:
     """Add two int16 products to each 32-bit lane. With VNNI, LLVM makes it one instruction."""
+    name = "llvm.x86.avx512.pmaddw.d.512" if _LANES == 16 else "llvm.x86.avx2.pmadd.wd"
     shorts = (build.bitcast(vector, _SHORTS) for vector in (first, second))
-    return build.add(total, call(build, "llvm.x86.avx2.pmadd.wd", INTEGERS, *shorts))
+    return build.add(total, call(build, name, _INTEGERS, *shorts))
 
 
 def _add_byte_pairs(build: Any, total: Any, first: Any, second: Any) -> Any:
@@ -97,7 +106,7 @@ def _add_byte_pairs(build: Any, total: Any, first: Any, second: Any) -> Any:
 
 def _add_byte_quads(build: Any, total: Any, first: Any, second: Any) -> Any:
     """Add four such products to each 32-bit lane, with VNNI."""
-    return call(build, "llvm.x86.avx512.vpdpbusd.256", INTEGERS, total, first, second)
+    return call(build, f"llvm.x86.avx512.vpdpbusd.{32 * _LANES}", _INTEGERS, total, first, second)
 
 
 def _pinned(build: Any, vector: Any) -> Any:
@@ -119,23 +128,21 @@ def _integer_product(add_products: Callable[..., Any], words: int = 1) -> Any:
         out: View,
         add: Any,
     ) -> None:
-        with loop(build, right.shape[0], 1) as panel, _row_tiles(out, height) as rows:
-            column = build.mul(panel, I64(COLUMNS))
-            for row in rows:  # the output is cold, and can arrive while the sums are made
-                hint = map(I32, (1, 3, 1))  # for writing, to the nearest cache, as data
-                place = out.address(FLOATS, row, column)
-                call(build, "llvm.prefetch.p0", ir.VoidType(), place, *hint)
+        def fill(rows: list[Any], column: Any, halves: tuple[int, ...]) -> None:
+            panels = {at: build.udiv(build.add(column, I64(at)), I64(COLUMNS)) for at in halves}
+            for row, line in itertools.product(rows, range(0, len(halves) * _LANES, COLUMNS)):
+                _prefetch(build, out.address(_FLOATS, row, column, skip=line))
 
             def step(sums: _Tile, k: Any) -> _Tile:
                 terms = sums if words == 1 else dict.fromkeys(sums, _SHORTS(None))
                 for word in range(words):
                     across = {
-                        half: right.vector(INTEGERS, panel, k, skip=word * COLUMNS + half)
-                        for half in _HALVES
+                        half: right.vector(_INTEGERS, at, k, skip=word * COLUMNS + half % COLUMNS)
+                        for half, at in panels.items()
                     }
                     for row, source in enumerate(rows):
-                        value = left.repeated(INTEGERS, source, k, skip=word)
-                        for half in _HALVES:
+                        value = left.repeated(_INTEGERS, source, k, skip=word)
+                        for half in halves:
                             place = row, half
                             terms[place] = add_products(build, terms[place], value, across[half])
                 if words == 1:
@@ -143,19 +150,31 @@ def _integer_product(add_products: Callable[..., Any], words: int = 1) -> Any:
                 return {at: _add_shorts(build, sums[at], terms[at], _ONES) for at in sums}
 
             start = {
-                (row, half): starts.vector(INTEGERS, column, skip=half)
+                (row, half): starts.vector(_INTEGERS, column, skip=half)
                 for row in range(height)
-                for half in _HALVES
+                for half in halves
             }
             tile = carried(build, start, left.shape[1], words, step)
             for (row, half), total in tile.items():
-                scales = row_scales.repeated(FLOATS, rows[row])
-                scaled = build.fmul(build.sitofp(total, FLOATS), scales)
-                scales = column_scales.vector(FLOATS, column, skip=half)
+                scales = row_scales.repeated(_FLOATS, rows[row])
+                scaled = build.fmul(build.sitofp(total, _FLOATS), scales)
+                scales = column_scales.vector(_FLOATS, column, skip=half)
                 tile[row, half] = build.fmul(scaled, scales)
             _store(tile, out, rows, column, add)
 
+        def fill_down(column: Any, halves: tuple[int, ...]) -> None:
+            with _row_tiles(out, height) as rows:
+                fill(rows, column, halves)
+
+        _column_tiles(out, fill_down)
+
     return emitted(emit)
+
+
+def _prefetch(build: Any, place: Any) -> None:
+    """The output is cold, and can arrive while the sums are made."""
+    hint = map(I32, (1, 3, 1))  # for writing, to the nearest cache, as data
+    call(build, "llvm.prefetch.p0", ir.VoidType(), place, *hint)
 
 
 int16_product = _integer_product(_add_shorts)

@@ -41,9 +41,8 @@ class Compute:
 
     def for_adapter(self) -> "Compute":
         """Bytes are too coarse to score a model with, but an adapter learns well through them."""
-        # AMX's bfloat16 outruns vectors of bytes, and so does AVX-512's float32 without VNNI.
-        are_fastest = _has("avx2") and (_has("avx512_vnni") or not _has("avx512_f"))
-        if self.automatic and self.device.type == "cpu" and are_fastest and not _has("amx_bf16"):
+        are_fastest = _has_fast_integers() and not _has("amx_bf16")
+        if self.automatic and self.device.type == "cpu" and are_fastest:
             return replace(self, name="int8")
         return self
 
@@ -97,7 +96,12 @@ def _fastest(device: torch.device) -> str:
     # AVX-512's bfloat16 runs at half of float32's speed on Intel. Only AMD has SSE4a.
     if _has("amx_bf16") or (_has("avx512_bf16") and _has("sse4a")):
         return "bfloat16"
-    return "int16" if _has("avx2") and not _has("avx512_f") else "float32"
+    return "int16" if _has_fast_integers() else "float32"
+
+
+def _has_fast_integers() -> bool:
+    """Without VNNI, our integer products are half as wide as AVX-512's float32."""
+    return _has("avx2") and (_has("avx512_vnni") or not _has("avx512_f"))
 
 
 def _has(feature: str) -> bool:
