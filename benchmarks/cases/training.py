@@ -1,7 +1,7 @@
 """LoRA of rank 16 on all linear layers of SmolLM2, on GSM8K rows.
 
-The peers take bfloat16 where the device has the arithmetic. Their other settings were the best on
-AMD's Zen 3 and Zen 4, and `lora-settings` finds the best on another processor.
+The peers take bfloat16 where it is faster than float32. PEFT runs with both kinds of attention,
+since the faster one varies with the processor. `lora-settings` tries the other settings.
 """
 
 import functools
@@ -52,10 +52,13 @@ class Job:
         label = " ".join([f"{name}, {dtype}, {attention}, {rows} a pass", *flags])
         return Contender(label, [command], _FIGURES)
 
-    def best(self, name: str, *flags: str, attention: str = "eager") -> Contender:
+    def best(self, name: str, *flags: str, attention: str = "sdpa") -> Contender:
         if self.setup.device == "cpu":
             return self.peer(name, _fastest_float(), attention, 1, *flags)
-        return self.peer(name, "bfloat16", "sdpa", 8, *flags)
+        return self.peer(name, "bfloat16", attention, 8, *flags)
+
+    def peft(self, *flags: str) -> list[Contender]:
+        return [self.best("PEFT", *flags, attention=each) for each in ("sdpa", "eager")]
 
     def _arguments(self) -> list[str | Path]:
         return [
@@ -68,20 +71,20 @@ class Job:
 
 def lora(setup: Setup) -> list[Contender]:
     job = Job(setup)
-    others = [job.best("TRL", attention="sdpa")]
+    others = [job.best("TRL")]
     if setup.device == "cpu":
         others.append(job.afinar("int16" if _fastest_float() == "float32" else "bfloat16"))
-    return [job.afinar(), job.best("PEFT"), *(replace(each, once=True) for each in others)]
+    return [job.afinar(), *job.peft(), *(replace(each, once=True) for each in others)]
 
 
 def qlora(setup: Setup) -> list[Contender]:
     job, nf4 = Job(setup, steps=5), ("--quantize-base", "nf4")
-    return [job.afinar("auto", *nf4), job.best("PEFT", *nf4), job.afinar()]
+    return [job.afinar("auto", *nf4), *job.peft(*nf4), job.afinar()]
 
 
 def lora_360m(setup: Setup) -> list[Contender]:
     job = Job(setup, "360M", steps=3)
-    return [job.afinar(), job.best("PEFT")]
+    return [job.afinar(), *job.peft()]
 
 
 def lora_long(setup: Setup) -> list[Contender]:
@@ -95,7 +98,7 @@ def lora_long(setup: Setup) -> list[Contender]:
     data = setup.work / "gsm8k-long.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in joined))
     job = Job(setup, steps=len(joined), flags=("--batch-size", "1"), data=data)
-    return [job.afinar(), job.best("PEFT", attention="sdpa"), job.best("PEFT")]
+    return [job.afinar(), *job.peft()]
 
 
 def lora_settings(setup: Setup) -> list[Contender]:

@@ -1,7 +1,7 @@
 """Matrix products in small integers, for x86 processors with AVX2.
 
-Those multiply 16-bit integers about 1.6 times as fast as float32, and bytes 2.8 times, or 4 times
-with VNNI, which is twice their bfloat16. `integer_codes` says how the factors are rounded.
+Those multiply 16-bit integers about 1.6 times as fast as float32, and bytes about 3 times.
+`integer_codes` says how the factors are rounded.
 """
 
 from functools import cached_property
