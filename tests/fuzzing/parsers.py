@@ -27,6 +27,8 @@ class Parser:
     """Each takes a sample's folder, and may write beside it."""
     damages: str = "."
     """A pattern for the names of the files to damage."""
+    changes: tuple[int, ...] = (1, 1, 1, 2, 3)
+    """How many a case may make."""
 
 
 def _model(folder):
@@ -130,7 +132,8 @@ PARSERS = {
     "pytorch": Parser(samples.pytorch_files, _FILE),
     "npz": Parser(samples.npz_files, _FILE),
     "onnx": Parser(samples.onnx_files, (read, inspect, copy), r"\.onnx"),
-    "keras": Parser(samples.keras_files, (read, inspect, copy)),
+    # h5py can crash when it edits a file that an earlier change has damaged.
+    "keras": Parser(samples.keras_files, (read, inspect, copy), changes=(1,)),
     "torsh": Parser(samples.torsh_file, _FILE),
     "imatrix": Parser(samples.imatrix_files, (quantize_with,)),
     "recipe": Parser(
@@ -159,7 +162,7 @@ class Cases:
         chance = random.Random(number)
         files = dict(self.samples[number % len(self.samples)])
         names = [name for name in files if re.search(self.parser.damages, name)]
-        for name in chance.choices(names, k=chance.choice([1, 1, 1, 2, 3])):
+        for name in chance.choices(names, k=chance.choice(self.parser.changes)):
             files[name] = mutation.mutated(chance, name, files[name])
         return files
 
