@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import afinar
-from afinar.formats import gguf_container
+from afinar.formats.gguf import container
 from afinar.nn.loading import load_module, load_tokenizer
 from afinar.yaml_file import read_yaml
 from tests.architectures.examples import edit
@@ -62,7 +62,7 @@ def test_links_inside_a_folder_and_those_of_the_hubs_cache_are_followed(sharded,
 
 
 def test_a_part_of_a_split_gguf_file_may_not_be_a_link_out_of_the_folder(tmp_path):
-    plan = gguf_container.plan({"split.count": np.uint16(2), "split.no": np.uint16(0)}, {})
+    plan = container.plan({"split.count": np.uint16(2), "split.no": np.uint16(0)}, {})
     names = [f"a-0000{number}-of-00002.gguf" for number in (1, 2)]
     folder = samples.write(tmp_path / "parts", dict.fromkeys(names, plan))
     link(folder / names[1], tmp_path / "private")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import afinar
-from afinar.formats.disk import InputFile
+from afinar.storage.disk import InputFile
 from tests.api.test_load import adapt
 from tests.support import tiny
 

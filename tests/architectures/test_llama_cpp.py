@@ -11,7 +11,7 @@ import transformers
 import afinar
 from afinar.architectures import tokenizer_export, tokenizer_import
 from afinar.checkpoint import SideFiles
-from afinar.formats import gguf_container
+from afinar.formats.gguf import container
 from benchmarks import converter, tools
 from tests.architectures import examples
 from tests.support import peers, tiny
@@ -98,7 +98,7 @@ def test_a_lone_sentencepiece_model_gives_sentencepieces_ids(tmp_path):
 def real_vocabulary(name):
     """One of llama.cpp's own test files, and the tokenizer files that afinar makes of it."""
     path = installed(converter.converter_file, f"models/ggml-vocab-{name}.gguf")
-    metadata, _ = gguf_container.read(path)
+    metadata, _ = container.read(path)
     size = len(metadata["tokenizer.ggml.tokens"])
     return path, metadata, dict(SideFiles(tokenizer_import.from_metadata(metadata, size, name)[1]))
 
@@ -119,7 +119,7 @@ def test_a_real_vocabulary_gives_the_recorded_ids_in_both_directions(name, tmp_p
     exported, _ = tokenizer_export.to_metadata(SideFiles(files), size, "model")
     rest = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
     copy = tmp_path / "copy.gguf"
-    copy.write_bytes(gguf_container.plan(rest | exported, {}).pieces[0][1] + bytes(32))
+    copy.write_bytes(container.plan(rest | exported, {}).pieces[0][1] + bytes(32))
     text = " ".join([*texts, "<s> a <|user|>\n b <|endoftext|> c"])
     assert examples.llama_ids(copy, text) == imported.encode(text).ids
 
@@ -159,9 +159,9 @@ def test_the_converters_file_converts_back_and_rewrites(name, vocabulary, tmp_pa
     assert examples.ids(tmp_path / "back") == tokens
     back = examples.logits(tmp_path / "back", tokens)
     np.testing.assert_allclose(back, examples.logits(folder, tokens), atol=1e-4)
-    _, expected = gguf_container.read(theirs)  # the gguf package is too slow for these
+    _, expected = container.read(theirs)  # the gguf package is too slow for these
     for source in (folder, theirs):
-        _, ours = gguf_container.read(examples.to_gguf(source, tmp_path / "ours.gguf"))
+        _, ours = container.read(examples.to_gguf(source, tmp_path / "ours.gguf"))
         assert ours.keys() == expected.keys()
         for key in ours:
             np.testing.assert_allclose(ours[key].numpy(), expected[key].numpy(), 1e-6, 1e-7)

@@ -1,15 +1,18 @@
 """Each operation against the plain composition, and against finite differences, in float64."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from afinar.autograd import attention, loss
-from afinar.autograd.frozen import Dense
 from afinar.autograd.lora import linear, lora_linear
 from afinar.autograd.pointwise import rms_norm, rotate, swiglu
+from afinar.kernels import backends, gpu
+from afinar.kernels.frozen import Dense
+from afinar.kernels.plain import attention as in_torch
 
 torch.manual_seed(0)
 WEIGHT, GAIN = torch.randn(7, 5).double(), torch.randn(5).double()
@@ -28,8 +31,8 @@ def plain_lora(x, a1, b1, a2, b2):
     return x @ (WEIGHT + 1.5 * torch.cat([b1 @ a1, b2 @ a2])).T
 
 
-def plain_rotation(x):
-    turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(ANGLES), ANGLES)
+def plain_rotation(x, angles=ANGLES):
+    turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
     return torch.cat([turned.real, turned.imag], -1)
 
 
@@ -59,6 +62,20 @@ OPERATIONS = {
         lambda x: 3 * F.cross_entropy(x @ WEIGHT.T, TARGETS, reduction="sum"),
         [(5, 5)],
     ),
+    "log-probabilities with a bias and a soft cap": (
+        lambda x: loss.linear_log_probs(x, Dense(WEIGHT), TARGETS, WEIGHT[:, 0], 1.5),
+        lambda x: (
+            -F.cross_entropy(
+                1.5 * torch.tanh((x @ WEIGHT.T + WEIGHT[:, 0]) / 1.5), TARGETS, reduction="none"
+            )
+        ),
+        [(5, 5)],
+    ),
+    "rotation of every head by one angle": (
+        lambda x: rotate(x, ANGLES[0, 0].cos(), ANGLES[0, 0].sin()),
+        lambda x: plain_rotation(x, ANGLES[0, 0]),
+        [(2, 4, 2, 6)],
+    ),
     "norm": (lambda x: rms_norm(x, GAIN, 0.1), lambda x: F.rms_norm(x, [5], GAIN, 0.1), [(4, 5)]),
     "norm with a trained gain": (
         lambda x, gain: rms_norm(x, gain, 0.1),
@@ -73,7 +90,7 @@ OPERATIONS = {
         [(4, 5), (2, 5), (7, 2)],
     ),
     "attention as on a GPU": (
-        lambda q, k, v: attention.padded_attention(q, k, v, BOUNDS, 0.7),
+        lambda q, k, v: gpu.padded_attention(q, k, v, BOUNDS, 0.7),
         plain_attention,
         [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
     ),
@@ -87,9 +104,10 @@ OPERATIONS = {
 
 @pytest.fixture(autouse=True)
 def _several_blocks_and_chunks(monkeypatch):
-    monkeypatch.setattr(attention, "_QUERIES", 3)
-    monkeypatch.setattr(attention, "_future", attention._future.__wrapped__)
-    monkeypatch.setattr(loss, "_CHUNK_LOGITS", 14)
+    monkeypatch.setattr(in_torch, "_QUERIES", 3)
+    monkeypatch.setattr(in_torch, "_future", in_torch._future.__wrapped__)
+    for name in ("PLAIN", "NUMBA"):
+        monkeypatch.setattr(backends, name, replace(getattr(backends, name), chunk_logits=14))
 
 
 @pytest.mark.parametrize(("ours", "plain", "shapes"), OPERATIONS.values(), ids=OPERATIONS)
@@ -173,6 +191,18 @@ def test_float32_kernels_equal_the_float64_operations(operation, shapes, spread)
         torch.autograd.grad(expected, precise, upstream),
         strict=True,
     )
-    assert found.grad_fn.name().startswith("Fused")
+    nodes = found.grad_fn, found.grad_fn.next_functions[0][0]  # it may end in a view
+    assert any(node.name().startswith("Fused") for node in nodes)
     for ours, wanted in [(found, expected), *gradients]:
         assert (ours - wanted).norm() <= 2e-6 * spread**2 * wanted.norm()
+
+
+def test_the_lora_kernel_drops_only_the_adapters_input():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(53, 48), (3, 48), (64, 3)]]
+    x, a, b = inputs
+    found = seeded(lora_linear, x, WIDE, [(a, b)], dropout=0.4)
+    expected = x @ WIDE.T + seeded(F.dropout, x, 0.4) @ a.T @ b.T
+    upstream = torch.randn_like(expected)
+    assert found.grad_fn.name().startswith("Fused")
+    ours, wanted = ((y, *torch.autograd.grad(y, inputs, upstream)) for y in (found, expected))
+    torch.testing.assert_close(ours, wanted, atol=1e-3, rtol=1e-4)

@@ -10,6 +10,7 @@ import transformers
 from sklearn.metrics import f1_score, log_loss
 
 import afinar
+from afinar.kernels import backends
 from afinar.nn.decoder import Decoder
 from tests.support import processes, rows, tiny
 
@@ -95,7 +96,9 @@ def test_perplexity_counts_each_token_of_a_text_once(base, text):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_divergence_from_a_reference_equals_torch(family, text, tmp_path, monkeypatch):
-    monkeypatch.setattr("afinar.autograd.loss._CHUNK_LOGITS", 7 * tiny.VOCABULARY)
+    for name in ("PLAIN", "NUMBA"):
+        few = replace(getattr(backends, name), chunk_logits=7 * tiny.VOCABULARY)
+        monkeypatch.setattr(backends, name, few)
     passes, features = [], Decoder.features
     monkeypatch.setattr(Decoder, "features", lambda *a: passes.append(1) or features(*a))
     original = tiny.save(tiny.model(family), tmp_path / "original")

@@ -16,7 +16,7 @@ import transformers
 from afinar import progress
 from afinar.cli.app import COMMANDS
 from afinar.cli.command import command_named
-from afinar.formats import atomic
+from afinar.storage import atomic
 from tests.faults import disks
 from tests.faults.commands import RECIPE, WRITERS
 from tests.faults.disks import contents, under

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import afinar
-from afinar.formats import atomic
+from afinar.storage import atomic
 from tests.faults.disks import contents
 
 fcntl = pytest.importorskip("fcntl")

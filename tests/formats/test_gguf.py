@@ -10,9 +10,9 @@ from afinar.checkpoint import Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16
 from afinar.checkpoint.views import transposed
 from afinar.codecs import ggml
-from afinar.formats import gguf_container
-from afinar.formats.disk import write_files
+from afinar.formats.gguf import container
 from afinar.quantization.presets import PRESETS
+from afinar.storage.disk import write_files
 from tests.architectures import examples
 from tests.support import tiny
 
@@ -30,10 +30,10 @@ def altered(source, path, values=(), tensors=()):
     """A copy of a file with some metadata and tensors replaced; None removes one."""
     parts = [
         {key: value for key, value in (found | dict(changes)).items() if value is not None}
-        for found, changes in zip(gguf_container.read(source), (values, tensors), strict=True)
+        for found, changes in zip(container.read(source), (values, tensors), strict=True)
     ]
     with progress.task("Writing", 1, "bytes") as task:
-        write_files([(path, gguf_container.plan(*parts))], task)
+        write_files([(path, container.plan(*parts))], task)
     return path
 
 
@@ -113,7 +113,7 @@ def test_the_file_type_is_the_presets_whatever_the_tensors_fell_back_to(preset, 
 
     path = examples.to_gguf(replace(afinar.load(small), provenance=history), tmp_path / "m.gguf")
 
-    assert gguf_container.read(path)[0]["general.file_type"] == FileType[f"MOSTLY_{preset.upper()}"]
+    assert container.read(path)[0]["general.file_type"] == FileType[f"MOSTLY_{preset.upper()}"]
 
 
 def test_the_file_type_of_a_cast_is_its_dtypes_and_vectors_stay_float32(small, tmp_path):

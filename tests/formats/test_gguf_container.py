@@ -7,8 +7,8 @@ import pytest
 from afinar import InputError, progress
 from afinar.architectures.metadata import plain
 from afinar.checkpoint import Tensor
-from afinar.formats import gguf_container
-from afinar.formats.disk import write_files
+from afinar.formats.gguf import container
+from afinar.storage.disk import write_files
 
 Kind = gguf.GGMLQuantizationType
 VALUES = np.random.default_rng(0).standard_normal((3, 64), np.float32)
@@ -38,7 +38,7 @@ def sample(tmp_path):
 
 
 def test_the_gguf_packages_file_is_read(sample):
-    metadata, tensors = gguf_container.read(sample)
+    metadata, tensors = container.read(sample)
 
     assert {key: plain(value) for key, value in metadata.items()} == {
         "general.architecture": "anything",
@@ -54,10 +54,10 @@ def test_the_gguf_packages_file_is_read(sample):
 
 
 def test_the_gguf_package_reads_our_file(sample, tmp_path):
-    metadata, tensors = gguf_container.read(sample)
+    metadata, tensors = container.read(sample)
     del metadata["general.alignment"]
     tensors = {"odd": Tensor.of(VALUES[0, :5], "odd"), **tensors}
-    plan = gguf_container.plan(metadata | {"list": ["x", "é"]}, tensors)
+    plan = container.plan(metadata | {"list": ["x", "é"]}, tensors)
 
     with progress.task("Writing", plan.size, "bytes") as task:
         write_files([(tmp_path / "copy.gguf", plan)], task)
@@ -74,7 +74,7 @@ def test_strings_are_found_across_megabytes_whatever_they_hold(tmp_path):
     tokens = [f"{number}{'é' * (number % 100)}" for number in range(20_000)]
     tokens[::500] = (decoys * 7)[:40]
 
-    metadata, _ = gguf_container.read(written(tmp_path / "large.gguf", {}, tokens=tokens))
+    metadata, _ = container.read(written(tmp_path / "large.gguf", {}, tokens=tokens))
 
     words = metadata["words"]
     assert (list(words), metadata["flag"]) == (tokens, True)
@@ -87,7 +87,7 @@ def test_every_ggml_type_is_listed_with_its_size(tmp_path):
 
     path = written(tmp_path / "all.gguf", {k.name.lower(): (blocks[k], k) for k in kinds})
 
-    _, tensors = gguf_container.read(path)
+    _, tensors = container.read(path)
     assert [(t.stored_as, t.shape, t.nbytes) for t in tensors.values()] == [
         (kind.name.lower(), (2, 256), blocks[kind].nbytes) for kind in kinds
     ]
@@ -104,7 +104,7 @@ def patched(path, after, skip, content):
 
 
 def test_a_type_of_the_future_is_listed(sample):
-    _, tensors = gguf_container.read(patched(sample, b"F16", 20, struct.pack("<I", 999)))
+    _, tensors = container.read(patched(sample, b"F16", 20, struct.pack("<I", 999)))
 
     assert (tensors["F16"].stored_as, tensors["F16"].nbytes) == ("type 999", 3 * 64 * 2)
 
@@ -128,7 +128,7 @@ def test_a_type_of_the_future_is_listed(sample):
 )
 def test_each_kind_of_damage_is_named(after, skip, content, message, sample):
     with pytest.raises(InputError, match=message):
-        gguf_container.read(patched(sample, after, skip, content))
+        container.read(patched(sample, after, skip, content))
 
 
 def test_a_file_cut_anywhere_is_refused(sample):
@@ -136,7 +136,7 @@ def test_a_file_cut_anywhere_is_refused(sample):
     for length in range(last.data_offset + last.n_bytes - 1, 0, -7):
         sample.write_bytes(data[:length])
         with pytest.raises(InputError, match="truncated"):
-            gguf_container.read(sample)
+            container.read(sample)
 
 
 def test_a_split_file_is_read_through_its_first_part(tmp_path):
@@ -150,9 +150,9 @@ def test_a_split_file_is_read_through_its_first_part(tmp_path):
     writer.close()
     first, second = sorted(tmp_path.iterdir())
 
-    np.testing.assert_array_equal(gguf_container.read(first)[1]["second"].numpy(), -VALUES)
+    np.testing.assert_array_equal(container.read(first)[1]["second"].numpy(), -VALUES)
     with pytest.raises(InputError, match="part 2 of 2"):
-        gguf_container.read(second)
+        container.read(second)
     second.unlink()
     with pytest.raises(InputError, match=f"missing:\n  {second.name}"):
-        gguf_container.read(first)
+        container.read(first)

@@ -12,7 +12,7 @@ import transformers
 
 import afinar
 from afinar import InputError
-from afinar.formats.modelfile import modelfile
+from afinar.formats.gguf.modelfile import modelfile
 from benchmarks import tools
 from tests.architectures import examples
 from tests.support import peers, tiny

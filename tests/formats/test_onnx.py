@@ -6,7 +6,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import afinar
-from afinar.formats import onnx as onnx_format
+from afinar.formats.onnx import model as onnx_format
 from tests.support import peers, tiny
 from tests.support.arrays import assert_holds
 

@@ -17,8 +17,9 @@ from afinar.architectures.families import FAMILIES
 from afinar.architectures.settings import dimensions, of_config
 from afinar.checkpoint import Checkpoint, SideFiles, Tensor
 from afinar.codecs import ggml, schemes
-from afinar.formats import gguf_container, safetensors
-from afinar.formats.disk import FilePlan, length
+from afinar.formats import safetensors
+from afinar.formats.gguf import container
+from afinar.storage.disk import FilePlan, length
 
 MATRIX = np.linspace(-1, 1, 4 * 64, dtype=np.float32).reshape(4, 64)
 WEIGHTS = {"a.0.weight": MATRIX[:3, :4].copy(), "a.0.bias": MATRIX[0, :3].copy()}
@@ -303,7 +304,7 @@ def torsh_file(root):
 def imatrix_files(root):
     name, sums = "blk.0.ffn_up.weight", np.ones((1, 32), np.float32)
     tensors = afinar.load({f"{name}.in_sum2": sums, f"{name}.counts": sums[:, :1]})
-    plan = gguf_container.plan({"general.type": "imatrix"}, tensors)
+    plan = container.plan({"general.type": "imatrix"}, tensors)
     legacy = struct.pack(f"<ii{len(name)}sii", 1, len(name), name.encode(), 2, 32) + sums.tobytes()
     write(root / "gguf", {"imatrix.gguf": plan})
     write(root / "legacy", {"imatrix.dat": legacy})

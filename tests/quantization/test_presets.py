@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import afinar
-from afinar.formats import gguf_container
+from afinar.formats.gguf import container
 from afinar.quantization.presets import PRESETS
 from benchmarks import quantize_quality, tools
 from tests.support import peers, tiny
@@ -81,7 +81,7 @@ def test_each_type_is_as_exact_as_llama_quantizes_on_real_weights(smol, tmp_path
         overrides = ("--tensor-type", rf"blk\.(11|20)\.ffn_down={kind}")
         peers.run_llama("llama-quantize", *words, *overrides, exact, theirs, "q8_0")
         ours = afinar.quantize(source, "q8_0", tensor_type=overrides[1], imatrix=imatrix)
-        stored = gguf_container.read(theirs)[1]
+        stored = container.read(theirs)[1]
         for name, own in names.items():
             values, blocks = afinar.load(source)[own].numpy().astype(np.float32), stored[name]
             assert blocks.stored_as == kind

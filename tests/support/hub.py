@@ -11,7 +11,7 @@ import httpx2
 import huggingface_hub
 import pytest
 
-from afinar.formats import hub
+from afinar.storage import hub
 
 TOKEN, PASSWORD = "hf_" + "s3cret" * 6, "open-sesame"
 

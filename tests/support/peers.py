@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from afinar import AfinarError
-from afinar.formats import hub
+from afinar.storage import hub
 from benchmarks import tools
 
 

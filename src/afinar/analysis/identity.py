@@ -14,7 +14,8 @@ from afinar.checkpoint.side_files import (
     listed_tokens,
     tokens_of,
 )
-from afinar.formats import gguf_container, provenance
+from afinar.formats import provenance
+from afinar.formats.gguf import container
 
 _SPECIAL_TOKENS = ("bos", "eos", "pad")
 _GGUF_TOKENIZERS = {"gpt2": "BPE", "llama": "SentencePiece"}
@@ -80,7 +81,7 @@ def _tokenizer(files: SideFiles) -> TokenizerInfo | None:
 
 def read_gguf(path: Path) -> tuple[Checkpoint, Identity]:
     """A GGUF file under its own names, which needs no knowledge of its architecture."""
-    metadata, tensors = gguf_container.read(path)
+    metadata, tensors = container.read(path)
     family = scalar(metadata, "general.architecture", str)
     prefix = f"{family}."
     own = {k.removeprefix(prefix): plain(v) for k, v in metadata.items() if k.startswith(prefix)}

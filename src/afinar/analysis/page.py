@@ -12,7 +12,7 @@ from importlib import resources
 from pathlib import Path
 
 from afinar.errors import InputError
-from afinar.formats import atomic
+from afinar.storage import atomic
 from afinar.version import __version__
 
 

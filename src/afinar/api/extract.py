@@ -24,10 +24,11 @@ from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, split_layer
 from afinar.checkpoint.side_files import ADAPTER_CONFIG, CONFIG, dump_json
 from afinar.errors import InputError
-from afinar.formats import atomic, saving
-from afinar.formats.room import check_room
+from afinar.formats import saving
 from afinar.formats.table import FOLDER, has_model_suffix
 from afinar.merging.alignment import align_names
+from afinar.storage import atomic
+from afinar.storage.disk_space import check_room
 
 _IDLE_SETTINGS = re.compile(r"dtype|use_cache|architectures|initializer|dropout|_token_id|label")
 """Config keys that do not change what a model computes, or that an adapter records itself."""

@@ -10,7 +10,8 @@ from afinar.api.load import load, locate, split_reference, stored_format
 from afinar.api.options import Model, command, options
 from afinar.checkpoint import Checkpoint
 from afinar.errors import InputError
-from afinar.formats import quantized, table
+from afinar.formats import table
+from afinar.formats.huggingface import quantized
 
 
 @options

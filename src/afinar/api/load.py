@@ -17,7 +17,8 @@ from afinar.api.options import Model
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import InputError
-from afinar.formats import hub, table
+from afinar.formats import table
+from afinar.storage import hub
 
 _NARROW_FLOATS = {
     name: getattr(ml_dtypes, name) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")

@@ -21,9 +21,9 @@ from afinar.data.writing import WRITERS, write_records
 from afinar.errors import InputError
 from afinar.evaluation import metrics
 from afinar.evaluation.metrics import Estimate
-from afinar.formats import atomic
-from afinar.formats.room import check_room
 from afinar.merging.voting import Voting, vote, vote_weights
+from afinar.storage import atomic
+from afinar.storage.disk_space import check_room
 
 
 @options

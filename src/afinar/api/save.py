@@ -12,10 +12,12 @@ from afinar.api.load import load
 from afinar.api.options import ByteCount, Model, OptionError, command, options
 from afinar.api.tuning_report import Tuned, TunedQuantizeReport, TunedReport
 from afinar.checkpoint import Checkpoint
-from afinar.formats import atomic, folder, saving
+from afinar.formats import saving
+from afinar.formats.huggingface import folder
 from afinar.formats.saving import QuantizeReport, SaveReport
 from afinar.formats.table import FOLDER, output_format
 from afinar.pruning.ledger import ledger_of
+from afinar.storage import atomic
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -19,10 +19,11 @@ from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.side_files import METRICS
 from afinar.data.store import Examples
 from afinar.errors import AfinarError, InputError, refuse_any
-from afinar.formats import atomic, saving
-from afinar.formats.room import check_room
+from afinar.formats import saving
 from afinar.formats.table import FOLDER
 from afinar.nn import sharding
+from afinar.storage import atomic
+from afinar.storage.disk_space import check_room
 from afinar.training import checkpoints, memory, metrics, tensor_file
 from afinar.training.checkpoints import Checkpoints
 from afinar.training.history import History

@@ -1,108 +1,53 @@
-"""RMSNorm, SwiGLU and rotary embedding, each in as few passes over memory as torch allows."""
+"""RMSNorm, SwiGLU and rotary embedding."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from afinar.autograd.cpu import fits_kernels
-from afinar.autograd.pointwise_kernels import FusedRmsNorm, FusedRotate, FusedSwiGlu
+from afinar.kernels.backends import backend_for
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """x / rms(x) · weight along the last axis."""
-    if weight.requires_grad:
-        return rms_norm(x, torch.ones_like(weight), epsilon) * weight
-    fused = fits_kernels(x) and fits_kernels(weight) and x.shape[1:] == weight.shape == x.shape[-1:]
-    result: Tensor = (FusedRmsNorm if fused else _RmsNorm).apply(x, weight, epsilon)
-    return result
+    """x / √(mean(x²) + epsilon) · weight along the last axis (Zhang and Sennrich, 2019).
+
+    x and the result are [..., width], and weight is [width].
+    """
+    if weight.requires_grad or weight.shape != x.shape[-1:]:
+        return rms_norm(x, weight.new_ones(x.shape[-1]), epsilon) * weight
+    return backend_for(x, weight).rms_norm(_rows(x), weight, epsilon).view(x.shape)
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
-    """silu(gate) · up, for the two side by side in [tokens, 2 × width]."""
-    if gate_and_up.shape[-1] % 2:
+    """gate · sigmoid(gate) · up (Shazeer, "GLU Variants Improve Transformer", 2020).
+
+    The input is [..., 2 × width], with the gate first. The result is [..., width].
+    """
+    *leading, both = gate_and_up.shape
+    if both % 2:
         raise ValueError(f"{list(gate_and_up.shape)} has no two halves")
-    fused = fits_kernels(gate_and_up) and gate_and_up.ndim == 2
-    result: Tensor = (FusedSwiGlu if fused else _SwiGlu).apply(gate_and_up)
-    return result
+    return backend_for(gate_and_up).swiglu(_rows(gate_and_up)).view(*leading, both // 2)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of x [tokens, heads, d], pairing its halves; cos, sin [tokens, 1, d/2]."""
+    """(x₁·cos − x₂·sin, x₂·cos + x₁·sin) for the halves of each head (Su et al., "RoFormer", 2021).
+
+    x and the result are [tokens, heads, d]. cos and sin are [tokens, 1, d/2], or broadcast in any
+    other way against a half of x.
+    """
     if cos.requires_grad or sin.requires_grad:
         raise ValueError("rotate has no gradient for its angles: detach them")
     half = (*x.shape[:-1], x.shape[-1] // 2)
     if not all(_broadcasts(wave.shape, half) for wave in (cos, sin)) or x.shape[-1] % 2:
         raise ValueError(f"{list(cos.shape)} and {list(sin.shape)} do not rotate {list(x.shape)}")
-    waves = (len(x), 1, half[-1])
-    fused = (
-        x.ndim == 3 and all(map(fits_kernels, (x, cos, sin))) and cos.shape == sin.shape == waves
-    )
-    result: Tensor = (FusedRotate if fused else _Rotate).apply(x, cos, sin)
-    return result
+    rotation = backend_for(x, cos, sin).rotate
+    if x.ndim == 3 and cos.shape == sin.shape == (len(x), 1, half[-1]):
+        return rotation(x, cos, sin)
+    by_head = (_rows(each)[:, None] for each in (x, cos.expand(half), sin.expand(half)))
+    return rotation(*by_head).view(x.shape)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     sizes = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in sizes)
-
-
-class _RmsNorm(torch.autograd.Function):
-    """With r = 1/rms(x) and g = dy·weight:  dx = r·g − x·r³·mean(g·x)."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        precise = torch.promote_types(x.dtype, torch.float32)
-        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=precise)
-        r = (norms.square() / x.shape[-1] + epsilon).rsqrt()
-        ctx.save_for_backward(x, weight, r)
-        normalised: Tensor = (x * r).to(x.dtype)
-        return normalised.mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        x, weight, r = ctx.saved_tensors
-        g = dy * weight
-        along = (g * x).sum(-1, keepdim=True, dtype=r.dtype) * r**3 / x.shape[-1]
-        return g.mul_(r).addcmul_(x, along, value=-1), None, None
-
-
-class _SwiGlu(torch.autograd.Function):
-    """Both gradients go straight into the two halves of one tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
-        gate, up = both.chunk(2, dim=-1)
-        return torch.nn.functional.silu(gate).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        (both,) = ctx.saved_tensors
-        d_both = torch.empty_like(both)
-        (gate, up), (d_gate, d_up) = both.chunk(2, dim=-1), d_both.chunk(2, dim=-1)
-        torch.ops.aten.silu.out(gate, out=d_up).mul_(dy)
-        torch.ops.aten.silu_backward.grad_input(dy, gate, grad_input=d_gate).mul_(up)
-        return d_both
-
-
-class _Rotate(torch.autograd.Function):
-    """The gradient of a rotation is the opposite rotation."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotated(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _rotated(dy, cos, -sin), None, None
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    out = x.new_empty(x.shape)
-    (first, second), (new_first, new_second) = x.chunk(2, dim=-1), out.chunk(2, dim=-1)
-    torch.mul(first, cos, out=new_first).addcmul_(second, sin, value=-1)
-    torch.mul(second, cos, out=new_second).addcmul_(first, sin)
-    return out

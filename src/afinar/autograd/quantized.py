@@ -4,20 +4,21 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import torch
 from torch import Tensor
 
-from afinar.autograd import integers
-from afinar.autograd.cpu import arrays, parallel_kernel
-from afinar.checkpoint import Array
 from afinar.checkpoint import Tensor as Stored
 from afinar.codecs import nf4
+from afinar.kernels.backends import backend_for
+from afinar.kernels.cpu import integers
 
 
 @dataclass(frozen=True)
 class Nf4Weight:
-    """A `Frozen` matrix in NF4. Each product decodes it anew, so the tape holds nothing of it."""
+    """A `Frozen` matrix in NF4 (Dettmers et al., "QLoRA", 2023): W = level[code] · block's scale.
+
+    Each multiplication decodes it anew, so the tape holds nothing of it.
+    """
 
     codes: Tensor
     """uint8: two values each, row after row, the first in the high half."""
@@ -43,13 +44,7 @@ class Nf4Weight:
 
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
         levels, blocks = _level_pairs(self.codes.device), self.codes.view(len(self.scales), -1)
-        if self.codes.is_cpu:
-            values = self.scales.new_empty(*blocks.shape, 2)
-            _decode(
-                *arrays(blocks, self.scales, levels.view(torch.int64).ravel(), values.flatten(1))
-            )
-        else:
-            values = levels[blocks.int()].mul_(self.scales[:, None, None])
+        values = backend_for(self.scales).decode_nf4(blocks, self.scales, levels)
         return values.view(-1, self.inputs).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,24 +66,13 @@ def _level_pairs(device: torch.device) -> Tensor:
     return torch.cartesian_prod(levels, levels).to(device)
 
 
-@parallel_kernel
-def _decode(blocks: Array, scales: Array, pairs: Array, values: Array) -> None:
-    """`pairs` has each byte's two floats as one word, so that they take one load and one store."""
-    words = values.view(pairs.dtype)
-    for block in numba.prange(len(blocks)):
-        for i in range(blocks.shape[1]):
-            words[block, i] = pairs[blocks[block, i]]
-        for i in range(values.shape[1]):
-            values[block, i] *= scales[block]
-
-
 def fake_quantize(
     x: Tensor, scale: Tensor | float, zero_point: Tensor | int, lowest: int, highest: int
 ) -> Tensor:
-    """x as it would be after quantizing to the integers from `lowest` to `highest` and back.
+    """(clamp(round(x / scale) + zero_point, lowest, highest) − zero_point) · scale.
 
-    The gradient passes straight through the rounding, and is zero where x was clamped. `scale` and
-    `zero_point` broadcast against x, and are constants.
+    The gradient passes straight through the rounding (Bengio et al., 2013), and is zero where x was
+    clamped. `scale` and `zero_point` broadcast against x, and are constants.
     """
     if any(isinstance(each, Tensor) and each.requires_grad for each in (scale, zero_point)):
         raise ValueError("fake_quantize has no gradient for its scale or zero point: detach them")

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afinar.autograd.cpu import arrays, parallel_kernel
 from afinar.calibration.statistics import factor
 from afinar.checkpoint import Array
 from afinar.codecs.levels import Levels
 from afinar.codecs.runs import clamped
+from afinar.kernels.cpu.launch import arrays, parallel_kernel
 
 SHRINKAGE = 0.25
 """The share of each input's own mean square that is added to it. This weakens the correlations

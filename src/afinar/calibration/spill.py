@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from afinar.checkpoint import Array, Tensor
-from afinar.formats.room import check_temporary_room, keeping
+from afinar.storage.disk_space import check_temporary_room, keeping
 
 _WHAT = "the calibrated weights"
 

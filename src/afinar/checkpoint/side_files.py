@@ -19,6 +19,7 @@ CHAT_TEMPLATE = "chat_template.jinja"
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
 METRICS = "metrics.jsonl"
+PROVENANCE = "afinar.json"
 
 TOKENIZER_FILES = (
     TOKENIZER,

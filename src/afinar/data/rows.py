@@ -18,7 +18,7 @@ from afinar.data.plain_text import text_lines, text_pieces
 from afinar.data.records import Record, Source
 from afinar.data.workbooks import open_workbook
 from afinar.errors import InputError, refuse_any
-from afinar.formats.disk import watch
+from afinar.storage.disk import watch
 
 __all__ = ["Columns", "Message", "Row", "Rows", "is_answer", "read_rows"]
 

@@ -11,7 +11,7 @@ from typing import overload
 import numpy as np
 
 from afinar.checkpoint import Array
-from afinar.formats.room import keeping
+from afinar.storage.disk_space import keeping
 
 UNLABELLED = -1
 """The label of a row that is to be classified, and whose class is not known."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from afinar.formats import atomic
+from afinar.storage import atomic
 
 Records = Iterable[Mapping[str, Any]]
 

@@ -20,7 +20,7 @@ from afinar.checkpoint.dtypes import UINT8
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.checkpoint.views import whole
 from afinar.errors import InputError
-from afinar.formats.disk import FilePlan, InputFile, Piece
+from afinar.storage.disk import FilePlan, InputFile, Piece
 
 MAGIC = b"PK\x03\x04"
 LONGEST_COMMENT = 0xFFFF

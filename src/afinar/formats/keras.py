@@ -18,11 +18,12 @@ from afinar import limits
 from afinar.checkpoint import Array, Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16
 from afinar.checkpoint.mapping import Container
+from afinar.checkpoint.side_files import PROVENANCE
 from afinar.checkpoint.views import whole
 from afinar.errors import AfinarError, InputError, install_hint
 from afinar.formats import archive, containers, provenance
 from afinar.formats.archive import Archive
-from afinar.formats.disk import FilePlan, InputFile, Piece
+from afinar.storage.disk import FilePlan, InputFile, Piece
 
 FRAMEWORK = "Keras"
 MEMBER = r"model\.weights\.h5"
@@ -75,8 +76,8 @@ def _locate(path: Path) -> _Stored:
     file = InputFile(path)
     if not recognises(file.read(0, len(_MAGIC))):
         zipped = Archive(path)
-        has_record = provenance.FILE_NAME in zipped.entries
-        record = zipped.read_small(provenance.FILE_NAME) if has_record else None
+        has_record = PROVENANCE in zipped.entries
+        record = zipped.read_small(PROVENANCE) if has_record else None
         size = zipped.entries[_WEIGHTS].file_size
         return _Stored(file, zipped.start(_WEIGHTS), size, zipped, record)
     end = max(file.size - _TRAILER.size, 0)
@@ -205,7 +206,7 @@ def plan_archive(model: Checkpoint) -> FilePlan:
     others = {name: entry for name, entry in zipped.entries.items() if name != _WEIGHTS}
     contents = {name: FilePlan.of(zipped.read(name, e.file_size)) for name, e in others.items()}
     contents[_WEIGHTS] = FilePlan.of(*_replaced(model, stored, _survey(stored)))
-    contents[provenance.FILE_NAME] = FilePlan.of(provenance.record_text(model).encode())
+    contents[PROVENANCE] = FilePlan.of(provenance.record_text(model).encode())
     return archive.plan(contents)
 
 

@@ -15,7 +15,7 @@ from afinar.checkpoint.views import whole
 from afinar.errors import InputError
 from afinar.formats import archive, provenance
 from afinar.formats.archive import Archive
-from afinar.formats.disk import FilePlan, check_storable
+from afinar.storage.disk import FilePlan, check_storable
 
 MEMBER = r".*\.npy"
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from afinar import progress
 from afinar.checkpoint import Checkpoint
-from afinar.formats import atomic, folder, keras, ties
-from afinar.formats.disk import FilePlan, reserve, write_files
+from afinar.formats import keras
+from afinar.formats.huggingface import folder, ties
 from afinar.formats.table import FOLDER, FORMATS
+from afinar.storage import atomic
+from afinar.storage.disk import FilePlan, reserve, write_files
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from afinar import limits
 from afinar.errors import InputError
-from afinar.formats.disk import InputFile, Piece, length
+from afinar.storage.disk import InputFile, Piece, length
 
 VARINT, DELIMITED = 0, 2
 

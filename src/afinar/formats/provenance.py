@@ -6,11 +6,11 @@ from typing import Any
 
 from afinar import limits
 from afinar.checkpoint import Checkpoint, Json
+from afinar.checkpoint.side_files import PROVENANCE
 from afinar.errors import InputError
 from afinar.version import __version__
 
 FORMAT_VERSION = 1
-FILE_NAME = "afinar.json"
 METADATA_KEY = "afinar.provenance"
 
 _MOST_RECORDS = 100
@@ -43,8 +43,8 @@ def parsed(text: str | bytes) -> Json:
     try:
         document = _recent(json.loads(text), limits.NESTING.most)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{FILE_NAME} is not valid JSON: {error}.") from None
-    schemas.check(FILE_NAME, document)
+        raise InputError(f"{PROVENANCE} is not valid JSON: {error}.") from None
+    schemas.check(PROVENANCE, document)
     _forget_oldest(document)
     return {"made": document}
 

@@ -20,7 +20,7 @@ from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import parse_json
 from afinar.errors import InputError
 from afinar.formats import encodings, provenance
-from afinar.formats.disk import FilePlan, InputFile
+from afinar.storage.disk import FilePlan, InputFile
 
 _DTYPES: dict[str, DType] = {
     "BOOL": np.dtype(np.bool_),

@@ -14,12 +14,14 @@ from afinar.codecs import ggml
 from afinar.codecs.error import Error
 from afinar.codecs.ledger import Fallback, Ledger, ledger_of
 from afinar.errors import InputError
-from afinar.formats import atomic, folder, gguf_container, quantized, ties
-from afinar.formats.disk import FilePlan
-from afinar.formats.modelfile import modelfile as modelfile_text
+from afinar.formats.gguf import container
+from afinar.formats.gguf.modelfile import modelfile as modelfile_text
+from afinar.formats.huggingface import folder, quantized, ties
 from afinar.formats.output import plan_output
-from afinar.formats.room import check_room
 from afinar.formats.table import FOLDER, output_format
+from afinar.storage import atomic
+from afinar.storage.disk import FilePlan
+from afinar.storage.disk_space import check_room
 
 MODELFILE = "Modelfile"
 
@@ -95,7 +97,7 @@ def save(
     if modelfile:
         others[path.with_name(MODELFILE)] = FilePlan.of(modelfile_text(model, path.name))
     if ledger and ledger.imatrix:
-        others[_imatrix_path(path)] = gguf_container.plan(*ledger.imatrix)
+        others[_imatrix_path(path)] = container.plan(*ledger.imatrix)
     for other in others:
         atomic.check_beside(other, path, model.sources, force=force)
     output = replace(output, destinations={**output.destinations, **others})

@@ -9,20 +9,12 @@ from pathlib import Path
 from afinar import limits
 from afinar.checkpoint import Checkpoint
 from afinar.errors import InputError, choose
-from afinar.formats import (
-    archive,
-    folder,
-    gguf,
-    keras,
-    npz,
-    onnx,
-    pytorch,
-    quantized,
-    safetensors,
-    ties,
-    torsh,
-)
-from afinar.formats.disk import FilePlan, InputFile
+from afinar.formats import archive, keras, npz, safetensors, torsh
+from afinar.formats.gguf import model as gguf
+from afinar.formats.huggingface import folder, quantized, ties
+from afinar.formats.onnx import model as onnx
+from afinar.formats.pytorch import model as pytorch
+from afinar.storage.disk import FilePlan, InputFile
 
 FOLDER = "folder"
 PYTORCH = "pytorch"

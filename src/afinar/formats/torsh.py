@@ -7,7 +7,7 @@ from afinar import limits
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.errors import InputError
-from afinar.formats.disk import InputFile
+from afinar.storage.disk import InputFile
 
 _MAGIC = b"TORSH_V1"
 _LONGEST_NAME = 1 << 16

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from afinar.adapters.classifiers import is_classifier
-from afinar.autograd.devices import send
-from afinar.autograd.frozen import Frozen
 from afinar.autograd.lora import linear
-from afinar.autograd.loss import Scores, chunks, cross_entropy
+from afinar.autograd.loss import Scores, chunks
 from afinar.autograd.quantized import Nf4Weight
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint import Tensor as Stored
 from afinar.errors import InputError
+from afinar.kernels.devices import send
+from afinar.kernels.frozen import Frozen
 from afinar.nn.base import Network
 from afinar.nn.loading import load_module, skeleton_of, stored_names
 from afinar.nn.lora import Lora, Update, is_transposed, linear_shapes
@@ -106,7 +106,9 @@ class Generic(Network):
             self.padding = -math.inf  # such a classifier takes only one row at a time
 
     def forward(self, pack: Pack) -> Scores:
-        return cross_entropy(self._logits(pack), send(pack.targets, self.compute.device))
+        logits, targets = self._logits(pack), send(pack.targets, self.compute.device)
+        losses = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+        return Scores(losses.sum(), losses.detach(), logits.argmax(1) == targets)
 
     def logits(self, pack: Pack) -> Iterator[Tensor]:
         logits = self._logits(pack)

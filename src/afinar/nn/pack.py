@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from afinar.autograd.devices import send
+from afinar.kernels.devices import send
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from afinar.autograd import integers
-from afinar.autograd.frozen import Dense, Frozen
 from afinar.errors import InputError, choose
+from afinar.kernels.cpu import integers
+from afinar.kernels.frozen import Dense, Frozen
 
 _ACTIVATIONS = {
     "float32": torch.float32,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from afinar.autograd.frozen import Frozen
 from afinar.autograd.quantized import Nf4Weight
 from afinar.checkpoint import Tensor
 from afinar.codecs import nf4
+from afinar.kernels.frozen import Frozen
 from afinar.nn.loading import to_torch
 from afinar.nn.precision import Compute
 

@@ -19,7 +19,8 @@ from afinar.codecs import ggml, schemes
 from afinar.codecs.ggml import BlockType
 from afinar.codecs.schemes import Scheme
 from afinar.errors import InputError
-from afinar.formats import gguf, safetensors
+from afinar.formats import safetensors
+from afinar.formats.gguf import model as gguf
 from afinar.quantization import knapsack
 from afinar.quantization.engine import Job, quantize
 from afinar.quantization.planning import Plan

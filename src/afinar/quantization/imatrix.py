@@ -14,9 +14,9 @@ from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.codecs.ggml import BlockType
 from afinar.errors import InputError, refuse_any
-from afinar.formats import gguf_container
-from afinar.formats.disk import InputFile
+from afinar.formats.gguf import container
 from afinar.quantization.planning import Plan
+from afinar.storage.disk import InputFile
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _NEVER_MEASURED = (EMBEDDING, HEAD)
@@ -62,7 +62,7 @@ def contents(
 def read(path: Path) -> dict[str, Array]:
     """Each weight's importance, by its GGUF name."""
     file = InputFile(path)
-    is_gguf = file.read(0, 4) == gguf_container.MAGIC
+    is_gguf = file.read(0, 4) == container.MAGIC
     with np.errstate(all="ignore"):  # whatever is not finite is refused next
         found = _read_gguf(path) if is_gguf else _read_legacy(file)
     refuse_any(
@@ -74,7 +74,7 @@ def read(path: Path) -> dict[str, Array]:
 
 
 def _read_gguf(path: Path) -> dict[str, Array]:
-    metadata, tensors = gguf_container.read(path)
+    metadata, tensors = container.read(path)
     if str(metadata.get("general.type")) != "imatrix":
         raise InputError(f"{path} is a GGUF file, but not an importance matrix. {_REMEDY}")
     found = {}

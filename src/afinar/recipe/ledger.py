@@ -13,8 +13,8 @@ import pydantic
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import dump_json, parse_json
 from afinar.errors import InputError
-from afinar.formats import atomic
 from afinar.recipe.parsing import Step
+from afinar.storage import atomic
 from afinar.version import __version__
 
 _Stamps = list[tuple[str, int, int]]

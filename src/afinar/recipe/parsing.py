@@ -9,9 +9,9 @@ from afinar.api.options import OptionError, Resolver, option_names, validate
 from afinar.api.save import SaveOptions, WriteOptions
 from afinar.checkpoint import Json
 from afinar.errors import InputError, choose, refuse_any, suggestion
-from afinar.formats import hub
 from afinar.merging.mergekit.plan import read_plan
 from afinar.recipe.kinds import KINDS, TUNED_MERGE, Kind
+from afinar.storage import hub
 from afinar.yaml_file import is_yaml, read_yaml
 
 FORMAT_VERSION = 1

@@ -15,10 +15,10 @@ from afinar.api.train_loop import beside
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import AfinarError, InputError
-from afinar.formats import atomic
 from afinar.formats.table import FOLDER, output_format
 from afinar.recipe.ledger import Inputs, Ledger, fingerprint
 from afinar.recipe.parsing import Step, read_recipe
+from afinar.storage import atomic
 from afinar.yaml_file import is_yaml
 
 Status = Literal["done", "unchanged", "lazy", "planned"]

@@ -19,9 +19,10 @@ from afinar import distributed
 from afinar.checkpoint import Json, Tensor
 from afinar.checkpoint.side_files import parse_json
 from afinar.errors import InputError, refuse_any
-from afinar.formats import atomic, safetensors
-from afinar.formats.room import writing
+from afinar.formats import safetensors
 from afinar.nn import sharding
+from afinar.storage import atomic
+from afinar.storage.disk_space import writing
 from afinar.training import checkpoint_layout, tensor_file
 from afinar.training.history import History
 from afinar.training.learner import Learner

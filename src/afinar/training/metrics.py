@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from afinar.checkpoint import Json
-from afinar.formats.room import writing
+from afinar.storage.disk_space import writing
 from afinar.training.history import History
 
 

@@ -13,8 +13,9 @@ import torch
 
 from afinar import distributed
 from afinar.checkpoint import Array, Tensor
-from afinar.formats import atomic, safetensors
+from afinar.formats import safetensors
 from afinar.nn import sharding
+from afinar.storage import atomic
 
 
 def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:

@@ -1,0 +1,1 @@
+"""GGUF: the container, the models and adapters in it, and Ollama's Modelfile."""

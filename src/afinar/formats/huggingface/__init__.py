@@ -1,0 +1,1 @@
+"""Hugging Face folders, with their ties and the quantized layouts that transformers loads."""

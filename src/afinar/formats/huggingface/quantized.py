@@ -1,0 +1,114 @@
+"""Quantized folders as transformers loads them, where a weight is its codes beside their scales."""
+
+import re
+from dataclasses import replace
+
+from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint.dtypes import FLOATS, is_float8
+from afinar.checkpoint.names import natural_order
+from afinar.checkpoint.side_files import CONFIG, dump_json
+from afinar.checkpoint.tying import HEAD
+from afinar.codecs import schemes
+from afinar.codecs.integer_grid import Grid
+from afinar.codecs.nf4 import Nf4
+from afinar.errors import InputError, refuse_any
+from afinar.formats.huggingface import bitsandbytes, compressed_tensors
+
+_BLOCK = "quantization_config"
+_BLOCK_NAMES = (_BLOCK, "compression_config", "quantization")
+_METHODS = ("bitsandbytes", "compressed-tensors", "fp8", "fbgemm_fp8")
+_OF_ACTIVATIONS = re.compile(
+    r"(^|\.)((input|output|q|k|v|kv)_(scale|zero_point)|input_scale_ub|scale_input)$"
+)
+_TELLTALE = re.compile(
+    r"(^|\.)(qweight|qzeros|SCB|weight_packed|weight_global_scale|weight\.absmax)$"
+)
+_SCALE = re.compile(r"(^|\.)(weight_scale(_inv|_2)?|weight_zero_point)$")
+_READABLE = "afinar decodes GGUF, bitsandbytes' 4 bits, compressed-tensors' integers, and FP8."
+
+
+def regroup(model: Checkpoint) -> Checkpoint:
+    """The model with one logical tensor for each weight. Codes must never pass for weights."""
+    declared = _declared(model.config)
+    dtype = FLOATS.get(str(model.config.get("dtype") or model.config.get("torch_dtype")))
+    try:
+        tensors = compressed_tensors.join(bitsandbytes.join(model, model.config), declared, dtype)
+    except (AttributeError, TypeError, LookupError):
+        raise InputError(f"The {_BLOCK} in {CONFIG} is malformed.") from None
+    is_quantized = bool(declared) or tensors.keys() != set(model)
+    refuse_any(
+        [name for name, tensor in tensors.items() if _is_stray(name, tensor, is_quantized)],
+        "The model is quantized in a way that afinar cannot decode, as these tensors show",
+        _READABLE,
+    )
+    if not is_quantized:
+        return model
+    kept = sorted((name for name in tensors if not _OF_ACTIVATIONS.search(name)), key=natural_order)
+    files = model.files
+    if declared:
+        files = files.replacing({CONFIG: dump_json(_without_block(model.config))})
+    return replace(model, tensors={name: tensors[name] for name in kept}, files=files)
+
+
+def _declared(config: Json) -> Json:
+    """The config's account of its quantization, if afinar can follow it."""
+    places = [config, *(inner for inner in config.values() if isinstance(inner, dict))]
+    blocks = (place.get(key) for place in places for key in _BLOCK_NAMES)
+    declared = next((block for block in blocks if block and isinstance(block, dict)), {})
+    method = declared.get("quant_method", "bitsandbytes" if "load_in_4bit" in declared else None)
+    sparsity = declared.get("sparsity_config")
+    if declared.get("load_in_8bit"):
+        method = "bitsandbytes' 8 bits"
+    elif declared.get("transform_config"):
+        method = f"{method} with rotated weights"
+    elif isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
+        method = f"{method} with sparse storage"
+    if declared and method not in _METHODS:
+        raise InputError(
+            f"The model is quantized with {method or 'an unnamed scheme'}, which afinar cannot "
+            f"decode. {_READABLE}"
+        )
+    return declared
+
+
+def _without_block(config: Json) -> Json:
+    return {
+        key: _without_block(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (key in _BLOCK_NAMES and isinstance(value, dict))
+    }
+
+
+def _is_stray(name: str, tensor: Tensor, is_quantized: bool) -> bool:
+    """Whether a tensor is codes or scales that no weight has claimed."""
+    is_codes = is_float8(tensor.dtype) or (tensor.dtype.kind in "iu" and name.endswith(".weight"))
+    return bool(_TELLTALE.search(name) or (is_quantized and (is_codes or _SCALE.search(name))))
+
+
+def ungroup(model: Checkpoint) -> Checkpoint:
+    """The plain tensors and the config that transformers needs to load a quantized model."""
+    model = model.listing(alias for alias in model.aliases if model[alias].encoding)
+    # A tied head has no tensor to tell of it.
+    plain = {HEAD, *(name for name, t in model.items() if len(t.shape) == 2 and not t.encoding)}
+    skipped = sorted(
+        (_module(name) for name in plain if name.endswith(".weight")), key=natural_order
+    )
+    tensors: dict[str, Tensor] = {}
+    grids: dict[str, Grid] = {}
+    block: Json = {}
+    for name, tensor in model.items():
+        codec = schemes.named(tensor.stored_as)
+        if tensor.encoding and isinstance(codec, Nf4):
+            tensors |= bitsandbytes.split(name, tensor, tensor.encoding, codec)
+            block = block or bitsandbytes.configuration(codec, tensor.dtype, skipped)
+        elif tensor.encoding and isinstance(codec, Grid):
+            tensors |= compressed_tensors.split(name, tensor, tensor.encoding, codec)
+            grids[_module(name)] = codec
+        else:
+            tensors[name] = tensor
+    block = block or compressed_tensors.configuration(grids, skipped)
+    return replace(model, tensors=tensors, files=model.files.updating(CONFIG, {_BLOCK: block}))
+
+
+def _module(name: str) -> str:
+    return name.removesuffix(".weight")

@@ -1,0 +1,1 @@
+"""ONNX: a graph's tensors, and the model that they make."""

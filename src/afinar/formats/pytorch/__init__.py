@@ -1,0 +1,1 @@
+"""PyTorch's files: the archive, its pickle, and the state dicts in that."""

@@ -1,0 +1,67 @@
+"""The one place where an operation's back end is chosen."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from afinar.kernels import gpu
+from afinar.kernels.cpu import logits as cpu_logits
+from afinar.kernels.cpu import nf4 as cpu_nf4
+from afinar.kernels.cpu.attention import FusedAttention
+from afinar.kernels.cpu.lora import FusedLoraLinear
+from afinar.kernels.cpu.pointwise import FusedRmsNorm, FusedRotate, FusedSwiGlu
+from afinar.kernels.cpu.tiles import COLUMNS
+from afinar.kernels.frozen import Frozen
+from afinar.kernels.plain import logits, nf4
+from afinar.kernels.plain.attention import Attention
+from afinar.kernels.plain.lora import LoraLinear
+from afinar.kernels.plain.pointwise import RmsNorm, Rotate, SwiGlu
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An implementation of each operation. Its callers in `autograd` have checked the shapes."""
+
+    attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float], Tensor]
+    lora_linear: Callable[[Tensor, Frozen, Tensor, Tensor, list[int], Tensor | None], Tensor]
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    swiglu: Callable[[Tensor], Tensor]
+    rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
+    exponentiate: Callable[[Tensor], tuple[Tensor, Tensor]]
+    decode_nf4: Callable[[Tensor, Tensor, Tensor], Tensor]
+    multiple: int = 1
+    """What the widths of its matrices must be multiples of."""
+    chunk_logits: int = 7_500_000
+    """How many logits to hold at once. As float32, the heap still recycles so many."""
+
+
+PLAIN = Backend(
+    attention=Attention.apply,
+    lora_linear=LoraLinear.apply,
+    rms_norm=RmsNorm.apply,
+    swiglu=SwiGlu.apply,
+    rotate=Rotate.apply,
+    exponentiate=logits.exponentiate,
+    decode_nf4=nf4.decode,
+)
+GPU = replace(PLAIN, attention=gpu.padded_attention, chunk_logits=1 << 27)
+NUMBA = Backend(
+    attention=FusedAttention.apply,
+    lora_linear=FusedLoraLinear.apply,
+    rms_norm=FusedRmsNorm.apply,
+    swiglu=FusedSwiGlu.apply,
+    rotate=FusedRotate.apply,
+    exponentiate=cpu_logits.exponentiate,
+    decode_nf4=cpu_nf4.decode,
+    multiple=COLUMNS,
+)
+
+
+def backend_for(*tensors: Tensor, widths: Iterable[int] = ()) -> Backend:
+    """The fastest that takes these tensors, in matrices of these widths."""
+    if not tensors[0].is_cpu:
+        return GPU
+    are_float32 = all(tensor.dtype == torch.float32 for tensor in tensors)
+    return NUMBA if are_float32 and not any(width % NUMBA.multiple for width in widths) else PLAIN

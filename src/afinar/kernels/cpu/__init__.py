@@ -1,0 +1,1 @@
+"""Numba kernels for float32 tensors on a CPU."""

@@ -1,0 +1,8 @@
+"""Decoding four-bit codes."""
+
+from torch import Tensor
+
+
+def decode(blocks: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
+    """[blocks, values] from [blocks, bytes]. `pairs` is [256, 2]: each byte's two levels."""
+    return pairs[blocks.int()].flatten(1).mul_(scales[:, None])
