@@ -75,12 +75,14 @@ def compare(title: str, contenders: Sequence[Contender], setup: Setup, repeats: 
         for label, measured in runs.items()
     }
     ours = medians[contenders[0].label]
-    print(f"\n| {title} | runs | {' | '.join(columns)} | afinar's lead |")
+    print(f"\n| {title} | runs | {' | '.join(columns)} | afinar's speed-up |")
     print("|---" + "|--:" * (len(columns) + 2) + "|")
     for label, row in medians.items():
-        lead = ours[figures[0]] / row[figures[0]] if figures else row["seconds"] / ours["seconds"]
+        speed_up = (
+            ours[figures[0]] / row[figures[0]] if figures else row["seconds"] / ours["seconds"]
+        )
         cells = " | ".join(f"{row[key]:.{0 if row[key] >= 100 else 2}f}" for key in columns)
-        print(f"| {label} | {len(runs[label])} | {cells} | {lead:.2f}× |", flush=True)
+        print(f"| {label} | {len(runs[label])} | {cells} | {speed_up:.2f}× |", flush=True)
 
 
 def _measure(contender: Contender, setup: Setup) -> dict[str, float]:

@@ -6,7 +6,7 @@ from benchmarks.harness import Contender, Setup
 from benchmarks.tools import AFINAR, peer_program
 
 
-def beside_mergekit(rank: int, setup: Setup) -> list[Contender]:
+def against_mergekit(rank: int, setup: Setup) -> list[Contender]:
     """mergekit stores embeddings and norms whole, so afinar does too."""
     base = setup.hub_model("HuggingFaceTB/SmolLM2-135M")
     model = setup.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -21,4 +21,4 @@ def beside_mergekit(rank: int, setup: Setup) -> list[Contender]:
     ]
 
 
-CASES = {"extract": partial(beside_mergekit, 16), "extract-128": partial(beside_mergekit, 128)}
+CASES = {"extract": partial(against_mergekit, 16), "extract-128": partial(against_mergekit, 128)}

@@ -70,7 +70,7 @@ def _afinar(label: str, configuration: Path, setup: Setup, *flags: str) -> Conte
     return Contender(label, [command], warm_up=bool(flags))
 
 
-def beside_mergekit(method: str, setup: Setup) -> list[Contender]:
+def against_mergekit(method: str, setup: Setup) -> list[Contender]:
     models = _models(setup)
     configuration = _configuration(method, models, setup.work / f"{method}.yaml")
     mergekit = [peer_program("mergekit-yaml"), configuration, setup.output / "merged"]
@@ -101,4 +101,4 @@ def scaling(setup: Setup) -> list[Contender]:
     ]
 
 
-CASES = {name: partial(beside_mergekit, name) for name in _METHODS} | {"merge-scaling": scaling}
+CASES = {name: partial(against_mergekit, name) for name in _METHODS} | {"merge-scaling": scaling}

@@ -43,7 +43,7 @@ def test_each_layer_sees_the_inputs_of_the_changed_model(model_type, tmp_path):
     built = tiny.model(model_type, **MODELS[model_type])
     built.save_pretrained(tmp_path)
     originals, found = inputs_of(built), {}
-    for linear in walk(afinar.load(tmp_path), CALIBRATION, beside_original=True):
+    for linear in walk(afinar.load(tmp_path), CALIBRATION, with_original=True):
         found[linear.name] = linear.inputs.hessian, linear.inputs.squares, linear.inputs.drift
         own = built.get_parameter(linear.name).data
         assert torch.equal(linear.weight, own.T if linear.transposed else own)

@@ -150,9 +150,9 @@ def test_a_row_too_long_to_show_is_named_before_any_scoring(base, tmp_path, monk
         afinar.evaluate(base, data=data, show=2, max_tokens=1)
 
 
-def test_slow_groundwork_is_done_where_ctrl_c_reaches_it(base, text):
+def test_slow_preparation_is_done_where_ctrl_c_reaches_it(base, text):
     threads = []
-    model = replace(afinar.load(base), groundwork=(lambda: threads.append(current_thread()),))
+    model = replace(afinar.load(base), preparations=(lambda: threads.append(current_thread()),))
     afinar.evaluate(model, data=text)
     afinar.generate(model, "Hello", max_tokens=1)
     assert threads == [current_thread()] * 2

@@ -100,10 +100,10 @@ def test_an_index_may_list_the_embedding_only_as_the_head(base, tmp_path):
 def test_there_may_be_more_shards_than_a_process_starts_with_room_for(tmp_path):
     resource = pytest.importorskip("resource")
     usual = resource.getrlimit(resource.RLIMIT_NOFILE)
-    room = len(list(Path("/dev/fd").iterdir())) + 20
-    weights = {f"w{number}": np.full(2, float(number)) for number in range(room)}
+    limit = len(list(Path("/dev/fd").iterdir())) + 20
+    weights = {f"w{number}": np.full(2, float(number)) for number in range(limit)}
     afinar.save(weights, tmp_path / "out", max_shard_size=16, sync=False)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (room, usual[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, usual[1]))
     try:
         assert_holds(afinar.load(tmp_path / "out"), weights)
     finally:

@@ -14,15 +14,15 @@ def test_the_knapsack_equals_trying_everything():
     random = np.random.default_rng(0)
     for _ in range(30):
         sizes = [np.array([0, *random.integers(1, scale, 3)]) for scale in (9, 2000, 50, 50, 300)]
-        losses, room = list(random.random((5, 4))), int(random.integers(0, 2000))
+        losses, capacity = list(random.random((5, 4))), int(random.integers(0, 2000))
         totals = {
             picks: [
                 sum(own[pick] for own, pick in zip(x, picks, strict=True)) for x in (sizes, losses)
             ]
             for picks in itertools.product(range(4), repeat=5)
         }
-        best = min((loss, picks) for picks, (size, loss) in totals.items() if size <= room)
-        assert tuple(knapsack.solve(sizes, losses, room)) == best[1]
+        best = min((loss, picks) for picks, (size, loss) in totals.items() if size <= capacity)
+        assert tuple(knapsack.solve(sizes, losses, capacity)) == best[1]
 
 
 def smallest(model, **aim):

@@ -1,4 +1,4 @@
-"""A recipe, its ledger and its output, as the first release wrote them."""
+"""A recipe, its step cache and its output, as the first release wrote them."""
 
 import json
 import os
@@ -17,13 +17,13 @@ DATA = Path(__file__).parent / "data"
 @pytest.fixture
 def recipe(tmp_path):
     save_file({"w": np.float32([3, 4])}, tmp_path / "model.safetensors")
-    ledger = shutil.copy(DATA / "ledger-v1.json", tmp_path / ".recipe-v1.afinar.json")
-    [(name, _, changed)] = json.loads(ledger.read_bytes())["steps"]["half"]["output"]
+    cache = shutil.copy(DATA / "ledger-v1.json", tmp_path / ".recipe-v1.afinar.json")
+    [(name, _, changed)] = json.loads(cache.read_bytes())["steps"]["half"]["output"]
     os.utime(shutil.copy(DATA / "provenance-v1.safetensors", tmp_path / name), ns=(0, changed))
     return shutil.copy(DATA / "recipe-v1.yaml", tmp_path)
 
 
-def test_the_ledger_still_tells_that_an_output_is_the_recipes_to_replace(recipe, tmp_path):
+def test_the_step_cache_still_tells_that_an_output_is_the_recipes_to_replace(recipe, tmp_path):
     afinar.run(recipe)
     assert load_file(tmp_path / "half.safetensors")["w"].tolist() == [3, 4]
 
@@ -32,9 +32,9 @@ def test_the_ledger_still_tells_that_an_output_is_the_recipes_to_replace(recipe,
     ("old", "new"),
     [('"format_version": 1', '"format_version": 2'), ('"output"', '"put"'), ("{", "[")],
 )
-def test_a_newer_or_damaged_ledger_vouches_for_nothing(recipe, tmp_path, old, new):
-    ledger = tmp_path / ".recipe-v1.afinar.json"
-    ledger.write_text(ledger.read_text().replace(old, new, 1))
+def test_a_newer_or_damaged_step_cache_vouches_for_nothing(recipe, tmp_path, old, new):
+    cache = tmp_path / ".recipe-v1.afinar.json"
+    cache.write_text(cache.read_text().replace(old, new, 1))
     with pytest.raises(afinar.InputError, match="already exists"):
         afinar.run(recipe)
 

@@ -124,7 +124,7 @@ def test_a_mount_point_is_refused_beforehand(tmp_path, monkeypatch):
 
 def test_a_file_that_is_put_in_the_older_output_meanwhile_is_not_lost(tmp_path):
     afinar.save(OLD, tmp_path / "out")
-    slow = replace(afinar.load(NEW), groundwork=((tmp_path / "out/notes.txt").touch,))
+    slow = replace(afinar.load(NEW), preparations=((tmp_path / "out/notes.txt").touch,))
     with pytest.raises(afinar.InputError, match=r"notes\.txt"):
         afinar.save(slow, tmp_path / "out", force=True)
     assert (tmp_path / "out/notes.txt").exists()

@@ -14,7 +14,7 @@ from afinar.data.packing import pack
 from afinar.data.store import Example
 from afinar.nn.precision import choose_compute
 from afinar.training import tuning as tuning_module
-from afinar.training.mixture import Mixture
+from afinar.training.learned_merge import LearnedMerge
 from tests.support import rows, tiny
 
 TOKENS = np.arange(3, 300, 13)
@@ -83,13 +83,13 @@ def test_the_network_is_the_real_merge_and_its_gradient_the_real_slope(
     weights = [*map(abs, weights)] if settings.get("normalize") else weights
     plan = plan_tuning(MergeOptions(models, weights=weights, tune=tasks, **settings))
     method, compute = plan.draft.settings.method, choose_compute("cpu", "float32")
-    mixture = Mixture(plan.blended.result, method, plan.blended.operands, compute)
-    assert mixture.low_rank == low_rank
+    learned = LearnedMerge(plan.blended.result, method, plan.blended.operands, compute)
+    assert learned.low_rank == low_rank
 
     packed = pack([Example(TOKENS, np.arange(len(TOKENS)) > 0)])
-    total = mixture.network()(packed).total
+    total = learned.network()(packed).total
     total.backward()
-    mixture.pull_back()
+    learned.pull_back()
 
     # transformers' gradient at the untuned merge, along the real merge's change with each number.
     real = afinar.merge(models, weights=weights, **settings)
@@ -100,7 +100,7 @@ def test_the_network_is_the_real_merge_and_its_gradient_the_real_slope(
     loss.backward()
     assert total.item() == pytest.approx(loss.item(), rel=1e-5)
 
-    step, slopes = 1e-3, np.zeros(mixture.table.shape)
+    step, slopes = 1e-3, np.zeros(learned.table.shape)
     learns_lambda = "base" in settings and plan.draft.settings.shared["normalize"]
     for column in range(len(weights) + learns_lambda):
         ends = []
@@ -116,7 +116,7 @@ def test_the_network_is_the_real_merge_and_its_gradient_the_real_slope(
             change = np.where(smooth, up - down, 0) / (2 * step)
             layer = int(name.split(".")[2]) + 1 if ".layers." in name else 0
             slopes[layer, column] += (module.get_parameter(name).grad.numpy() * change).sum()
-    np.testing.assert_allclose(mixture.gains.grad, slopes, atol=0.02 * np.abs(slopes).max())
+    np.testing.assert_allclose(learned.gains.grad, slopes, atol=0.02 * np.abs(slopes).max())
 
 
 @pytest.mark.parametrize(

@@ -96,8 +96,8 @@ def measure(
         task.advance(model[name].nbytes)
         return found
 
-    model.lay_groundwork()
-    base.lay_groundwork()
+    model.prepare()
+    base.prepare()
     # Threads of BLAS's own would crowd ours, and make the bytes depend on their number.
     with threadpool_limits(1, "blas"), progress.task("Factorizing", model.nbytes, "bytes") as task:
         changes = parallel_map(counted, list(model))

@@ -40,7 +40,7 @@ def compare(
         warnings.append(f"Values were compared for only the first {limit} of {len(alike)} tensors.")
 
     for model in filter(None, (first, second, base) if chosen else ()):
-        model.lay_groundwork()
+        model.prepare()
     task_vectors = None
     if base is not None:
         warnings += rounding_warnings(base, [first, second])

@@ -68,7 +68,7 @@ class InspectReport(Identity):
 def describe(model: Checkpoint, format: str, identity: Identity, *, stats: bool) -> InspectReport:
     names = sorted(model, key=natural_order)
     if stats:
-        model.lay_groundwork()
+        model.prepare()
     spreads = sums.measure("Reading", names, sums.spread, model) if stats else {}
     by_type: dict[str, list[Tensor]] = defaultdict(list)
     alike: dict[tuple[str, tuple[int, ...], str], list[str]] = defaultdict(list)

@@ -111,7 +111,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
 
         results, baseline = {}, None
         for model in everyone:
-            model.lay_groundwork()
+            model.prepare()
             labels, answers = comparison.class_names(model), []
             if rows and not labels:  # first, so that a prompt that is refused costs no scoring
                 answers = _answers(model, chat_of(model), compute, rows, options.max_tokens)

@@ -28,7 +28,7 @@ from afinar.formats import saving
 from afinar.formats.table import FOLDER, has_model_suffix
 from afinar.merging.alignment import align_names
 from afinar.storage import atomic
-from afinar.storage.disk_space import check_room
+from afinar.storage.disk_space import check_disk_space
 
 _IDLE_SETTINGS = re.compile(r"dtype|use_cache|architectures|initializer|dropout|_token_id|label")
 """Config keys that do not change what a model computes, or that an adapter records itself."""
@@ -92,7 +92,9 @@ def extract(options: ExtractOptions) -> ExtractReport:
     inputs = model.sources | base.sources
     atomic.check_destination(options.output, inputs, is_folder=True, force=options.force)
     linear = extraction.adaptable(model, base, options.rank)
-    check_room(options.output, 4 * options.rank * sum(sum(model[name].shape) for name in linear))
+    check_disk_space(
+        options.output, 4 * options.rank * sum(sum(model[name].shape) for name in linear)
+    )
     if options.dry_run:
         changes = extraction.placeholders(model, linear, options.rank)
     else:

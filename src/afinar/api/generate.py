@@ -76,7 +76,7 @@ def generate(options: _StreamOptions) -> GenerateReport:
         from afinar.nn.precision import choose_compute
 
         compute = choose_compute(options.device, options.dtype)
-        model.lay_groundwork()
+        model.prepare()
         module = load_writer(model, compute)
         sampling = Sampling(options.temperature, options.top_p or 1.0, options.seed or 0)
         write = partial(complete, module, Chat.of(model), messages, options.max_tokens, sampling)

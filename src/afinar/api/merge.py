@@ -260,8 +260,8 @@ def _from_yaml(path: Path, options: MergeOptions) -> Checkpoint:
 
     def find(source: str) -> str:
         """As in mergekit, paths are relative to the current folder; failing that, to the file."""
-        beside = path.parent / source
-        return str(beside) if exists(beside) and not exists(source) else source
+        relative = path.parent / source
+        return str(relative) if exists(relative) and not exists(source) else source
 
     planned = plan.read_plan(path)
     if twice := [name for name in planned.options if _is_given(options, name)]:

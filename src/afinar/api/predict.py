@@ -23,7 +23,7 @@ from afinar.evaluation import metrics
 from afinar.evaluation.metrics import Estimate
 from afinar.merging.voting import Voting, vote, vote_weights
 from afinar.storage import atomic
-from afinar.storage.disk_space import check_room
+from afinar.storage.disk_space import check_disk_space
 
 
 @options
@@ -113,7 +113,7 @@ def predict(options: PredictOptions) -> PredictReport:
         )
     inputs = [options.data, *(source for model in models for source in model.sources)]
     atomic.check_destination(options.output, inputs, is_folder=False, force=options.force)
-    check_room(options.output, options.data.stat().st_size)  # the rows are written again
+    check_disk_space(options.output, options.data.stat().st_size)  # the rows are written again
     warnings = [*rows.warnings, *(warning for model in models for warning in model.warnings)]
     with model_half():
         from afinar.data.chat import Chat

@@ -13,7 +13,7 @@ from afinar.api.options import SEVERAL, Model, OptionError, command, option_name
 from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.mapping import derive
 from afinar.pruning import depth, magnitude, width
-from afinar.pruning.ledger import with_ledger
+from afinar.pruning.stats import with_stats
 from afinar.pruning.targets import Amount, Pattern, choose_targets
 
 
@@ -151,7 +151,7 @@ def prune(options: PruneOptions) -> Checkpoint:
         name=f"{original.name}, pruned",
         warnings=warnings,
     )
-    return with_ledger(pruned, names, original.parameters, dropped, options.mlp_width)
+    return with_stats(pruned, names, original.parameters, dropped, options.mlp_width)
 
 
 def _record(options: PruneOptions) -> Json:

@@ -16,7 +16,7 @@ from afinar.formats import saving
 from afinar.formats.huggingface import folder
 from afinar.formats.saving import QuantizeReport, SaveReport
 from afinar.formats.table import FOLDER, output_format
-from afinar.pruning.ledger import ledger_of
+from afinar.pruning.stats import stats_of
 from afinar.storage import atomic
 
 T = TypeVar("T")
@@ -85,22 +85,22 @@ def save(options: SaveOptions) -> SaveReport:
     model = load(options.model)
     if not (isinstance(model, Tuned) and model.tensors is model.merged.tensors):
         return _write(model, options, {})
-    beside = configuration_beside(options.output, model, force=options.force)
+    sidecar = configuration_path(options.output, model, force=options.force)
     text = model.tuning.configuration.encode(errors="surrogateescape")
-    report = _write(replace(model.merged, warnings=model.warnings), options, {beside: text})
+    report = _write(replace(model.merged, warnings=model.warnings), options, {sidecar: text})
     kind = TunedQuantizeReport if isinstance(report, QuantizeReport) else TunedReport
-    return kind(**vars(report), configuration_file=str(beside), tuning=model.tuning)
+    return kind(**vars(report), configuration_file=str(sidecar), tuning=model.tuning)
 
 
-def configuration_beside(output: Path, model: Checkpoint, *, force: bool) -> Path:
+def configuration_path(output: Path, model: Checkpoint, *, force: bool) -> Path:
     """Where a tuned merge's configuration goes, once it is clear that it can."""
     named = output if output.name not in ("", "..") else output.resolve()
-    beside = named.with_name(f"{named.name}.tuned.yaml")
-    atomic.check_beside(beside, output, model.sources, force=force)
-    return beside
+    sidecar = named.with_name(f"{named.name}.tuned.yaml")
+    atomic.check_sidecar(sidecar, output, model.sources, force=force)
+    return sidecar
 
 
-def _write(model: Checkpoint, options: SaveOptions, beside: Mapping[Path, bytes]) -> SaveReport:
+def _write(model: Checkpoint, options: SaveOptions, sidecars: Mapping[Path, bytes]) -> SaveReport:
     report = saving.save(
         model,
         options.output,
@@ -110,6 +110,6 @@ def _write(model: Checkpoint, options: SaveOptions, beside: Mapping[Path, bytes]
         sync=options.sync,
         dry_run=options.dry_run,
         modelfile=options.modelfile,
-        beside=beside,
+        sidecars=sidecars,
     )
-    return ledger.report(report) if (ledger := ledger_of(model)) else report
+    return stats.report(report) if (stats := stats_of(model)) else report

@@ -23,7 +23,7 @@ from afinar.formats import saving
 from afinar.formats.table import FOLDER
 from afinar.nn import sharding
 from afinar.storage import atomic
-from afinar.storage.disk_space import check_room
+from afinar.storage.disk_space import check_disk_space
 from afinar.training import checkpoints, memory, metrics, tensor_file
 from afinar.training.checkpoints import Checkpoints
 from afinar.training.history import History
@@ -134,7 +134,7 @@ class Run:
         checkpoint = weights * ((1 if options.optimizer == "sgd" else 3) + options.keep_best)
         reusable = sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
         needed = weights + 2 * checkpoint + weights * options.shard - reusable
-        check_room(self.output, needed, " with its checkpoints")
+        check_disk_space(self.output, needed, " with its checkpoints")
 
     def _room(self) -> int:
         options = self.options

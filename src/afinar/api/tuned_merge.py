@@ -10,7 +10,7 @@ from typing import Any
 
 from afinar.api.merge import MergeOptions, plan_tuning
 from afinar.api.options import command, option_names, options, validate
-from afinar.api.save import LayoutOptions, SaveOptions, claiming_output, configuration_beside, save
+from afinar.api.save import LayoutOptions, SaveOptions, claiming_output, configuration_path, save
 from afinar.formats.saving import SaveReport
 
 
@@ -35,7 +35,7 @@ def write_tuned(options: TunedMergeOptions) -> SaveReport:
     untuned = tuning.untuned()
     planning: dict[str, Any] = {**options.saving, "dry_run": True}
     plan = save(untuned, **planning)
-    configuration_beside(options.output, untuned, force=options.force)
+    configuration_path(options.output, untuned, force=options.force)
     if options.dry_run:
         tuning.read()
         return plan

@@ -107,15 +107,15 @@ class Tuning:
     def _learn(self, tasks: Sequence["Task"]) -> tuple[str, "History", bool]:
         """The tuned configuration, the run's history, and whether it was in low rank."""
         from afinar.nn.precision import choose_compute
-        from afinar.training.mixture import Mixture
+        from afinar.training.learned_merge import LearnedMerge
         from afinar.training.tuning import tune
 
         options, method = self.options, self.draft.settings.method
         compute = choose_compute(options.device or "auto")
-        mixture = Mixture(self.blended.result, method, self.blended.operands, compute)
-        progress.say(f"Tuning on {'low-rank' if mixture.low_rank else 'full-size'} deltas")
+        learned = LearnedMerge(self.blended.result, method, self.blended.operands, compute)
+        progress.say(f"Tuning on {'low-rank' if learned.low_rank else 'full-size'} deltas")
         history = tune(
-            mixture,
+            learned,
             tasks,
             steps=options.steps or _STEPS,
             batch_size=options.batch_size or _BATCH_SIZE,
@@ -124,8 +124,8 @@ class Tuning:
         )
         files = json.dumps([path.name for path in options.tune])
         heading = f"# Tuned on {files} with seed {self.seed}, up to step {history.best_step}.\n"
-        text = self.draft.text((mixture.layers, mixture.table), self.blended.averaged)
-        return heading + text, history, mixture.low_rank
+        text = self.draft.text((learned.layers, learned.table), self.blended.averaged)
+        return heading + text, history, learned.low_rank
 
     def _held_out(
         self, files: Sequence[Rows], tasks: Sequence["Task"], model: Checkpoint, name: str

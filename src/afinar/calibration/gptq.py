@@ -47,7 +47,7 @@ def gptq(
     expected = sum(model[name].size * _bits(codec) / 8 for name, codec in codecs.items())
     spill, result = Spill(int(expected)), Calibrated({}, {})
     hessian = None
-    for linear in walk(model, calibration, beside_original=bool(codecs)):
+    for linear in walk(model, calibration, with_original=bool(codecs)):
         name, inputs = linear.name, linear.inputs
         if name not in codecs:
             result.importance[name] = inputs.squares.cpu().numpy()

@@ -31,7 +31,7 @@ class Layered:
         staged = {id(weight) for stage in late for weight in stage.parameters()}
         places = skeleton.named_parameters(remove_duplicate=False)
         hollow = [name for name, weight in places if id(weight) in staged and name in stored]
-        model.lay_groundwork()
+        model.prepare()
         self.module = load_module(model, hollow=hollow)
         self.stages = _stages(self.module)
         """The embedding and then each decoder layer, whose weights `load` reads."""

@@ -1,4 +1,4 @@
-"""Pruning with data. Each result is lazy: its walk through the model is its groundwork."""
+"""Pruning with data. Each result is lazy: `prepare` runs its walk through the model."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -63,7 +63,7 @@ def narrower(model: Checkpoint, calibration: Calibration, width: int) -> Checkpo
         return weight
 
     def kept_by(reader: str) -> Array:
-        refitted.groundwork[-1]()
+        refitted.preparations[-1]()
         return kept[reader]
 
     refitted = _changed(model, calibration, [mlp.reader for mlp in mlps], refit)
@@ -117,4 +117,4 @@ def _awaiting(
         return work()[name]
 
     tensors = {name: deferred(like[name], partial(made, name)) for name in names}
-    return replace(like, tensors={**like, **tensors}, groundwork=(*like.groundwork, work))
+    return replace(like, tensors={**like, **tensors}, preparations=(*like.preparations, work))

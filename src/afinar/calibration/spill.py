@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from afinar.checkpoint import Array, Tensor
-from afinar.storage.disk_space import check_temporary_room, keeping
+from afinar.storage.disk_space import check_temporary_space, keeping
 
 _WHAT = "the calibrated weights"
 
@@ -17,7 +17,7 @@ class Spill:
     """A temporary file with no name, which lasts as long as any tensor in it."""
 
     def __init__(self, expected_bytes: int) -> None:
-        check_temporary_room(expected_bytes, _WHAT)
+        check_temporary_space(expected_bytes, _WHAT)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()

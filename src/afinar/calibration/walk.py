@@ -49,11 +49,11 @@ def walk(
     calibration: Calibration,
     *,
     watch: Watcher | None = None,
-    beside_original: bool = False,
+    with_original: bool = False,
 ) -> Iterator[Linear]:
     """The linear layers in the order that they run, with the head last.
 
-    `beside_original` runs the unchanged model too, for `Inputs.drift`. The matrices that
+    `with_original` runs the unchanged model too, for `Inputs.drift`. The matrices that
     transformers fuses on loading, such as a mixture's experts, are passed over.
     """
     layered = Layered(model, calibration.compute)
@@ -63,7 +63,7 @@ def walk(
     runs = [partial(layered.run, window) for window in calibration.windows]
     with (
         keeping_freed_memory(),
-        Lockstep(runs[::STRIDE] if beside_original else []) as original,
+        Lockstep(runs[::STRIDE] if with_original else []) as original,
         Lockstep(runs) as changed,
     ):
         yield from _up_to_the_head(layered, original, changed)

@@ -45,7 +45,7 @@ class Checkpoint(Mapping[str, Tensor]):
     container: Container | None = None
     left_out: tuple[str, ...] = ()
     """What its files hold that was not read, such as an optimizer's state, in words."""
-    groundwork: tuple[Callable[[], object], ...] = ()
+    preparations: tuple[Callable[[], object], ...] = ()
     """Slow work, such as calibration, that the first read would start and that keeps its result."""
 
     __eq__ = object.__eq__
@@ -85,9 +85,9 @@ class Checkpoint(Mapping[str, Tensor]):
             alias: name for alias, name in self.ties.items() if name in self and alias not in self
         }
 
-    def lay_groundwork(self) -> None:
+    def prepare(self) -> None:
         """Call it before reading: here the work has every thread, and Ctrl-C reaches it."""
-        for work in self.groundwork:
+        for work in self.preparations:
             work()
 
     def listing(self, aliases: Iterable[str]) -> "Checkpoint":
@@ -124,7 +124,7 @@ def derive(
     files: SideFiles,
     name: str,
     warnings: Iterable[str] = (),
-    groundwork: Iterable[Callable[[], object]] = (),
+    preparations: Iterable[Callable[[], object]] = (),
 ) -> Checkpoint:
     """The result of an operation, which inherits all but its inputs' tensors and side files."""
     inputs = list(inputs)
@@ -143,5 +143,5 @@ def derive(
         ties={alias: name for model in inputs for alias, name in model.aliases.items()},
         container=next((model.container for model in inputs if model.container), None),
         left_out=tuple(dict.fromkeys(part for model in inputs for part in model.left_out)),
-        groundwork=(*(work for model in inputs for work in model.groundwork), *groundwork),
+        preparations=(*(work for model in inputs for work in model.preparations), *preparations),
     )

@@ -69,7 +69,7 @@ def transposed(tensor: Tensor) -> Tensor:
 def deferred(like: Tensor, compute: Callable[[], Tensor]) -> Tensor:
     """The tensor that `compute` gives, called at each read. `like` has its form and encoding.
 
-    Pass the slow work behind `compute` to `derive` as groundwork.
+    Pass the slow work behind `compute` to `derive` among its `preparations`.
     """
 
     def part(key: str) -> Tensor:

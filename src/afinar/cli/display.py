@@ -134,11 +134,13 @@ class Bars(_View):
 
         spinner = _SPINNER[int(now / _SECONDS_BETWEEN_LOOKS) % len(_SPINNER)]
         label, status = f"{spinner} {printable(task.label)} ", self.tasks[task]
-        room = min(self._live.console.width - len(label) - len(status) - 1, _BAR_WIDTH)
+        bar_width = min(self._live.console.width - len(label) - len(status) - 1, _BAR_WIDTH)
         line = Text(label, no_wrap=True, overflow="ellipsis")
-        if task.total and room > 0:
-            filled = room * min(task.done, task.total) // task.total
-            line.append("━" * filled, "bar.complete").append("─" * (room - filled) + " ", "dim")
+        if task.total and bar_width > 0:
+            filled = bar_width * min(task.done, task.total) // task.total
+            line.append("━" * filled, "bar.complete").append(
+                "─" * (bar_width - filled) + " ", "dim"
+            )
         return line.append(status)
 
     def clear(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from afinar.api.prune import PruneOptions, prune
 from afinar.cli import saving
 from afinar.formats.saving import SaveReport
-from afinar.pruning.ledger import PruneReport
+from afinar.pruning.stats import PruneReport
 
 
 def render(report: SaveReport) -> None:

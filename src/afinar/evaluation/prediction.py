@@ -50,7 +50,7 @@ def _gives(names: list[str]) -> str:
 @torch.no_grad()
 def outputs(model: Checkpoint, examples: Examples, compute: Compute) -> Array:
     """[rows, outputs]. Rows run in order of length, so that little work goes to padding."""
-    model.lay_groundwork()
+    model.prepare()
     network, order = build_network(model, compute), np.argsort(examples.lengths, kind="stable")
     parts: list[Array] = []
     with progress.task(f"Predicting with {model.name}", len(examples), "rows") as task:

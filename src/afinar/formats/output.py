@@ -27,8 +27,8 @@ class Output:
             for plan in self.destinations.values()
         )
 
-    def write(self, groundwork: Callable[[], None], *, sync: bool, force: bool) -> None:
-        """The room is taken before the groundwork, which is slow and may want room of its own."""
+    def write(self, prepare: Callable[[], None], *, sync: bool, force: bool) -> None:
+        """Disk space is reserved before `prepare`, which is slow and may need some of its own."""
         paths = list(self.destinations)
         with atomic.staged_together(paths, sync=sync, force=force) as stagings:
             files: dict[Path, FilePlan] = {}
@@ -40,7 +40,7 @@ class Output:
                     files |= {staging / name: file for name, file in plan.items()}
             for path, file in files.items():
                 reserve(path, file.size)
-            groundwork()
+            prepare()
             with progress.task(f"Writing {paths[0].name}", self.size, "bytes") as task:
                 write_files(files.items(), task)
 
@@ -57,7 +57,7 @@ def plan_output(
     assert planner, "output_format chooses only formats that can be written"
     plans = planner(model, path)
     for other in plans.keys() - {path}:
-        atomic.check_beside(other, path, model.sources, force=force)
+        atomic.check_sidecar(other, path, model.sources, force=force)
     return Output(plans, (*warnings, *(text for plan in plans.values() for text in plan.warnings)))
 
 

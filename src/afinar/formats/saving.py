@@ -12,7 +12,7 @@ from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.codecs import ggml
 from afinar.codecs.error import Error
-from afinar.codecs.ledger import Fallback, Ledger, ledger_of
+from afinar.codecs.stats import Fallback, QuantizationStats, stats_of
 from afinar.errors import InputError
 from afinar.formats.gguf import container
 from afinar.formats.gguf.modelfile import modelfile as modelfile_text
@@ -21,7 +21,7 @@ from afinar.formats.output import plan_output
 from afinar.formats.table import FOLDER, output_format
 from afinar.storage import atomic
 from afinar.storage.disk import FilePlan
-from afinar.storage.disk_space import check_room
+from afinar.storage.disk_space import check_disk_space
 
 MODELFILE = "Modelfile"
 
@@ -72,15 +72,15 @@ def save(
     sync: bool = True,
     dry_run: bool = False,
     modelfile: bool = False,
-    beside: Mapping[Path, bytes] | None = None,
+    sidecars: Mapping[Path, bytes] | None = None,
 ) -> SaveReport:
-    """`beside` holds further files, which arrive together with the model."""
+    """`sidecars` holds further files, which arrive together with the model."""
     started = time.perf_counter()
     kind = output_format(path, format)
-    ledger = ledger_of(model)
-    if ledger and ledger.has_budget:  # choosing its types is slow, and comes first below
+    stats = stats_of(model)
+    if stats and stats.has_budget:  # choosing its types is slow, and comes first below
         atomic.check_destination(path, model.sources, is_folder=kind == FOLDER, force=force)
-        check_room(path, min(ledger.size_limit or 0, sum(ledger.original_bytes.values())))
+        check_disk_space(path, min(stats.size_limit or 0, sum(stats.original_bytes.values())))
     model = _holdable(model, kind)
     is_for_transformers = (
         kind == FOLDER and model.config and any(t.encoding for t in model.values())
@@ -88,22 +88,22 @@ def save(
     stored = quantized.ungroup(model) if is_for_transformers else model
     output = plan_output(stored, path, kind, shard_bytes=shard_bytes, force=force)
     size = output.size
-    if ledger and ledger.size_limit and size > ledger.size_limit:
+    if stats and stats.size_limit and size > stats.size_limit:
         raise InputError(
             f"{path} would have {size:,} bytes, which is over the target: the types were chosen "
             "for another format. Write a .gguf file, or .safetensors for a model with no config."
         )
-    others = {other: FilePlan.of(content) for other, content in (beside or {}).items()}
+    others = {other: FilePlan.of(content) for other, content in (sidecars or {}).items()}
     if modelfile:
         others[path.with_name(MODELFILE)] = FilePlan.of(modelfile_text(model, path.name))
-    if ledger and ledger.imatrix:
-        others[_imatrix_path(path)] = container.plan(*ledger.imatrix)
+    if stats and stats.imatrix:
+        others[_imatrix_path(path)] = container.plan(*stats.imatrix)
     for other in others:
-        atomic.check_beside(other, path, model.sources, force=force)
+        atomic.check_sidecar(other, path, model.sources, force=force)
     output = replace(output, destinations={**output.destinations, **others})
-    check_room(path, output.size)
+    check_disk_space(path, output.size)
     if not dry_run:
-        output.write(model.lay_groundwork, sync=sync, force=force)
+        output.write(model.prepare, sync=sync, force=force)
     if kind == "gguf" and not is_adapter(model):
         model = _as_gguf_holds(model)
     elif kind == FOLDER:
@@ -120,7 +120,7 @@ def save(
         seconds=time.perf_counter() - started,
         warnings=[*model.warnings, *output.warnings],
     )
-    return _with_ledger(report, ledger, model) if ledger else report
+    return _with_stats(report, stats, model) if stats else report
 
 
 def _imatrix_path(output: Path) -> Path:
@@ -177,19 +177,21 @@ def _check_holds(kind: str, scheme: str, has_config: bool) -> None:
         )
 
 
-def _with_ledger(report: SaveReport, ledger: Ledger, written: Checkpoint) -> QuantizeReport:
-    error = Error.total(tally.error for tally in ledger.tallies.values())
-    sizes = ledger.original_bytes  # a folder may have a copy under a tied name
+def _with_stats(
+    report: SaveReport, stats: QuantizationStats, written: Checkpoint
+) -> QuantizeReport:
+    error = Error.total(tally.error for tally in stats.tallies.values())
+    sizes = stats.original_bytes  # a folder may have a copy under a tied name
     original_bytes = sum(sizes[name if name in sizes else written.ties[name]] for name in written)
     return QuantizeReport(
         **vars(report),
         original_size_bytes=original_bytes,
         quantized_size_bytes=written.nbytes,
         compression_ratio=original_bytes / written.nbytes,
-        parameters_quantized=sum(ledger.tensors[name].size for name in ledger.tallies),
+        parameters_quantized=sum(stats.tensors[name].size for name in stats.tallies),
         mean_quantization_error=None if report.dry_run else error.mean,
         max_quantization_error=None if report.dry_run else error.largest,
-        fallbacks=ledger.fallbacks,
-        plan={name: ledger.tensors[name].stored_as for name in ledger.tallies if ledger.has_budget},
-        imatrix=str(_imatrix_path(Path(report.output))) if ledger.imatrix else None,
+        fallbacks=stats.fallbacks,
+        plan={name: stats.tensors[name].stored_as for name in stats.tallies if stats.has_budget},
+        imatrix=str(_imatrix_path(Path(report.output))) if stats.imatrix else None,
     )

@@ -46,7 +46,7 @@ def together(model: Checkpoint, names: Sequence[str], sparsity: float) -> Checkp
 
     cut = _cut(Tensor((starts[-1], 1), FLOAT32, read, "The weights to prune"), sparsity)
     pruned = {name: _above(tensors[i], cut, starts[i]) for i, name in enumerate(names)}
-    return replace(model, tensors={**model, **pruned}, groundwork=(*model.groundwork, cut))
+    return replace(model, tensors={**model, **pruned}, preparations=(*model.preparations, cut))
 
 
 def _cut(tensor: Tensor, sparsity: float) -> Callable[[], Cut]:

@@ -75,10 +75,10 @@ def within(job: Job, size: int | None, bits: float | None, measure: Measure | No
         raise InputError(f"{job.model.name} does not fit in {problem}.")
 
     def choose_types() -> Plan:
-        losses, room = menu.losses(measure and measure()), limit - least
+        losses, spare = menu.losses(measure and measure()), limit - least
         # A header or its padding may grow with the types, and then the tensors must give way.
-        while (over := nbytes(plan := menu.best(losses, room)) - limit) > 0:
-            room = max(0, room - over)
+        while (over := nbytes(plan := menu.best(losses, spare)) - limit) > 0:
+            spare = max(0, spare - over)
         return plan
 
     return replace(job, choose_types=choose_types, size_limit=size)
@@ -115,13 +115,13 @@ class _Menu:
         with progress.task("Trying types", len(self.types), "tensors") as task:
             return parallel_map(measure, list(self.types))
 
-    def best(self, losses: Sequence[Array], room: int) -> Plan:
-        """The plan of least loss that takes at most `room` bytes more than the smallest."""
+    def best(self, losses: Sequence[Array], spare: int) -> Plan:
+        """The plan of least loss that takes at most `spare` bytes more than the smallest."""
         sizes = [
             np.array([_nbytes(self.model[name].size, kind) for kind in kinds])
             for name, kinds in self.types.items()
         ]
-        return self._plan(knapsack.solve([size - size[0] for size in sizes], losses, room))
+        return self._plan(knapsack.solve([size - size[0] for size in sizes], losses, spare))
 
     def _matrix(self, name: str) -> Tensor:
         tensor = self.model[name]

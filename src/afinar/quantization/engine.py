@@ -13,7 +13,7 @@ from afinar.codecs import schemes
 from afinar.codecs.error import Observer, Tally
 from afinar.codecs.ggml import BLOCK_TYPES, BlockType
 from afinar.codecs.integer_grid import Grid
-from afinar.codecs.ledger import Ledger, Quantized
+from afinar.codecs.stats import QuantizationStats, Quantized
 from afinar.quantization import imatrix
 from afinar.quantization.planning import Choice, Plan
 
@@ -77,12 +77,12 @@ def quantize(job: Job) -> Checkpoint:
         files=model.files,
         name=f"{model.name} as {job.options.get('type', 'mixed types')}",
         warnings=warnings,
-        groundwork=[calibrated] if job.calibrate else [],
+        preparations=[calibrated] if job.calibrate else [],
     )
     matrix = None
     if header := job.imatrix_header:
         matrix = imatrix.contents(header, model, lambda: calibrated().importance)
-    ledger = Ledger(
+    stats = QuantizationStats(
         tensors,
         original_bytes={name: tensor.nbytes for name, tensor in model.items()},
         tallies=tallies,
@@ -91,7 +91,7 @@ def quantize(job: Job) -> Checkpoint:
         size_limit=job.size_limit,
         imatrix=matrix,
     )
-    return Quantized(**{f.name: getattr(derived, f.name) for f in fields(derived)}, ledger=ledger)
+    return Quantized(**{f.name: getattr(derived, f.name) for f in fields(derived)}, stats=stats)
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from afinar.checkpoint.names import embedding_name, head_name
 from afinar.codecs import ggml
 from afinar.codecs.ggml import BlockType
 from afinar.codecs.integer_grid import Grid
-from afinar.codecs.ledger import Fallback
 from afinar.codecs.nf4 import Nf4
 from afinar.codecs.schemes import Scheme
+from afinar.codecs.stats import Fallback
 from afinar.errors import InputError, choose, refuse_any
 from afinar.quantization import presets
 from afinar.quantization.presets import Preset

@@ -21,7 +21,7 @@ from afinar.api.train import TrainOptions, TrainReport, train
 from afinar.api.tuned_merge import TunedMergeOptions, write_tuned
 from afinar.api.tuning_report import TunedQuantizeReport, TunedReport
 from afinar.formats.saving import QuantizeReport, SaveReport
-from afinar.pruning.ledger import PruneReport
+from afinar.pruning.stats import PruneReport
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Kind:
     options: type
     function: Callable[..., Any]
     report: Any
-    """Its type, for reading it back from the ledger."""
+    """Its type, for reading it back from the step cache."""
     lazy: bool = False
     """The function returns a checkpoint, which is written only if the step has an `output`."""
     by_path: bool = False

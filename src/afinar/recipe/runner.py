@@ -16,8 +16,8 @@ from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import AfinarError, InputError
 from afinar.formats.table import FOLDER, output_format
-from afinar.recipe.ledger import Inputs, Ledger, fingerprint
 from afinar.recipe.parsing import Step, read_recipe
+from afinar.recipe.step_cache import Inputs, StepCache, fingerprint
 from afinar.storage import atomic
 from afinar.yaml_file import is_yaml
 
@@ -52,7 +52,7 @@ class RunReport:
 class _Run:
     options: RunOptions
     steps: dict[str, Step]
-    ledger: Ledger
+    cache: StepCache
     models: dict[str, Checkpoint] = field(default_factory=dict)
     """What each finished step's name stands for."""
     lazy_steps: dict[str, str] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class _Run:
     """The outputs that are up to date. In a dry run, those of the steps that would run are not."""
 
     def may_replace(self, step: Step) -> bool:
-        return self.options.force or self.ledger.made_output(step)
+        return self.options.force or self.cache.made_output(step)
 
 
 @command(RunOptions)
@@ -74,7 +74,7 @@ def run(options: RunOptions) -> RunReport:
         written = [*(path for step in steps for path in step.writes), record]
         for path in () if options.dry_run else written:
             stack.enter_context(atomic.claim(path))
-        state = _Run(options, {step.name: step for step in steps}, Ledger(record))
+        state = _Run(options, {step.name: step for step in steps}, StepCache(record))
         _check_outputs(state)
         results = list(_perform_all(state))
     warnings = (warning for result in results for warning in getattr(result.report, "warnings", ()))
@@ -124,7 +124,7 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
         return "lazy", None
 
     status: Status = "unchanged"
-    if (report := state.ledger.report(step, key)) is None:
+    if (report := state.cache.report(step, key)) is None:
         if state.options.dry_run and not step.output:
             return "planned", None
         if not state.options.dry_run:
@@ -135,7 +135,7 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
             report = step.kind.function(**values | (writing if step.output else {}))
         if state.options.dry_run:
             return "planned", report
-        state.ledger.record(step, key, report)
+        state.cache.record(step, key, report)
         status = "done"
 
     if step.output and any(step.name in later.needs for later in state.steps.values()):

@@ -43,7 +43,7 @@ def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, fo
         raise InputError(f"{path} already exists. Use --force to replace it.")
 
 
-def check_beside(path: Path, output: Path, inputs: Iterable[Path], *, force: bool) -> None:
+def check_sidecar(path: Path, output: Path, inputs: Iterable[Path], *, force: bool) -> None:
     """The same for a file that goes with `output`. Only renames arrive whole, so on one disk."""
     check_destination(path, inputs, is_folder=False, force=force)
     here, there = (nearest_existing(place) for place in (path.parent, _target(output).parent))

@@ -14,12 +14,12 @@ _ELSEWHERE = "Free some space, or choose another output."
 _OTHER_TMPDIR = "Set TMPDIR to a folder with more room."
 
 
-def check_room(path: Path, size: int, purpose: str = "") -> None:
+def check_disk_space(path: Path, size: int, purpose: str = "") -> None:
     """An older output is no help: it stays until the new one is whole."""
     _check(nearest_existing(path.resolve().parent), size, f"{path}{purpose}", _ELSEWHERE)
 
 
-def check_temporary_room(size: int, what: str) -> None:
+def check_temporary_space(size: int, what: str) -> None:
     _check(Path(tempfile.gettempdir()), size, what, _OTHER_TMPDIR)
 
 

@@ -22,9 +22,9 @@ class Swap:
     neighbourhood: Path
     """The folder of the files that go with the target."""
 
-    def stage(self, beside: str | None = None) -> Path:
-        """Where to write the new output, or the file of this name that goes with it."""
-        slot = self.folder if beside is None else self.folder / "beside" / beside
+    def stage(self, sidecar: str | None = None) -> Path:
+        """Where to write the new output, or its sidecar of this name."""
+        slot = self.folder if sidecar is None else self.folder / "beside" / sidecar
         slot.mkdir(parents=True, exist_ok=True)
         return slot / "new"
 

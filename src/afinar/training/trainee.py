@@ -81,7 +81,7 @@ class Trainee:
         ]
 
     def build(self) -> Network:
-        self.model.lay_groundwork()
+        self.model.prepare()
         stored = stored_names(self.model, self.skeleton) if self.magnitudes else {}
         for name, magnitude in self.magnitudes.items():
             weight = to_torch(self.model[stored[f"{name}.weight"]], torch.float32)

@@ -132,8 +132,8 @@ def _tensors(header: HeaderReader, entries: list[_Entry], alignment: int) -> dic
     for entry in entries:
         if entry.offset % alignment:
             header.corrupt(f"tensor {entry.name} is not aligned")
-        room = max(0, ends[entry.offset] - entry.offset)
-        tensors[entry.name] = tensor = _tensor(header, entry, start + entry.offset, room)
+        extent = max(0, ends[entry.offset] - entry.offset)
+        tensors[entry.name] = tensor = _tensor(header, entry, start + entry.offset, extent)
         spans.append((entry.offset, entry.offset + tensor.nbytes, entry.name))
     for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(spans)):
         if begin < end:
@@ -142,14 +142,14 @@ def _tensors(header: HeaderReader, entries: list[_Entry], alignment: int) -> dic
     return tensors
 
 
-def _tensor(header: HeaderReader, entry: _Entry, offset: int, room: int) -> Tensor:
+def _tensor(header: HeaderReader, entry: _Entry, offset: int, extent: int) -> Tensor:
     file, name, shape = header.file, entry.name, entry.shape
     if entry.code in _DTYPES:
         return file.tensor(name, offset, shape, _DTYPES[entry.code])
     kind = next((kind for kind in ggml.BLOCK_TYPES.values() if kind.code == entry.code), None)
     layout = (kind.name, kind.length, kind.nbytes) if kind else _UNDECODED.get(entry.code)
     if layout is None:  # a type newer than this code: its bytes reach to the next tensor
-        return _undecoded(file.tensor(name, offset, (room,), UINT8), shape, f"type {entry.code}")
+        return _undecoded(file.tensor(name, offset, (extent,), UINT8), shape, f"type {entry.code}")
     scheme, length, nbytes = layout
     if not shape or shape[-1] % length:
         header.corrupt(f"tensor {name} is not a whole number of {scheme} blocks wide")

@@ -60,7 +60,7 @@ def fingerprint(step: Step, inputs: Inputs) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-class Ledger:
+class StepCache:
     """A cache: if its file is lost or unreadable, steps simply run again."""
 
     def __init__(self, path: Path) -> None:

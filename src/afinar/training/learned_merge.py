@@ -75,7 +75,7 @@ class _LowRank:
         return gradients.from_products(products, weights, shared)
 
 
-class Mixture(torch.nn.Module):
+class LearnedMerge(torch.nn.Module):
     """A coefficient is its first value times exp(gain).
 
     So it keeps its sign, weights that are normalised cannot come to sum to 0, and one learning

@@ -29,7 +29,7 @@ class PruneReport(SaveReport):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class PruningStats:
     tensors: Mapping[str, Tensor]
     """The tensors that it speaks of."""
     original_parameters: int
@@ -55,10 +55,10 @@ class Ledger:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pruned(Checkpoint):
-    ledger: Ledger = field(kw_only=True)
+    stats: PruningStats = field(kw_only=True)
 
 
-def with_ledger(
+def with_stats(
     model: Checkpoint,
     sparse: Iterable[str],
     original_parameters: int,
@@ -69,14 +69,14 @@ def with_ledger(
     zeros = {name: np.full(model[name].height, _UNREAD, np.int64) for name in sparse}
     tensors = {**model, **{name: _counting(model[name], rows) for name, rows in zeros.items()}}
     parts = {field.name: getattr(model, field.name) for field in fields(Checkpoint)}
-    ledger = Ledger(tensors, original_parameters, dropped_layers, mlp_width, zeros)
-    return replace(Pruned(**parts, ledger=ledger), tensors=tensors)
+    stats = PruningStats(tensors, original_parameters, dropped_layers, mlp_width, zeros)
+    return replace(Pruned(**parts, stats=stats), tensors=tensors)
 
 
-def ledger_of(model: Checkpoint) -> Ledger | None:
+def stats_of(model: Checkpoint) -> PruningStats | None:
     """None unless the model's tensors are just as `prune` made them."""
-    if isinstance(model, Pruned) and model.ledger.tensors is model.tensors:
-        return model.ledger
+    if isinstance(model, Pruned) and model.stats.tensors is model.tensors:
+        return model.stats
     return None
 
 

@@ -18,7 +18,7 @@ class Fallback:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class QuantizationStats:
     tensors: Mapping[str, Tensor]
     """The tensors that it speaks of."""
     original_bytes: Mapping[str, int]
@@ -35,11 +35,11 @@ class Ledger:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantized(Checkpoint):
-    ledger: Ledger = field(kw_only=True)
+    stats: QuantizationStats = field(kw_only=True)
 
 
-def ledger_of(model: Checkpoint) -> Ledger | None:
+def stats_of(model: Checkpoint) -> QuantizationStats | None:
     """None unless the model's tensors are just as `quantize` made them."""
-    if isinstance(model, Quantized) and model.ledger.tensors is model.tensors:
-        return model.ledger
+    if isinstance(model, Quantized) and model.stats.tensors is model.tensors:
+        return model.stats
     return None
