@@ -26,7 +26,7 @@ def parse(reference: str) -> tuple[str, str | None] | None:
 @functools.cache  # so that all the steps of a run see one commit of a moving branch
 def fetch(repository: str, revision: str | None) -> Path:
     """The model's folder in the hub's cache, named after the commit that `revision` stands for."""
-    from huggingface_hub import HfApi, constants, errors
+    from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
     with _talking_to_hub(repository, revision):
         cached = None
@@ -46,7 +46,11 @@ def fetch(repository: str, revision: str | None) -> Path:
         if cached and cached.name == commit:  # another tool may have fetched fewer of its files
             return _snapshot(repository, commit)
         with progress.waiting(f"Downloading {repository}"):
-            return _snapshot(repository, revision)
+            path = _snapshot(repository, commit)
+            # A request by the branch's name leaves that name in the cache, for offline use.
+            name = next(name for name in ENTRY_POINTS if (path / name).is_file())
+            hf_hub_download(repository, name, revision=revision)
+            return path
 
 
 def _snapshot(repository: str, revision: str | None, *, offline: bool = False) -> Path:
