@@ -1,5 +1,6 @@
 """The row that a record's values make: a conversation, or a text with any label."""
 
+import itertools
 import json
 import re
 import unicodedata
@@ -13,6 +14,7 @@ from afinar.errors import InputError
 Message = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
+_ROLE_KEYS = {"role", "from"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -29,6 +31,8 @@ class Row:
     """Whether the next row holds more of the same text."""
     record: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """All of its columns, as the file has them."""
+    alternatives: tuple[list[Message], ...] = ()
+    """The conversation with each of several answers to one prompt. `messages` is the first."""
 
 
 def is_answer(message: Message) -> bool:
@@ -39,6 +43,9 @@ def is_answer(message: Message) -> bool:
 def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
     layout = find_layout(tuple(record), columns)
     parts = {part: record[name] for part, name in layout.items()}
+    if columns.alternatives:
+        each = _alternatives(parts, columns.alternatives)
+        return Row(each[0], place, record=record, alternatives=each)
     if "text" not in parts:
         return Row(_checked(_conversation(parts)), place, record=record)
     label = "" if _is_blank(parts.get("label")) else _text(parts["label"], "the label")
@@ -61,11 +68,56 @@ def _conversation(parts: dict[str, Any]) -> list[Message]:
             prompt = [{"role": "user", "content": _filled("\n\n".join(given), "the prompt")}]
         if not isinstance(completion, list):
             completion = [{"role": "assistant", "content": completion}]
-        context = [turn | {"weight": 0} if is_answer(turn) else turn for turn in _turns(prompt)]
+        context = map(_as_context, _turns(prompt))
         turns = [*_history(parts.get("history")), *context, *_turns(completion)]
     if _is_blank(parts.get("system")) or any(turn["role"] == "system" for turn in turns):
         return turns
     return [*_turns([{"role": "system", "content": parts["system"]}]), *turns]
+
+
+def _alternatives(parts: dict[str, Any], names: tuple[str, ...]) -> tuple[list[Message], ...]:
+    """Each answer is a text, a turn, a list of turns, or a conversation that repeats the prompt."""
+    prompt = _parsed(parts["messages"]) if "messages" in parts else parts.get("prompt")
+    answers = [_answer_turns(parts[name], name) for name in names]
+    if not all(answer[0]["role"] == "assistant" for answer in answers):
+        shared = _shared_turns(answers)
+        if not shared or any(answer[len(shared)]["role"] != "assistant" for answer in answers):
+            raise InputError(f"{' and '.join(names)} do not answer the same prompt")
+        texts = [turn["content"].strip() for turn in shared]
+        if isinstance(prompt, str) and prompt.strip() not in ("", *texts):
+            raise InputError(f"the prompt is not the one that {' and '.join(names)} begin with")
+        prompt, answers = shared, [answer[len(shared) :] for answer in answers]
+    elif prompt is None:
+        raise InputError(f"{' and '.join(names)} have no prompt. See --prompt-column")
+    around = {part: parts[part] for part in ("input", "system") if part in parts}
+    history = [_as_context(turn) for turn in _history(parts.get("history"))]
+    made = (_conversation(around | {"prompt": prompt, "completion": each}) for each in answers)
+    return tuple(_checked(_after_system(history, turns)) for turns in made)
+
+
+def _answer_turns(value: Any, name: str) -> list[Message]:
+    given = _parsed(value)
+    given = [given] if isinstance(given, dict) else given
+    first = given[0] if isinstance(given, list) and given else None
+    if isinstance(value, list | dict) or (isinstance(first, dict) and first.keys() & _ROLE_KEYS):
+        return _turns(given) or _answer_turns(None, name)
+    return [{"role": "assistant", "content": _filled(value, f"the {name} answer")}]
+
+
+def _shared_turns(conversations: list[list[Message]]) -> list[Message]:
+    """The turns that all begin with, and that none ends with."""
+    columns = zip(*(turns[:-1] for turns in conversations), strict=False)
+    same = itertools.takewhile(lambda turns: turns.count(turns[0]) == len(turns), columns)
+    return [turns[0] for turns in same]
+
+
+def _after_system(earlier: list[Message], turns: list[Message]) -> list[Message]:
+    start = int(turns[0]["role"] == "system")
+    return [*turns[:start], *earlier, *turns[start:]]
+
+
+def _as_context(turn: Message) -> Message:
+    return turn | {"weight": 0} if is_answer(turn) else turn
 
 
 def _history(value: Any) -> list[Message]:

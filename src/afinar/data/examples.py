@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from afinar.checkpoint import Array
 from afinar.data.chat import Chat
 from afinar.data.labels import class_of
 from afinar.data.rows import Row, Rows
-from afinar.data.store import UNLABELLED, Example, Examples
+from afinar.data.store import UNLABELLED, Example, Examples, Groups
 from afinar.errors import InputError
 
 __all__ = ["Dataset", "Example", "Examples", "encode_rows", "length_limit", "text_windows"]
@@ -26,11 +26,16 @@ _WORD = "a"
 
 @dataclass(frozen=True)
 class Dataset:
-    examples: Examples
+    groups: Groups
+    """One for each row, or for each window of a text."""
     cut: int
     """Rows that lost the end of an answer, or of a text to classify, to the length limit."""
     dropped: int
     """Rows that lost all of their answer, and are not among the examples."""
+
+    @property
+    def examples(self) -> Examples:
+        return self.groups.examples
 
     def warnings(self, name: object, max_length: int) -> list[str]:
         end = "answer" if self.examples[0].label is None else "text"
@@ -58,23 +63,26 @@ def encode_rows(
     labels: Sequence[str] | None = None,
     limit: int | None = None,
 ) -> Dataset:
-    """The first `limit` examples. `labels` names the classes, if they are not just the rows'."""
+    """The first `limit` groups. `labels` names the classes, if they are not just the rows'."""
     lost: Counter[str] = Counter()
     if max_length < (least := max(2, chat.tokenizer.num_special_tokens_to_add() + 1)):
         raise InputError(f"--max-length must be at least {least} for this model.")
+    made: Iterator[Sequence[Example]]
     if rows.kind == "chat":
         made = _conversations(rows, chat, max_length, lost)
     elif rows.kind == "text":
-        made = _texts(rows, chat, max_length)
+        made = zip(_texts(rows, chat, max_length))
     else:
-        made = _classified(rows, chat, max_length, rows.labels if labels is None else labels, lost)
-    examples = Examples.of(itertools.islice(_embedded(made, rows, chat), limit))
-    if not examples:
+        names = rows.labels if labels is None else labels
+        made = zip(_classified(rows, chat, max_length, names, lost))
+    checked = (list(_embedded(group, rows, chat)) for group in made)
+    groups = Groups.of(itertools.islice(checked, limit))
+    if not groups:
         raise InputError(
             f"No row of {rows.path} has any answer within its first {max_length} tokens. "
             "Raise --max-length."
         )
-    return Dataset(examples, lost["cut"], lost["dropped"])
+    return Dataset(groups, lost["cut"], lost["dropped"])
 
 
 def text_windows(
@@ -109,7 +117,7 @@ def text_windows(
     return examples
 
 
-def _embedded(examples: Iterator[Example], rows: Rows, chat: Chat) -> Iterator[Example]:
+def _embedded(examples: Iterable[Example], rows: Rows, chat: Chat) -> Iterator[Example]:
     """A tokenizer may have more tokens than its model, as long as none of those occurs."""
     for example in examples:
         if chat.vocabulary and (last := int(example.tokens.max(initial=0))) >= chat.vocabulary:
@@ -121,14 +129,27 @@ def _embedded(examples: Iterator[Example], rows: Rows, chat: Chat) -> Iterator[E
         yield example
 
 
-def _conversations(rows: Rows, chat: Chat, limit: int, lost: Counter[str]) -> Iterator[Example]:
+def _conversations(
+    rows: Rows, chat: Chat, limit: int, lost: Counter[str]
+) -> Iterator[list[Example]]:
+    """A sequence for each of a row's alternatives. A row is dropped if any loses all its answer."""
     for batch in _batches(rows):
-        for tokens, supervised in chat.encode(batch):
-            if (kept := np.flatnonzero(supervised[:limit])).size:
-                lost["cut"] += (cut := bool(supervised[limit:].any()))
-                yield Example(tokens[: kept[-1] + 1], supervised[: kept[-1] + 1], cut=cut)
+        each = [[replace(row, messages=m) for m in row.alternatives] or [row] for row in batch]
+        encoded = chat.encode(list(itertools.chain.from_iterable(each)))
+        for alternatives in each:
+            fitted = [_fitted(*next(encoded), limit) for _ in alternatives]
+            if len(group := [example for example in fitted if example]) == len(fitted):
+                lost["cut"] += any(example.cut for example in group)
+                yield group
             else:
                 lost["dropped"] += 1
+
+
+def _fitted(tokens: Array, supervised: Array, limit: int) -> Example | None:
+    if not (kept := np.flatnonzero(supervised[:limit])).size:
+        return None
+    end = kept[-1] + 1
+    return Example(tokens[:end], supervised[:end], cut=bool(supervised[limit:].any()))
 
 
 def _texts(rows: Rows, chat: Chat, limit: int) -> Iterator[Example]:

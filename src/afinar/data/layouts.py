@@ -35,6 +35,8 @@ class Columns:
     text: str | None = None
     label: str | None = None
     sheet: str | None = None
+    alternatives: tuple[str, ...] = ()
+    """The columns of several answers to one prompt, such as a chosen and a rejected one."""
 
 
 class _MissingColumnError(InputError):
@@ -51,9 +53,19 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
         found = find(*parts)
         for part in parts:
             if part not in found:
-                raise _missing(getattr(columns, part) or part, names, f"--{part}-column")
+                flag = f"--{part}-column" if hasattr(columns, part) else "--objective"
+                raise _missing(getattr(columns, part, None) or part, names, flag)
         return found
 
+    def prompt() -> dict[str, str]:
+        found = find("prompt")
+        if plain(found.get("prompt", "")) != "prompt":  # a column of that name holds any input
+            found |= find("input")
+        return {"prompt": found["input"]} if found.keys() == {"input"} else found
+
+    if columns.alternatives:  # which may be whole conversations, and then need no prompt
+        asked = needs("prompt") if columns.prompt else prompt() or find("messages")
+        return needs(*columns.alternatives) | asked | find("system", "history")
     if columns.task != "generate":
         labelled = columns.task == "classify" or columns.label
         return needs("text", "label") if labelled else needs("text") | find("label")
@@ -63,11 +75,7 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
         return needs("prompt", "completion")
     if find("messages"):
         return find("messages", "system")
-    pair = find("prompt", "completion")
-    if plain(pair.get("prompt", "")) != "prompt":  # a column of that name holds any input already
-        pair |= find("input")
-    if "prompt" not in pair and "input" in pair:
-        pair["prompt"] = pair.pop("input")
+    pair = prompt() | find("completion")
     if "prompt" in pair and "completion" in pair:
         return pair | find("system", "history")
     if not pair and find("text"):
@@ -95,7 +103,7 @@ def _column(part: str, names: tuple[str, ...], named: str | None) -> str | None:
     """The one column for a part. Its own name wins over the other usual ones."""
     if named and names.count(named) == 1:
         return named
-    for wanted in [(named,)] if named else [(part,), _USUAL_NAMES[part]]:
+    for wanted in [(named,)] if named else [(part,), _USUAL_NAMES.get(part, ())]:
         found = [name for name in names if plain(name) in map(plain, wanted)]
         if len(found) > 1:
             choice = len(set(found)) > 1 and hasattr(Columns, part)

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import overload
 
 import numpy as np
@@ -114,3 +115,45 @@ class Examples(Sequence[Example]):
         return Example(
             np.maximum(stored, ~stored), stored < 0, None if label == _NO_CLASS else label, cut
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Examples in groups that are never split apart, such as the two answers of a pair."""
+
+    examples: Examples
+    sizes: Array
+    """How many consecutive examples each group has."""
+
+    @staticmethod
+    def of(groups: Iterable[Sequence[Example]]) -> "Groups":
+        sizes = []
+
+        def examples() -> Iterator[Example]:
+            for group in groups:
+                sizes.append(len(group))
+                yield from group
+
+        return Groups(Examples.of(examples()), np.array(sizes, np.int32))
+
+    @staticmethod
+    def singly(examples: Examples) -> "Groups":
+        return Groups(examples, np.ones(len(examples), np.int32))
+
+    @property
+    def lengths(self) -> Array:
+        """The tokens in each group."""
+        return np.add.reduceat(self.examples.lengths, self._starts)
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.asarray(np.cumsum(self.sizes) - self.sizes)
+
+    def select(self, indices: Sequence[int] | Array) -> "Groups":
+        indices = np.asarray(indices, np.int64)
+        sizes = self.sizes[indices]
+        moves = np.repeat(self._starts[indices] - (np.cumsum(sizes) - sizes), sizes)
+        return Groups(self.examples.select(np.arange(len(moves)) + moves), sizes)
+
+    def __len__(self) -> int:
+        return len(self.sizes)

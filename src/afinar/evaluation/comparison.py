@@ -10,6 +10,7 @@ from afinar.checkpoint.names import embedding_name
 from afinar.data.chat import Chat
 from afinar.data.examples import Dataset, Examples, encode_rows, length_limit, text_windows
 from afinar.data.rows import Rows
+from afinar.data.store import Groups
 from afinar.errors import InputError
 from afinar.evaluation.records import RowScore
 from afinar.evaluation.reference import remembered
@@ -47,7 +48,8 @@ class Reading:
         if rows.kind == "text" and self.llama_windows:
             if length < 3:
                 raise InputError("--llama-windows needs a --max-length of at least 3.")
-            return Dataset(text_windows(rows, chat, length, length // 2 + 1, self.max_rows), 0, 0)
+            windows = text_windows(rows, chat, length, length // 2 + 1, self.max_rows)
+            return Dataset(Groups.singly(windows), 0, 0)
         return encode_rows(rows, chat, length, class_names(model), limit=self.max_rows)
 
 
