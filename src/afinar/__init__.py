@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from afinar.api.extract import extract
     from afinar.api.generate import generate
     from afinar.api.inspect import inspect
-    from afinar.api.load import load
     from afinar.api.merge import merge
     from afinar.api.predict import predict
     from afinar.api.prune import prune
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from afinar.checkpoint import Checkpoint
     from afinar.checkpoint.scheduler import use_threads
     from afinar.errors import AfinarError, InputError
+    from afinar.formats.loading import load
     from afinar.merging.voting import vote
     from afinar.recipe.runner import run
 
@@ -64,6 +64,7 @@ _HOMES = {
     "InputError": "errors",
     "Checkpoint": "checkpoint",
     "use_threads": "checkpoint.scheduler",
+    "load": "formats.loading",
     "run": "recipe.runner",
     "vote": "merging.voting",
 }

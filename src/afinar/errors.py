@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,6 +27,17 @@ class AfinarError(Exception):
 
 class InputError(AfinarError, ValueError):
     """A file, an option or a combination of them that cannot be used."""
+
+
+class OptionError(InputError):
+    """Options that are unknown, missing or out of range. Each front end words the names itself."""
+
+    def __init__(self, problems: Mapping[str, str]) -> None:
+        self.problems = problems
+        super().__init__("\n".join(self.lines(str)))
+
+    def lines(self, spell: Callable[[str], str]) -> list[str]:
+        return [f"{spell(name)}: {text}" if name else text for name, text in self.problems.items()]
 
 
 def without_secrets(text: str, token: str | None = None) -> str:

@@ -8,8 +8,8 @@ import transformers
 
 import afinar
 from afinar import InputError
-from afinar.api.load import open_source
 from afinar.formats.gguf import model as gguf
+from afinar.formats.loading import open_source
 from afinar.formats.saving import save
 from tests.architectures import examples
 from tests.support import tiny

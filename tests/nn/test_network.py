@@ -235,7 +235,7 @@ def test_an_adapter_from_peft_is_continued_as_it_is(tmp_path, base):
     )
     theirs = peft.get_peft_model(loading.load_module(afinar.load(base)), config)
     theirs.save_pretrained(tmp_path / "theirs")
-    stored = afinar.api.load.open_source(str(tmp_path / "theirs"))
+    stored = afinar.formats.loading.open_source(str(tmp_path / "theirs"))
     trainee = prepare(afinar.load(base), Method(adapter=stored, dtype="float32"), 0)
     network = trainee.build()
 

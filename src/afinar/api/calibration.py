@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from pydantic import PositiveInt
 
-from afinar.api.model_half import DataOptions, model_half
-from afinar.api.options import InputPath, OptionError, options
+from afinar.api.data_options import DataOptions
+from afinar.api.options import InputPath, options
+from afinar.api.require_torch import require_torch
 from afinar.checkpoint import Checkpoint, Json
+from afinar.errors import OptionError
 
 if TYPE_CHECKING:
     from afinar.calibration.windows import Calibration
@@ -41,10 +43,10 @@ class CalibrationOptions(DataOptions):
         return self._given() | {"calibrate": self.calibrate.name, "calibrate_sha256": digest}
 
     def calibration(self, model: Checkpoint) -> "Calibration":
-        """Read and check the data, but no weight. Walk the model inside `model_half()`."""
+        """Read and check the data, but no weight. Walk the model inside `require_torch()`."""
         assert self.calibrate
         rows = self.read(self.calibrate)
-        with model_half():
+        with require_torch():
             from afinar.calibration.windows import sample
             from afinar.nn.precision import choose_compute
 

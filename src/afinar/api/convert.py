@@ -9,14 +9,14 @@ from typing import Any
 from afinar.adapters.config import is_adapter
 from afinar.adapters.origin import record_for_copy
 from afinar.adapters.qlora import quantized_base
-from afinar.api.load import load, open_source, recorded_base, stored_format
-from afinar.api.options import Model, OptionError, command, option_names, options
+from afinar.api.options import Model, command, option_names, options
 from afinar.api.save import SaveOptions, claiming_output, save
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import parse_float
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.side_files import CONFIG
-from afinar.errors import InputError
+from afinar.errors import InputError, OptionError
+from afinar.formats.loading import load, open_source, recorded_base, stored_format
 from afinar.formats.saving import SaveReport
 from afinar.formats.table import FOLDER, FORMATS, output_format
 

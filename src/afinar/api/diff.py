@@ -10,9 +10,10 @@ from afinar.analysis.comparison import compare
 from afinar.analysis.diff_page import write_diff_page
 from afinar.analysis.differences import DiffReport
 from afinar.analysis.page import check_page_path
-from afinar.api.load import load, stored_format
-from afinar.api.options import COMMA_SEPARATED, Model, OptionError, command, options
+from afinar.api.options import COMMA_SEPARATED, Model, command, options
 from afinar.api.save import claiming_output
+from afinar.errors import OptionError
+from afinar.formats.loading import load, stored_format
 from afinar.formats.table import PYTORCH
 
 

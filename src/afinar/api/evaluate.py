@@ -10,13 +10,14 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from afinar import distributed, progress
 from afinar.adapters.classifiers import is_classifier
-from afinar.api.load import load
-from afinar.api.model_half import TaskOptions, model_half
-from afinar.api.options import SEVERAL, InputPath, Model, Models, OptionError, command, options
+from afinar.api.data_options import TaskOptions
+from afinar.api.options import SEVERAL, InputPath, Model, Models, command, options
+from afinar.api.require_torch import require_torch
 from afinar.checkpoint import Checkpoint
 from afinar.data.rows import Message, Row, Rows, is_answer
-from afinar.errors import InputError
+from afinar.errors import InputError, OptionError
 from afinar.evaluation.records import Score, summarise
+from afinar.formats.loading import load
 
 if TYPE_CHECKING:
     from afinar.data.chat import Chat
@@ -92,7 +93,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
     rows = [row for file in files if file.kind != "text" for row in itertools.islice(file, shown)]
     rows += [Row(_unanswered(prompt), "--ask") for prompt in options.ask]
     warnings = [warning for model in everyone for warning in model.warnings]
-    with distributed.joined(), model_half():
+    with distributed.joined(), require_torch():
         from afinar.data.chat import Chat
         from afinar.evaluation import comparison
         from afinar.nn.precision import choose_compute

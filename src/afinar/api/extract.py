@@ -16,15 +16,15 @@ from afinar.adapters.folding import stopping_at_its_end_token
 from afinar.adapters.origin import with_base
 from afinar.adapters.qlora import rounding_warnings
 from afinar.analysis import side_by_side
-from afinar.api.load import load
-from afinar.api.options import Model, OptionError, command, options
+from afinar.api.options import Model, command, options
 from afinar.api.save import WriteOptions, claiming_output
 from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, split_layer
 from afinar.checkpoint.side_files import ADAPTER_CONFIG, CONFIG, dump_json
-from afinar.errors import InputError
+from afinar.errors import InputError, OptionError
 from afinar.formats import saving
+from afinar.formats.loading import load
 from afinar.formats.table import FOLDER, has_model_suffix
 from afinar.merging.alignment import align_names
 from afinar.storage import atomic

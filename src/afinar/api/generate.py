@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from afinar import progress
-from afinar.api.load import load
-from afinar.api.model_half import model_half
-from afinar.api.options import Model, OptionError, command, options
+from afinar.api.options import Model, command, options
+from afinar.api.require_torch import require_torch
+from afinar.errors import OptionError
+from afinar.formats.loading import load
 
 
 @options
@@ -70,7 +71,7 @@ def generate(options: _StreamOptions) -> GenerateReport:
     model = load(options.model)
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
     messages = [*system, {"role": "user", "content": options.prompt}]
-    with model_half():
+    with require_torch():
         from afinar.data.chat import Chat
         from afinar.evaluation.generation import Sampling, complete, load_writer
         from afinar.nn.precision import choose_compute

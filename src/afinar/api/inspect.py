@@ -6,12 +6,13 @@ from dataclasses import KW_ONLY, replace
 
 from afinar.analysis.description import InspectReport, describe
 from afinar.analysis.identity import identity_of, read_gguf
-from afinar.api.load import load, locate, split_reference, stored_format
 from afinar.api.options import Model, command, options
 from afinar.checkpoint import Checkpoint
 from afinar.errors import InputError
 from afinar.formats import table
 from afinar.formats.huggingface import quantized
+from afinar.formats.loading import load, stored_format
+from afinar.formats.references import locate, split_reference
 
 
 @options

@@ -9,22 +9,14 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from afinar import yaml_file
-from afinar.api.load import exists, load, locate, split_reference
-from afinar.api.options import (
-    COMMA_SEPARATED,
-    SEVERAL,
-    Model,
-    Models,
-    OptionError,
-    command,
-    options,
-    validate,
-)
+from afinar.api.options import COMMA_SEPARATED, SEVERAL, Model, Models, command, options, validate
 from afinar.api.quantize import QuantizeOptions, quantize
 from afinar.api.tuning import TuneOptions, Tuning
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import parse_float
-from afinar.errors import InputError, choose
+from afinar.errors import InputError, OptionError, choose
+from afinar.formats.loading import load
+from afinar.formats.references import exists, locate, split_reference
 from afinar.merging import uniform
 from afinar.merging.embeddings import VocabularyPlan
 from afinar.merging.engine import OnMismatch, Policy

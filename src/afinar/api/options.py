@@ -18,8 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, cast, data
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
-from afinar.checkpoint import Checkpoint
-from afinar.errors import InputError, suggestion
+from afinar.errors import OptionError, suggestion
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -83,7 +82,9 @@ SEVERAL = BeforeValidator(_one_or_more)
 COMMA_SEPARATED = BeforeValidator(_split_commas)
 
 if TYPE_CHECKING:
-    Model = str | os.PathLike[str] | Checkpoint | Mapping[str, Any]
+    from afinar.formats.loading import ModelSource
+
+    Model = ModelSource
     Models = Sequence[Model]
 else:
     Model = Annotated[Any, AfterValidator(_model)]
@@ -91,17 +92,6 @@ else:
 
 InputPath = Annotated[Path, AfterValidator(_existing_file)]
 ByteCount = Annotated[int | str, AfterValidator(parse_size)]
-
-
-class OptionError(InputError):
-    """Options that are unknown, missing or out of range. Each front end words the names itself."""
-
-    def __init__(self, problems: Mapping[str, str]) -> None:
-        self.problems = problems
-        super().__init__("\n".join(self.lines(str)))
-
-    def lines(self, spell: Callable[[str], str]) -> list[str]:
-        return [f"{spell(name)}: {text}" if name else text for name, text in self.problems.items()]
 
 
 def validate(cls: type[T], values: Mapping[str, Any], resolver: Resolver | None = None) -> T:

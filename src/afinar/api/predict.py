@@ -10,17 +10,17 @@ import numpy as np
 from pydantic import PositiveInt
 
 from afinar.adapters.classifiers import is_classifier
-from afinar.api.load import load
-from afinar.api.model_half import model_half
-from afinar.api.options import COMMA_SEPARATED, InputPath, Models, OptionError, command, options
+from afinar.api.options import COMMA_SEPARATED, InputPath, Models, command, options
+from afinar.api.require_torch import require_torch
 from afinar.api.save import WriteOptions, claiming_output
 from afinar.checkpoint import Array
 from afinar.data.labels import class_of, is_index, number_in
 from afinar.data.rows import Columns, Rows, read_rows
 from afinar.data.writing import WRITERS, write_records
-from afinar.errors import InputError
+from afinar.errors import InputError, OptionError
 from afinar.evaluation import metrics
 from afinar.evaluation.metrics import Estimate
+from afinar.formats.loading import load
 from afinar.merging.voting import Voting, vote, vote_weights
 from afinar.storage import atomic
 from afinar.storage.disk_space import check_disk_space
@@ -115,7 +115,7 @@ def predict(options: PredictOptions) -> PredictReport:
     atomic.check_destination(options.output, inputs, is_folder=False, force=options.force)
     check_disk_space(options.output, options.data.stat().st_size)  # the rows are written again
     warnings = [*rows.warnings, *(warning for model in models for warning in model.warnings)]
-    with model_half():
+    with require_torch():
         from afinar.data.chat import Chat
         from afinar.data.examples import encode_rows, length_limit
         from afinar.evaluation.prediction import label_orders, output_names, outputs

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from afinar.api.calibration import CalibrationOptions
-from afinar.api.load import load
-from afinar.api.options import SEVERAL, Model, OptionError, command, option_names, options
+from afinar.api.options import SEVERAL, Model, command, option_names, options
 from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.mapping import derive
+from afinar.errors import OptionError
+from afinar.formats.loading import load
 from afinar.pruning import depth, magnitude, width
 from afinar.pruning.stats import with_stats
 from afinar.pruning.targets import Amount, Pattern, choose_targets

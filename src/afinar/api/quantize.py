@@ -10,16 +10,16 @@ import pydantic
 
 from afinar.adapters import qlora
 from afinar.api.calibration import CalibrationOptions
-from afinar.api.load import load
-from afinar.api.model_half import model_half
-from afinar.api.options import SEVERAL, ByteCount, InputPath, Model, OptionError, command, options
+from afinar.api.options import SEVERAL, ByteCount, InputPath, Model, command, options
+from afinar.api.require_torch import require_torch
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.names import head_name
 from afinar.checkpoint.side_files import CONFIG
 from afinar.codecs import integer_grid, nf4
 from afinar.codecs.integer_grid import Granularity, Grid, RangeMethod
-from afinar.errors import InputError, choose
+from afinar.errors import InputError, OptionError, choose
+from afinar.formats.loading import load
 from afinar.quantization import budget, engine, imatrix, planning
 from afinar.quantization.budget import Measure
 from afinar.quantization.engine import Job
@@ -132,7 +132,7 @@ def _calibrating(job: Job, options: QuantizeOptions, path: Path) -> tuple[Job, M
     if options.type and not (codecs or options.save_imatrix):
         raise InputError(f"{path} would change nothing: no tensor is to be rounded to integers.")
     calibration = options.calibration(model)
-    with model_half():
+    with require_torch():
         from afinar.calibration import gptq, sensitivity
 
         linears = gptq.linear_weights(model, codecs)
@@ -141,10 +141,10 @@ def _calibrating(job: Job, options: QuantizeOptions, path: Path) -> tuple[Job, M
     )
     job = replace(
         _reading(job, path, calibration.warnings),
-        calibrate=model_half()(partial(gptq.gptq, model, calibration)),
+        calibrate=require_torch()(partial(gptq.gptq, model, calibration)),
         imatrix_header=header if options.save_imatrix else None,
     )
-    return job, model_half()(partial(sensitivity.sensitivities, model, calibration))
+    return job, require_torch()(partial(sensitivity.sensitivities, model, calibration))
 
 
 def _as_written(model: Checkpoint, setting: Setting) -> Checkpoint:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from afinar import distributed
-from afinar.api.load import load
-from afinar.api.options import ByteCount, Model, OptionError, command, options
+from afinar.api.options import ByteCount, Model, command, options
 from afinar.api.tuning_report import Tuned, TunedQuantizeReport, TunedReport
 from afinar.checkpoint import Checkpoint
+from afinar.errors import OptionError
 from afinar.formats import saving
 from afinar.formats.huggingface import folder
+from afinar.formats.loading import load
 from afinar.formats.saving import QuantizeReport, SaveReport
 from afinar.formats.table import FOLDER, output_format
 from afinar.pruning.stats import stats_of

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Annotated
 
 from afinar.analysis.sweep_page import SweepPoint, check_sweep_page, write_sweep_page
-from afinar.api.load import load
 from afinar.api.options import COMMA_SEPARATED, Model, command, options
 from afinar.api.save import claiming_output
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.errors import InputError, choose
+from afinar.formats.loading import load
 from afinar.quantization import planning, sweeping
 from afinar.quantization.presets import Preset
 from afinar.quantization.sweeping import Candidate, SweepResult

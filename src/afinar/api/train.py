@@ -10,16 +10,17 @@ from afinar import distributed, progress
 from afinar.adapters.classifiers import is_classifier, labels_of
 from afinar.adapters.config import read_config
 from afinar.adapters.method import Method
-from afinar.api.load import load
-from afinar.api.model_half import TaskOptions, model_half
-from afinar.api.options import InputPath, Model, OptionError, command, option_names, options
+from afinar.api.data_options import TaskOptions
+from afinar.api.options import InputPath, Model, command, option_names, options
 from afinar.api.preview import Preview, preview
+from afinar.api.require_torch import require_torch
 from afinar.api.save import WriteOptions, claiming_output
 from afinar.api.train_loop import LoopOptions
 from afinar.api.train_method import MethodOptions
 from afinar.checkpoint import Checkpoint, Json
 from afinar.data.rows import Rows
-from afinar.errors import InputError
+from afinar.errors import InputError, OptionError
+from afinar.formats.loading import load
 from afinar.formats.table import has_model_suffix
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def train(options: TrainOptions) -> TrainReport:
     model, method = load(options.model), options.method()
     files = _read(options, model, method)
     rows, output = files[options.data], options.output
-    with distributed.joined(), model_half():
+    with distributed.joined(), require_torch():
         from afinar.api.train_run import Run, check_output
         from afinar.data.chat import Chat
         from afinar.data.end_tokens import check_end_tokens

@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afinar import optim
-from afinar.api.options import ByteCount, InputPath, OptionError, options
+from afinar.api.options import ByteCount, InputPath, options
+from afinar.errors import OptionError
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
 

@@ -8,9 +8,10 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from afinar.adapters.config import is_adapter
 from afinar.adapters.method import Method
-from afinar.api.load import open_source
-from afinar.api.options import COMMA_SEPARATED, Model, OptionError, options
+from afinar.api.options import COMMA_SEPARATED, Model, options
 from afinar.checkpoint import Checkpoint
+from afinar.errors import OptionError
+from afinar.formats.loading import open_source
 
 _SHAPE_AN_ADAPTER = ("rank", "alpha", "targets", "rslora", "dora")
 

@@ -11,12 +11,13 @@ from pydantic import PositiveFloat, PositiveInt
 
 from afinar import progress
 from afinar.adapters.classifiers import chooses_one_label, is_classifier
-from afinar.api.model_half import TaskOptions, model_half
-from afinar.api.options import SEVERAL, InputPath, OptionError, option_names, options
+from afinar.api.data_options import TaskOptions
+from afinar.api.options import SEVERAL, InputPath, option_names, options
+from afinar.api.require_torch import require_torch
 from afinar.api.tuning_report import HeldOut, Tuned, TuningReport
 from afinar.checkpoint import Checkpoint
 from afinar.data.rows import Rows
-from afinar.errors import InputError
+from afinar.errors import InputError, OptionError
 from afinar.evaluation.records import summarise
 from afinar.merging.merge import Blended
 from afinar.merging.mergekit.writing import Draft
@@ -82,7 +83,7 @@ class Tuning:
 
     def run(self) -> Tuned:
         files, untuned = self.read(), self.untuned()  # which may be refused, so before any work
-        with model_half():
+        with require_torch():
             from afinar.training.tuning import as_stored
 
             tasks, warnings = self._tasks(files)

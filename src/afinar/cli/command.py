@@ -11,12 +11,12 @@ from typing import Any, Generic, TypeVar
 import pydantic
 
 from afinar import distributed, progress
-from afinar.api.options import OptionError, option_names, options, validate
+from afinar.api.options import option_names, options, validate
 from afinar.checkpoint.scheduler import use_threads
 from afinar.cli import flags
 from afinar.cli.display import display
 from afinar.cli.text import printable
-from afinar.errors import InputError
+from afinar.errors import InputError, OptionError
 
 R = TypeVar("R")
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from afinar.api.load import as_path, exists, split_reference
-from afinar.api.options import OptionError, Resolver, option_names, validate
+from afinar.api.options import Resolver, option_names, validate
 from afinar.api.save import SaveOptions, WriteOptions
 from afinar.checkpoint import Json
-from afinar.errors import InputError, choose, refuse_any, suggestion
+from afinar.errors import InputError, OptionError, choose, refuse_any, suggestion
+from afinar.formats.references import as_path, exists, split_reference
 from afinar.merging.mergekit.plan import read_plan
 from afinar.recipe.kinds import KINDS, TUNED_MERGE, Kind
 from afinar.storage import hub

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from afinar import progress
 from afinar.adapters.folding import fold
-from afinar.api.load import as_path, load, locate, open_source, recorded_base, split_reference
 from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
 from afinar.api.train_loop import beside
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import AfinarError, InputError
+from afinar.formats.loading import load, open_source, recorded_base
+from afinar.formats.references import as_path, locate, split_reference
 from afinar.formats.table import FOLDER, output_format
 from afinar.recipe.parsing import Step, read_recipe
 from afinar.recipe.step_cache import Inputs, StepCache, fingerprint

@@ -13,12 +13,14 @@ from afinar.adapters.config import is_adapter
 from afinar.adapters.folding import fold
 from afinar.adapters.qlora import quantized_base
 from afinar.adapters.record import read_record
-from afinar.api.options import Model
-from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import InputError
 from afinar.formats import table
+from afinar.formats.references import as_path, exists, locate, split_reference
 from afinar.storage import hub
+
+ModelSource = str | os.PathLike[str] | Checkpoint | Mapping[str, Any]
 
 _NARROW_FLOATS = {
     name: getattr(ml_dtypes, name) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -26,7 +28,7 @@ _NARROW_FLOATS = {
 """The torch types that NumPy cannot take directly."""
 
 
-def load(model: Model, *, key: str | None = None, original_base: bool = False) -> Checkpoint:
+def load(model: ModelSource, *, key: str | None = None, original_base: bool = False) -> Checkpoint:
     """Open a model lazily: only headers are read.
 
     `model` is a file, a folder, a hub id with an optional `@revision`, `MODEL+ADAPTER`, a bare
@@ -67,47 +69,6 @@ def _from_reference(
     return opened
 
 
-def split_reference(reference: str, root: Path = Path()) -> list[str]:
-    """`MODEL+ADAPTER` as its parts. A path that exists under `root` wins, plus signs and all."""
-    pieces = reference.split("+")
-    lengths = range(len(pieces), 0, -1)
-    length = next((n for n in lengths if exists(root / as_path("+".join(pieces[:n])))), 1)
-    first, rest = "+".join(pieces[:length]), pieces[length:]
-    return [first, *split_reference("+".join(rest), root)] if rest else [first]
-
-
-def locate(source: str) -> tuple[Path, Json]:
-    """Where one file, folder or hub model is, and how provenance names it."""
-    if not source:
-        raise InputError("A model's name is empty. Write MODEL or MODEL+ADAPTER.")
-    path = as_path(source)
-    if exists(path):
-        return path, {"path": path.absolute().name}
-    hub_id = hub.parse(source)
-    looks_local = table.has_model_suffix(path) or (len(path.parts) > 1 and exists(path.parent))
-    if hub_id is None or looks_local:
-        raise InputError(f"{source} does not exist.")
-    path = hub.fetch(*hub_id)
-    return path, {"model": hub_id[0], "revision": path.name}
-
-
-def exists(path: str | Path) -> bool:
-    """Path.exists would raise on a name that is too long."""
-    return os.path.exists(path)  # noqa: PTH110
-
-
-def as_path(name: str | Path) -> Path:
-    """A name from a user or a file. One that the locale cannot spell is taken to be in UTF-8."""
-    if "\0" in str(name):
-        raise InputError(f"{str(name)!r:.80} cannot be a name, since it holds a NUL.")
-    try:
-        os.fsencode(name)
-    except UnicodeEncodeError:
-        name = os.fsdecode(str(name).encode(errors="replace"))
-    # Path.expanduser would raise on a name such as ~old.pt, which is no user's home.
-    return Path(os.path.expanduser(name))  # noqa: PTH111
-
-
 def open_source(source: str, key: str | None = None) -> Checkpoint:
     """One file, folder or hub model as it is stored, even if it is an adapter."""
     path, identity = locate(source)
@@ -115,7 +76,7 @@ def open_source(source: str, key: str | None = None) -> Checkpoint:
     return replace(opened, name=source, provenance=identity | opened.provenance)
 
 
-def stored_format(model: Model) -> str:
+def stored_format(model: ModelSource) -> str:
     """The format of the file or folder that a model starts from."""
     if isinstance(model, Mapping):
         return load(model).format

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import afinar
-from afinar.api.load import split_reference
+from afinar.formats.references import split_reference
 from tests.support import tiny
 from tests.support.arrays import assert_holds, every_dtype
 

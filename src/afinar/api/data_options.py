@@ -1,18 +1,14 @@
-"""The door to the half of afinar that needs torch and transformers."""
+"""The options of the commands that read rows from a data file."""
 
-import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Literal
 
 from pydantic import PositiveInt
 
-from afinar import progress
-from afinar.api.options import OptionError, options
+from afinar.api.options import options
 from afinar.data.rows import Columns, Rows, read_rows
-from afinar.errors import InputError, install_hint
+from afinar.errors import OptionError
 
 
 @options
@@ -60,15 +56,3 @@ class TaskOptions(DataOptions):
             raise OptionError(dict.fromkeys(unused, "has no effect on rows to classify."))
         text, label = self.text_column, self.label_column
         return read_rows(path, Columns("classify", text=text, label=label, sheet=self.sheet))
-
-
-@contextmanager
-def model_half() -> Iterator[None]:
-    for package in ("torch", "transformers"):
-        if importlib.util.find_spec(package) is None:
-            raise InputError(f"This needs {package}. {install_hint('train')}")
-    with progress.waiting("Importing torch and transformers"):
-        from afinar.nn.loading import running_models
-
-    with running_models():
-        yield

@@ -1,0 +1,50 @@
+"""From the text that names a model to the places where its parts are."""
+
+import os
+from pathlib import Path
+
+from afinar.checkpoint import Json
+from afinar.errors import InputError
+from afinar.formats import table
+from afinar.storage import hub
+
+
+def split_reference(reference: str, root: Path = Path()) -> list[str]:
+    """`MODEL+ADAPTER` as its parts. A path that exists under `root` wins, plus signs and all."""
+    pieces = reference.split("+")
+    lengths = range(len(pieces), 0, -1)
+    length = next((n for n in lengths if exists(root / as_path("+".join(pieces[:n])))), 1)
+    first, rest = "+".join(pieces[:length]), pieces[length:]
+    return [first, *split_reference("+".join(rest), root)] if rest else [first]
+
+
+def locate(source: str) -> tuple[Path, Json]:
+    """Where one file, folder or hub model is, and how provenance names it."""
+    if not source:
+        raise InputError("A model's name is empty. Write MODEL or MODEL+ADAPTER.")
+    path = as_path(source)
+    if exists(path):
+        return path, {"path": path.absolute().name}
+    hub_id = hub.parse(source)
+    looks_local = table.has_model_suffix(path) or (len(path.parts) > 1 and exists(path.parent))
+    if hub_id is None or looks_local:
+        raise InputError(f"{source} does not exist.")
+    path = hub.fetch(*hub_id)
+    return path, {"model": hub_id[0], "revision": path.name}
+
+
+def exists(path: str | Path) -> bool:
+    """Path.exists would raise on a name that is too long."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def as_path(name: str | Path) -> Path:
+    """A name from a user or a file. One that the locale cannot spell is taken to be in UTF-8."""
+    if "\0" in str(name):
+        raise InputError(f"{str(name)!r:.80} cannot be a name, since it holds a NUL.")
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        name = os.fsdecode(str(name).encode(errors="replace"))
+    # Path.expanduser would raise on a name such as ~old.pt, which is no user's home.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
