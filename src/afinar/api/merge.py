@@ -1,28 +1,40 @@
 """Merging models."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from afinar import yaml_file
-from afinar.api.options import COMMA_SEPARATED, SEVERAL, Model, Models, command, options, validate
+from afinar.api.options import (
+    COMMA_SEPARATED,
+    SEVERAL,
+    Model,
+    Models,
+    command,
+    option_names,
+    options,
+    validate,
+)
 from afinar.api.quantize import QuantizeOptions, quantize
-from afinar.api.tuning import TuneOptions, Tuning
+from afinar.api.require_torch import require_torch
+from afinar.api.tune_options import TuneOptions
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import parse_float
-from afinar.errors import InputError, OptionError, choose
+from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load
-from afinar.formats.references import exists, locate, split_reference
+from afinar.formats.references import exists, split_reference
 from afinar.merging import uniform
-from afinar.merging.embeddings import VocabularyPlan
+from afinar.merging.embeddings import choose_vocabulary
 from afinar.merging.engine import OnMismatch, Policy
 from afinar.merging.merge import Blended, Merge, carry_out
-from afinar.merging.mergekit.writing import Draft
 from afinar.merging.methods import METHODS, find_method
+
+if TYPE_CHECKING:
+    from afinar.merge_tuning.plan import TuningPlan
 
 _SAID_BY_YAML = (
     *("method", "base", "weights", "normalize", "density", "drop_prob", "t", "leaf"),
@@ -114,64 +126,40 @@ def merge(options: MergeOptions) -> Checkpoint:
     """Merge models. Everything that headers can tell is checked now; nothing is computed until
     the result is saved or read. Only `tune` does its work at once."""
     if options.tune:
-        return plan_tuning(options).run()
+        return run_tuning(plan_tuning(options), options)
     if path := options.configuration:
         return _from_yaml(path, options)
     return _quantized(_blend(_from_options(options), options), options)
 
 
-def plan_tuning(options: MergeOptions) -> Tuning:
-    """Every merge that tuning looks at comes from a configuration's text, as its repeat will."""
-    from afinar.merging.mergekit import assembly, plan, schema
+def plan_tuning(options: MergeOptions) -> "TuningPlan":
+    from afinar.merge_tuning.plan import make_plan  # mergekit's schema takes a while to import
 
-    settings, has_base = _settle(options), options.base is not None
-    sources = [options.base, *options.models] if options.base is not None else options.models
-    references = [_reference(source, index) for index, source in enumerate(sources)]
-    if has_base and references[0] in references[1:]:
-        raise InputError("The base is also among the models, and has no change to weigh.")
-    inputs = dict(zip(references, map(load, sources), strict=True))
-    vocabulary = _vocabulary(options, [inputs[reference] for reference in references])
-    tokenizers: dict[int | None, str] = dict([(None, "union"), *enumerate(references)])
+    settings = _settle(options)
     own = {name: getattr(options, name) for name in _ALSO_IN_YAML if _is_given(options, name)}
     if not settings.method.random:
         own.pop("seed", None)  # which then chose only the rows
-    draft = Draft(
+    return make_plan(
         settings,
-        references[has_base and not settings.base_is_model :],
-        {
-            "base_model": references[0] if has_base else None,
-            "out_dtype": options.dtype,
-            "tokenizer_source": vocabulary and tokenizers[vocabulary.source],
-            "afinar": own and {"version": schema.VERSION, **own},
-        },
+        options.models,
+        options.base,
+        tokenizer=options.tokenizer,
+        dtype=options.dtype,
+        own_keys=own,
+        blend=partial(_blend, options=options),
+        quantize=partial(_quantized, options=options),
     )
 
-    unstored = [
-        n for n, model in zip(references, sources, strict=True) if isinstance(model, Mapping)
-    ]
-    warnings = [
-        f"{name} is not stored, so the configuration cannot name it. Save it, and put its path "
-        "there."
-        for name in unstored
-    ]
 
-    def blend(text: str) -> Blended:
-        planned = plan.read_plan(Path("the tuned configuration"), text)
-        described = assembly.describe(planned, [inputs[name] for name in planned.references])
-        return _blend(replace(described, warnings=warnings), options)
+def run_tuning(plan: "TuningPlan", options: MergeOptions) -> Checkpoint:
+    files = options.read_tasks(plan.blended.result)
+    with require_torch():
+        from afinar.merge_tuning.tuning import Settings, tune
 
-    def finish(text: str) -> Checkpoint:
-        return _quantized(blend(text), options)
-
-    return Tuning(options, options.seed or 0, draft, blend(draft.text()), finish, unstored)
-
-
-def _reference(model: Model, index: int) -> str:
-    """What a configuration calls a model: its path as it was given, or its hub id and revision."""
-    if isinstance(model, Mapping):
-        return f"<input {index + 1}: {load(model).name}>"
-    origins = ((part, locate(part)[1]) for part in split_reference(os.fspath(model)))
-    return "+".join(f"{o['model']}@{o['revision']}" if "model" in o else p for p, o in origins)
+        given = {
+            name: value for name in option_names(Settings) if (value := getattr(options, name))
+        }
+        return tune(plan, files, Settings(**given))
 
 
 def _blend(described: Merge, options: MergeOptions) -> Blended:
@@ -234,17 +222,8 @@ def _check_tunable(settings: uniform.Uniform, has_base: bool) -> None:
 def _from_options(options: MergeOptions) -> Merge:
     models = [load(model) for model in options.models]
     base = None if options.base is None else load(options.base)
-    vocabulary = _vocabulary(options, models if base is None else [base, *models])
+    vocabulary = choose_vocabulary(options.tokenizer, models if base is None else [base, *models])
     return uniform.describe(_settle(options), models, base, vocabulary)
-
-
-def _vocabulary(options: MergeOptions, inputs: Sequence[Checkpoint]) -> VocabularyPlan | None:
-    if options.tokenizer is None:
-        return None
-    names = [model.name for model in inputs]
-    sources = {**{name: names.index(name) for name in names}, "union": None, "base": 0}
-    wanted = options.tokenizer if options.tokenizer in sources else str(Path(options.tokenizer))
-    return VocabularyPlan(choose(sources, wanted, "tokenizer source"))
 
 
 def _from_yaml(path: Path, options: MergeOptions) -> Checkpoint:

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from afinar import distributed
 from afinar.api.options import ByteCount, Model, command, options
-from afinar.api.tuning_report import Tuned, TunedQuantizeReport, TunedReport
 from afinar.checkpoint import Checkpoint
 from afinar.errors import OptionError
 from afinar.formats import saving
@@ -17,6 +16,7 @@ from afinar.formats.huggingface import folder
 from afinar.formats.loading import load
 from afinar.formats.saving import QuantizeReport, SaveReport
 from afinar.formats.table import FOLDER, output_format
+from afinar.merge_tuning.report import Tuned, TunedQuantizeReport, TunedReport
 from afinar.pruning.stats import stats_of
 from afinar.storage import atomic
 

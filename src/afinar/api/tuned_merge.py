@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Any
 
-from afinar.api.merge import MergeOptions, plan_tuning
+from afinar.api.merge import MergeOptions, plan_tuning, run_tuning
 from afinar.api.options import command, option_names, options, validate
 from afinar.api.save import LayoutOptions, SaveOptions, claiming_output, configuration_path, save
 from afinar.formats.saving import SaveReport
@@ -31,12 +31,11 @@ class TunedMergeOptions(MergeOptions, LayoutOptions):
 @command(TunedMergeOptions)
 @claiming_output
 def write_tuned(options: TunedMergeOptions) -> SaveReport:
-    tuning = plan_tuning(options)
-    untuned = tuning.untuned()
+    plan = plan_tuning(options)
     planning: dict[str, Any] = {**options.saving, "dry_run": True}
-    plan = save(untuned, **planning)
-    configuration_path(options.output, untuned, force=options.force)
+    planned = save(plan.untuned, **planning)
+    configuration_path(options.output, plan.untuned, force=options.force)
     if options.dry_run:
-        tuning.read()
-        return plan
-    return save(tuning.run(), **options.saving)
+        options.read_tasks(plan.blended.result)
+        return planned
+    return save(run_tuning(plan, options), **options.saving)

@@ -5,10 +5,10 @@ from typing import Any
 
 from afinar.api.merge import MergeOptions, merge
 from afinar.api.tuned_merge import write_tuned
-from afinar.api.tuning_report import HeldOut, TunedReport
 from afinar.cli import saving
 from afinar.cli.text import estimate, file_titles, print_table, printable
 from afinar.formats.saving import SaveReport
+from afinar.merge_tuning.report import HeldOut, TunedReport
 
 _UNTUNED = saving.saving_command(MergeOptions, merge)
 

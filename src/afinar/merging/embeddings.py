@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from afinar.checkpoint.side_files import (
     with_setting,
 )
 from afinar.checkpoint.views import gather, whole
-from afinar.errors import InputError
+from afinar.errors import InputError, choose
 from afinar.merging.operands import precision_for
 from afinar.merging.side_files import with_template
 from afinar.merging.vocabulary import Vocabulary, extended, read_vocabulary, translated
@@ -43,6 +44,16 @@ class VocabularyPlan:
     """Whose tokenizer the result gets. None is the first model's, with all others' tokens."""
     rules: Mapping[str, TokenRule] = field(default_factory=dict)
     pad_to_multiple_of: int = 1
+
+
+def choose_vocabulary(tokenizer: str | None, inputs: Sequence[Checkpoint]) -> VocabularyPlan | None:
+    """`tokenizer` is union, base, or the name of one of the inputs."""
+    if tokenizer is None:
+        return None
+    names = [model.name for model in inputs]
+    sources = {**{name: names.index(name) for name in names}, "union": None, "base": 0}
+    wanted = tokenizer if tokenizer in sources else str(Path(tokenizer))
+    return VocabularyPlan(choose(sources, wanted, "tokenizer source"))
 
 
 def align_rows(

@@ -1,16 +1,15 @@
-"""Learning a merge's coefficients on several tasks, and scoring merges as they will be stored."""
+"""Learning a merge's coefficients on several tasks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
 
 from afinar import optim
-from afinar.checkpoint import Checkpoint
 from afinar.data.store import Examples
+from afinar.merge_tuning.learned_merge import LearnedMerge
 from afinar.training.history import History
-from afinar.training.learned_merge import LearnedMerge
 from afinar.training.loop import Validation, fit
 from afinar.training.objective import Objective, batches
 
@@ -24,7 +23,7 @@ class Task:
     held_out: Examples
 
 
-def tune(
+def fit_merge(
     learned: LearnedMerge,
     tasks: Sequence[Task],
     *,
@@ -62,8 +61,3 @@ def tune(
         scale_loss=learned.network().compute.name == "float16",
         count_tokens=lambda batch: sum(int(rows.lengths.sum()) for rows in batch),
     )
-
-
-def as_stored(model: Checkpoint) -> Checkpoint:
-    """With the values that a file will hold: a lazy tensor's own are not yet rounded."""
-    return replace(model, tensors={name: replace(t, read=t.stored) for name, t in model.items()})

@@ -12,9 +12,9 @@ from afinar.api.merge import MergeOptions, plan_tuning
 from afinar.cli.merge import render
 from afinar.data.packing import pack
 from afinar.data.store import Example
+from afinar.merge_tuning import fitting
+from afinar.merge_tuning.learned_merge import LearnedMerge
 from afinar.nn.precision import choose_compute
-from afinar.training import tuning as tuning_module
-from afinar.training.learned_merge import LearnedMerge
 from tests.support import rows, tiny
 
 TOKENS = np.arange(3, 300, 13)
@@ -156,8 +156,8 @@ def test_the_model_that_was_scored_is_written_and_its_configuration_repeats_it(
 def test_tasks_count_equally_and_the_best_step_is_kept(
     method, base, adapters, tasks, tmp_path, monkeypatch
 ):
-    runs, fit = [], tuning_module.fit
-    monkeypatch.setattr(tuning_module, "fit", lambda *a, **k: runs.append(fit(*a, **k)) or runs[-1])
+    runs, fit = [], fitting.fit
+    monkeypatch.setattr(fitting, "fit", lambda *a, **k: runs.append(fit(*a, **k)) or runs[-1])
     monkeypatch.setattr("afinar.nn.precision._fastest", lambda device: "float32")
     same = [
         rows.write(tmp_path / task.name, [json.loads(task.read_text().split("\n")[0])] * count)
@@ -187,7 +187,7 @@ def test_a_recipe_tunes_once_and_a_bad_output_is_refused_before_tuning(
     assert table[0].split() == ["short", "long", "mean"]
     assert [line.split()[0] for line in table[2:]] == [*map(str, adapters), "untuned", "tuned"]
 
-    monkeypatch.setattr("afinar.api.tuning.Tuning.run", None)
+    monkeypatch.setattr("afinar.merge_tuning.tuning.tune", None)
     assert [step.status for step in afinar.run(recipe).steps] == ["unchanged"] * 2
     words = ("merge", *adapters, "--method", "linear", "--tune", *tasks, "-o")
     assert "both already exists" in cli(*words, tmp_path / "both").err

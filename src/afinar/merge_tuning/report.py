@@ -1,4 +1,4 @@
-"""What `merge --tune` gives, which `save` must know without importing the tuning itself."""
+"""What tuning reports, and the configuration file that is written beside its merge."""
 
 from dataclasses import dataclass, field
 
