@@ -17,7 +17,7 @@ from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.side_files import CONFIG
 from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load, open_source, recorded_base, stored_format
-from afinar.formats.saving import SaveReport
+from afinar.formats.reports import SaveReport
 from afinar.formats.table import FOLDER, FORMATS, output_format
 
 _WITH_SIDE_FILES = (FOLDER, "gguf")

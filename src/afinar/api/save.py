@@ -1,23 +1,20 @@
 """Writing a model."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import TypeVar
 
 from afinar import distributed
 from afinar.api.options import ByteCount, Model, command, options
-from afinar.checkpoint import Checkpoint
 from afinar.errors import OptionError
 from afinar.formats import saving
 from afinar.formats.huggingface import folder
 from afinar.formats.loading import load
-from afinar.formats.saving import QuantizeReport, SaveReport
+from afinar.formats.reports import SaveReport
 from afinar.formats.table import FOLDER, output_format
-from afinar.merge_tuning.report import Tuned, TunedQuantizeReport, TunedReport
-from afinar.pruning.stats import stats_of
 from afinar.storage import atomic
 
 T = TypeVar("T")
@@ -83,27 +80,8 @@ class SaveOptions(LayoutOptions):
 @claiming_output
 def save(options: SaveOptions) -> SaveReport:
     """Compute a model and write it, in one pass. The output is whole or absent."""
-    model = load(options.model)
-    if not (isinstance(model, Tuned) and model.tensors is model.merged.tensors):
-        return _write(model, options, {})
-    sidecar = configuration_path(options.output, model, force=options.force)
-    text = model.tuning.configuration.encode(errors="surrogateescape")
-    report = _write(replace(model.merged, warnings=model.warnings), options, {sidecar: text})
-    kind = TunedQuantizeReport if isinstance(report, QuantizeReport) else TunedReport
-    return kind(**vars(report), configuration_file=str(sidecar), tuning=model.tuning)
-
-
-def configuration_path(output: Path, model: Checkpoint, *, force: bool) -> Path:
-    """Where a tuned merge's configuration goes, once it is clear that it can."""
-    named = output if output.name not in ("", "..") else output.resolve()
-    sidecar = named.with_name(f"{named.name}.tuned.yaml")
-    atomic.check_sidecar(sidecar, output, model.sources, force=force)
-    return sidecar
-
-
-def _write(model: Checkpoint, options: SaveOptions, sidecars: Mapping[Path, bytes]) -> SaveReport:
-    report = saving.save(
-        model,
+    return saving.save(
+        load(options.model),
         options.output,
         format=options.format,
         shard_bytes=int(options.max_shard_size or folder.DEFAULT_SHARD_BYTES),
@@ -111,6 +89,4 @@ def _write(model: Checkpoint, options: SaveOptions, sidecars: Mapping[Path, byte
         sync=options.sync,
         dry_run=options.dry_run,
         modelfile=options.modelfile,
-        sidecars=sidecars,
     )
-    return stats.report(report) if (stats := stats_of(model)) else report

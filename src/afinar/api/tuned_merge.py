@@ -10,8 +10,10 @@ from typing import Any
 
 from afinar.api.merge import MergeOptions, plan_tuning, run_tuning
 from afinar.api.options import command, option_names, options, validate
-from afinar.api.save import LayoutOptions, SaveOptions, claiming_output, configuration_path, save
-from afinar.formats.saving import SaveReport
+from afinar.api.save import LayoutOptions, SaveOptions, claiming_output, save
+from afinar.formats.reports import SaveReport
+from afinar.merge_tuning.report import configuration_path
+from afinar.storage import atomic
 
 
 @options
@@ -34,7 +36,8 @@ def write_tuned(options: TunedMergeOptions) -> SaveReport:
     plan = plan_tuning(options)
     planning: dict[str, Any] = {**options.saving, "dry_run": True}
     planned = save(plan.untuned, **planning)
-    configuration_path(options.output, plan.untuned, force=options.force)
+    sidecar = configuration_path(options.output)
+    atomic.check_sidecar(sidecar, options.output, plan.untuned.sources, force=options.force)
     if options.dry_run:
         options.read_tasks(plan.blended.result)
         return planned

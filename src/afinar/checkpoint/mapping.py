@@ -47,6 +47,8 @@ class Checkpoint(Mapping[str, Tensor]):
     """What its files hold that was not read, such as an optimizer's state, in words."""
     preparations: tuple[Callable[[], object], ...] = ()
     """Slow work, such as calibration, that the first read would start and that keeps its result."""
+    reports: tuple[Any, ...] = ()
+    """What the operations that made it will tell of it. Each is a `formats.reports.Report`."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -84,6 +86,14 @@ class Checkpoint(Mapping[str, Tensor]):
         return {
             alias: name for alias, name in self.ties.items() if name in self and alias not in self
         }
+
+    @property
+    def tuning(self) -> Any:
+        """The scores and the configuration of a tuned merge. No other checkpoint has them."""
+        for report in self.reports:
+            if hasattr(report, "tuning"):
+                return report.tuning
+        raise AttributeError(f"{self.name} is not a tuned merge, so it has no `tuning`.")
 
     def prepare(self) -> None:
         """Call it before reading: here the work has every thread, and Ctrl-C reaches it."""
@@ -126,7 +136,7 @@ def derive(
     warnings: Iterable[str] = (),
     preparations: Iterable[Callable[[], object]] = (),
 ) -> Checkpoint:
-    """The result of an operation, which inherits all but its inputs' tensors and side files."""
+    """The result of an operation, which inherits all but its inputs' tensors, files and reports."""
     inputs = list(inputs)
     inherited = [warning for model in inputs for warning in model.warnings]
     return Checkpoint(

@@ -5,20 +5,14 @@ from typing import Any
 
 from afinar.api.merge import MergeOptions, merge
 from afinar.api.tuned_merge import write_tuned
-from afinar.cli import saving
+from afinar.cli import quantize, saving
 from afinar.cli.text import estimate, file_titles, print_table, printable
-from afinar.formats.saving import SaveReport
+from afinar.formats.reports import SaveReport
 from afinar.merge_tuning.report import HeldOut, TunedReport
-
-_UNTUNED = saving.saving_command(MergeOptions, merge)
-
-
-def call(**values: Any) -> SaveReport:
-    return write_tuned(**values) if "tune" in values else _UNTUNED.call(**values)
 
 
 def render(report: SaveReport) -> None:
-    saving.render(report)
+    quantize.render(report)
     if not isinstance(report, TunedReport):
         return
     tuning = report.tuning
@@ -35,4 +29,9 @@ def _cells(row: HeldOut) -> list[str]:
     return [row.model, *losses, f"{row.loss:.3f}"]
 
 
-COMMAND = replace(_UNTUNED, call=call, render=render)
+def call(**values: Any) -> SaveReport:
+    return write_tuned(**values) if "tune" in values else _UNTUNED.call(**values)
+
+
+_UNTUNED = saving.saving_command(MergeOptions, merge, render)
+COMMAND = replace(_UNTUNED, call=call)

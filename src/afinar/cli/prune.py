@@ -1,10 +1,8 @@
 """`afinar prune`."""
 
-from dataclasses import replace
-
 from afinar.api.prune import PruneOptions, prune
 from afinar.cli import saving
-from afinar.formats.saving import SaveReport
+from afinar.formats.reports import SaveReport
 from afinar.pruning.stats import PruneReport
 
 
@@ -38,4 +36,4 @@ def _render_zeros(report: PruneReport) -> None:
     print("  zeros do not shrink the file: --drop-layers, --depth and --mlp-width do")
 
 
-COMMAND = replace(saving.saving_command(PruneOptions, prune), render=render)
+COMMAND = saving.saving_command(PruneOptions, prune, render)

@@ -1,6 +1,62 @@
 """`afinar quantize`."""
 
-from afinar.api.quantize import QuantizeOptions, quantize
-from afinar.cli.saving import saving_command
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
-COMMAND = saving_command(QuantizeOptions, quantize)
+from afinar.api.quantize import QuantizeOptions, quantize
+from afinar.checkpoint.names import natural_order, split_layer
+from afinar.cli import saving
+from afinar.cli.text import print_table, printable, size
+from afinar.formats.reports import SaveReport
+from afinar.quantization.stats import QuantizeReport
+
+
+def render(report: SaveReport) -> None:
+    saving.render(report)
+    if isinstance(report, QuantizeReport):
+        _render_quantization(report)
+
+
+def _render_quantization(report: QuantizeReport) -> None:
+    print(
+        f"  {size(report.original_size_bytes)} to {size(report.quantized_size_bytes)} "
+        f"({report.compression_ratio:.2f}×); {report.parameters_quantized:,} parameters quantized"
+    )
+    mean, largest = report.mean_quantization_error, report.max_quantization_error
+    if mean is not None and largest is not None:
+        print(f"  rounding error: mean {mean:.3g}, largest {largest:.3g}")
+    alike = defaultdict(list)
+    for fallback in report.fallbacks:
+        alike[fallback.wanted, fallback.used, fallback.row_length].append(fallback.tensor)
+    for (wanted, used, row_length), (first, *others) in alike.items():
+        which = printable(first) + (f" and {len(others)} more" if others else "")
+        print(f"  fallback from {wanted} to {used}, for rows of {row_length}: {which}")
+    if alike:
+        print("  a type falls back, as is usual, where rows do not divide into its blocks")
+    if report.imatrix:
+        print(f"  importance matrix: {printable(report.imatrix)}")
+    if report.plan and report.dry_run:
+        print()
+        print_table(("tensor", "type", "layers"), _plan_rows(report.plan), left=3)
+
+
+def _plan_rows(plan: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    layers: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for name in sorted(plan, key=natural_order):
+        if part := split_layer(name):
+            layers[f"{part[0]}*{part[2]}"][plan[name]].append(part[1])
+        else:
+            yield name, plan[name], ""
+    for role, by_type in layers.items():
+        for index, (kind, numbers) in enumerate(sorted(by_type.items())):
+            yield "" if index else role, kind, _ranges(numbers)
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Such as 0-3, 7."""
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+
+
+COMMAND = saving.saving_command(QuantizeOptions, quantize, render)

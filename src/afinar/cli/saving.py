@@ -1,19 +1,19 @@
 """Commands that make a checkpoint and write it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from afinar.api.options import validate
 from afinar.api.save import SaveOptions, save
 from afinar.checkpoint import Checkpoint
-from afinar.checkpoint.names import natural_order, split_layer
 from afinar.cli.command import Command, take
-from afinar.cli.text import print_table, printable, size, wrote
-from afinar.formats.saving import QuantizeReport, SaveReport
+from afinar.cli.text import size, wrote
+from afinar.formats.reports import SaveReport
 
 
-def saving_command(options: type, make: Callable[..., Checkpoint]) -> Command[SaveReport]:
+def saving_command(
+    options: type, make: Callable[..., Checkpoint], render: Callable[[SaveReport], None]
+) -> Command[SaveReport]:
     def call(**values: Any) -> SaveReport:
         making = take(values, options)
         validate(SaveOptions, {"model": {}, **values})  # a bad name should not wait for a download
@@ -29,47 +29,3 @@ def render(report: SaveReport) -> None:
         f"  {report.parameters:,} parameters at {report.bits_per_weight:.2f} bits each; "
         f"tensors: {types}"
     )
-    if isinstance(report, QuantizeReport):
-        _render_quantization(report)
-
-
-def _render_quantization(report: QuantizeReport) -> None:
-    print(
-        f"  {size(report.original_size_bytes)} to {size(report.quantized_size_bytes)} "
-        f"({report.compression_ratio:.2f}×); {report.parameters_quantized:,} parameters quantized"
-    )
-    mean, largest = report.mean_quantization_error, report.max_quantization_error
-    if mean is not None and largest is not None:
-        print(f"  rounding error: mean {mean:.3g}, largest {largest:.3g}")
-    alike = defaultdict(list)
-    for fallback in report.fallbacks:
-        alike[fallback.wanted, fallback.used, fallback.row_length].append(fallback.tensor)
-    for (wanted, used, row_length), (first, *others) in alike.items():
-        which = printable(first) + (f" and {len(others)} more" if others else "")
-        print(f"  fallback from {wanted} to {used}, for rows of {row_length}: {which}")
-    if alike:
-        print("  a type falls back, as is usual, where rows do not divide into its blocks")
-    if report.imatrix:
-        print(f"  importance matrix: {printable(report.imatrix)}")
-    if report.plan and report.dry_run:
-        print()
-        print_table(("tensor", "type", "layers"), _plan_rows(report.plan), left=3)
-
-
-def _plan_rows(plan: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
-    layers: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for name in sorted(plan, key=natural_order):
-        if part := split_layer(name):
-            layers[f"{part[0]}*{part[2]}"][plan[name]].append(part[1])
-        else:
-            yield name, plan[name], ""
-    for role, by_type in layers.items():
-        for index, (kind, numbers) in enumerate(sorted(by_type.items())):
-            yield "" if index else role, kind, _ranges(numbers)
-
-
-def _ranges(numbers: list[int]) -> str:
-    """Such as 0-3, 7."""
-    firsts = [number for number in numbers if number - 1 not in numbers]
-    lasts = [number for number in numbers if number + 1 not in numbers]
-    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))

@@ -2,8 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from afinar.adapters.config import is_adapter
@@ -11,55 +10,17 @@ from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.codecs import ggml
-from afinar.codecs.error import Error
-from afinar.codecs.stats import Fallback, QuantizationStats, stats_of
 from afinar.errors import InputError
-from afinar.formats.gguf import container
 from afinar.formats.gguf.modelfile import modelfile as modelfile_text
 from afinar.formats.huggingface import folder, quantized, ties
 from afinar.formats.output import plan_output
+from afinar.formats.reports import Budget, SaveReport, reports_of
 from afinar.formats.table import FOLDER, output_format
 from afinar.storage import atomic
 from afinar.storage.disk import FilePlan
 from afinar.storage.disk_space import check_disk_space
 
 MODELFILE = "Modelfile"
-
-
-@dataclass(frozen=True)
-class SaveReport:
-    """What was written or, in a dry run, what would be."""
-
-    output: str
-    format: str
-    dry_run: bool
-    tensors: int
-    parameters: int
-    size_bytes: int
-    bits_per_weight: float
-    types: dict[str, int]
-    """How many tensors are stored in each dtype or quantization type."""
-    seconds: float
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
-class QuantizeReport(SaveReport):
-    """What `save` reports of a model that comes from `quantize`."""
-
-    original_size_bytes: int
-    quantized_size_bytes: int
-    """Both sizes are of the tensors, scales included, and leave out headers and side files."""
-    compression_ratio: float
-    parameters_quantized: int
-    mean_quantization_error: float | None
-    max_quantization_error: float | None
-    """Absolute errors over the quantized parameters. A dry run has none."""
-    fallbacks: list[Fallback]
-    plan: dict[str, str] = field(default_factory=dict)
-    """Under a budget, the type that each quantized tensor was given."""
-    imatrix: str | None = None
-    """The importance matrix that is written beside the output, if any."""
 
 
 def save(
@@ -72,15 +33,14 @@ def save(
     sync: bool = True,
     dry_run: bool = False,
     modelfile: bool = False,
-    sidecars: Mapping[Path, bytes] | None = None,
 ) -> SaveReport:
-    """`sidecars` holds further files, which arrive together with the model."""
     started = time.perf_counter()
     kind = output_format(path, format)
-    stats = stats_of(model)
-    if stats and stats.has_budget:  # choosing its types is slow, and comes first below
+    reports = reports_of(model)
+    budgets = [report.budget for report in reports if report.budget]
+    for budget in budgets:  # choosing the types is slow, and comes first below
         atomic.check_destination(path, model.sources, is_folder=kind == FOLDER, force=force)
-        check_disk_space(path, min(stats.size_limit or 0, sum(stats.original_bytes.values())))
+        check_disk_space(path, budget.expected)
     model = _holdable(model, kind)
     is_for_transformers = (
         kind == FOLDER and model.config and any(t.encoding for t in model.values())
@@ -88,16 +48,11 @@ def save(
     stored = quantized.ungroup(model) if is_for_transformers else model
     output = plan_output(stored, path, kind, shard_bytes=shard_bytes, force=force)
     size = output.size
-    if stats and stats.size_limit and size > stats.size_limit:
-        raise InputError(
-            f"{path} would have {size:,} bytes, which is over the target: the types were chosen "
-            "for another format. Write a .gguf file, or .safetensors for a model with no config."
-        )
-    others = {other: FilePlan.of(content) for other, content in (sidecars or {}).items()}
+    for budget in budgets:
+        _check_fits(path, size, budget)
+    others = {other: plan for report in reports for other, plan in report.sidecars(path).items()}
     if modelfile:
         others[path.with_name(MODELFILE)] = FilePlan.of(modelfile_text(model, path.name))
-    if stats and stats.imatrix:
-        others[_imatrix_path(path)] = container.plan(*stats.imatrix)
     for other in others:
         atomic.check_sidecar(other, path, model.sources, force=force)
     output = replace(output, destinations={**output.destinations, **others})
@@ -108,7 +63,7 @@ def save(
         model = _as_gguf_holds(model)
     elif kind == FOLDER:
         model = ties.as_configured(model)
-    report = SaveReport(
+    saved = SaveReport(
         output=str(path),
         format=kind,
         dry_run=dry_run,
@@ -120,11 +75,17 @@ def save(
         seconds=time.perf_counter() - started,
         warnings=[*model.warnings, *output.warnings],
     )
-    return _with_stats(report, stats, model) if stats else report
+    for report in reports:
+        saved = report.finish(saved, model)
+    return saved
 
 
-def _imatrix_path(output: Path) -> Path:
-    return output.with_name(f"{output.stem}.imatrix.gguf")
+def _check_fits(path: Path, size: int, budget: Budget) -> None:
+    if budget.limit and size > budget.limit:
+        raise InputError(
+            f"{path} would have {size:,} bytes, which is over the target: the types were chosen "
+            "for another format. Write a .gguf file, or .safetensors for a model with no config."
+        )
 
 
 def _as_gguf_holds(model: Checkpoint) -> Checkpoint:
@@ -175,23 +136,3 @@ def _check_holds(kind: str, scheme: str, has_config: bool) -> None:
             f"The {kind} format cannot hold {scheme}. Write a .gguf or .safetensors file, or a "
             "folder."
         )
-
-
-def _with_stats(
-    report: SaveReport, stats: QuantizationStats, written: Checkpoint
-) -> QuantizeReport:
-    error = Error.total(tally.error for tally in stats.tallies.values())
-    sizes = stats.original_bytes  # a folder may have a copy under a tied name
-    original_bytes = sum(sizes[name if name in sizes else written.ties[name]] for name in written)
-    return QuantizeReport(
-        **vars(report),
-        original_size_bytes=original_bytes,
-        quantized_size_bytes=written.nbytes,
-        compression_ratio=original_bytes / written.nbytes,
-        parameters_quantized=sum(stats.tensors[name].size for name in stats.tallies),
-        mean_quantization_error=None if report.dry_run else error.mean,
-        max_quantization_error=None if report.dry_run else error.largest,
-        fallbacks=stats.fallbacks,
-        plan={name: stats.tensors[name].stored_as for name in stats.tallies if stats.has_budget},
-        imatrix=str(_imatrix_path(Path(report.output))) if stats.imatrix else None,
-    )

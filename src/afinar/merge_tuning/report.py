@@ -1,10 +1,14 @@
 """What tuning reports, and the configuration file that is written beside its merge."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
-from afinar.checkpoint import Checkpoint
+from afinar.checkpoint import Checkpoint, Tensor
 from afinar.evaluation.records import Score
-from afinar.formats.saving import QuantizeReport, SaveReport
+from afinar.formats.reports import Report, SaveReport
+from afinar.quantization.stats import QuantizeReport
+from afinar.storage.disk import FilePlan
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,6 @@ class TuningReport:
     """Its placeholders for inputs that were only in memory. Each needs a path before it runs."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tuned(Checkpoint):
-    tuning: TuningReport = field(kw_only=True)
-    merged: Checkpoint = field(kw_only=True)
-    """As its configuration gives it. If `tensors` are no longer its, `tuning` is out of date."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class TunedReport(SaveReport):
     configuration_file: str
@@ -48,3 +45,23 @@ class TunedReport(SaveReport):
 @dataclass(frozen=True)
 class TunedQuantizeReport(TunedReport, QuantizeReport):
     pass
+
+
+@dataclass
+class TuningStats(Report):
+    tensors: Mapping[str, Tensor]
+    tuning: TuningReport
+
+    def sidecars(self, output: Path) -> Mapping[Path, FilePlan]:
+        text = self.tuning.configuration.encode(errors="surrogateescape")
+        return {configuration_path(output): FilePlan.of(text)}
+
+    def finish(self, saved: SaveReport, written: Checkpoint) -> TunedReport:
+        kind = TunedQuantizeReport if isinstance(saved, QuantizeReport) else TunedReport
+        file = configuration_path(Path(saved.output))
+        return kind(**vars(saved), configuration_file=str(file), tuning=self.tuning)
+
+
+def configuration_path(output: Path) -> Path:
+    named = output if output.name not in ("", "..") else output.resolve()
+    return named.with_name(f"{named.name}.tuned.yaml")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
@@ -13,10 +13,11 @@ from afinar.data.rows import Rows
 from afinar.errors import InputError
 from afinar.evaluation.comparison import Reading, common_length, score_model
 from afinar.evaluation.records import summarise
+from afinar.formats.reports import with_report
 from afinar.merge_tuning.fitting import Task, fit_merge
 from afinar.merge_tuning.learned_merge import LearnedMerge
 from afinar.merge_tuning.plan import TuningPlan
-from afinar.merge_tuning.report import HeldOut, Tuned, TuningReport
+from afinar.merge_tuning.report import HeldOut, TuningReport, TuningStats
 from afinar.merging.merge import Blended
 from afinar.nn.precision import Compute, choose_compute
 from afinar.training.history import History
@@ -54,9 +55,8 @@ def tune(plan: TuningPlan, files: Sequence[Rows], settings: Settings) -> Checkpo
     )
     if not report.best_step:
         warnings.append("No step lowered the held-out loss, so the weights are as they were.")
-    own = {field.name: getattr(merged, field.name) for field in fields(Checkpoint)}
-    own["warnings"] = (*merged.warnings, *warnings)
-    return Tuned(**own, tuning=report, merged=merged)
+    merged = replace(merged, warnings=(*merged.warnings, *warnings))
+    return with_report(merged, TuningStats(merged.tensors, report))
 
 
 def _tasks(

@@ -1,13 +1,13 @@
 """A pruned checkpoint's account of itself, which fills in as its tensors are read."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from afinar.checkpoint import Array, Checkpoint, Tensor
 from afinar.checkpoint.jit import kernel
-from afinar.formats.saving import SaveReport
+from afinar.formats.reports import Report, SaveReport, with_report
 
 _UNREAD = -1
 
@@ -28,17 +28,16 @@ class PruneReport(SaveReport):
     tensor_sparsity: dict[str, float]
 
 
-@dataclass(frozen=True)
-class PruningStats:
+@dataclass
+class PruningStats(Report):
     tensors: Mapping[str, Tensor]
-    """The tensors that it speaks of."""
     original_parameters: int
     dropped_layers: list[int] | Callable[[], list[int]]
     mlp_width: int | None
     zeros: Mapping[str, Array]
     """For each row of each tensor that is given zeros."""
 
-    def report(self, saved: SaveReport) -> PruneReport:
+    def finish(self, saved: SaveReport, written: Checkpoint) -> PruneReport:
         dropped = self.dropped_layers
         counted = {name: int(rows.sum()) for name, rows in self.zeros.items() if rows.min() >= 0}
         size = sum(self.tensors[name].size for name in counted)
@@ -53,31 +52,18 @@ class PruningStats:
         )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Pruned(Checkpoint):
-    stats: PruningStats = field(kw_only=True)
-
-
 def with_stats(
     model: Checkpoint,
     sparse: Iterable[str],
     original_parameters: int,
     dropped_layers: list[int] | Callable[[], list[int]],
     mlp_width: int | None,
-) -> Pruned:
+) -> Checkpoint:
     """The same model, counting the zeros in the tensors named `sparse` as they are read."""
     zeros = {name: np.full(model[name].height, _UNREAD, np.int64) for name in sparse}
     tensors = {**model, **{name: _counting(model[name], rows) for name, rows in zeros.items()}}
-    parts = {field.name: getattr(model, field.name) for field in fields(Checkpoint)}
     stats = PruningStats(tensors, original_parameters, dropped_layers, mlp_width, zeros)
-    return replace(Pruned(**parts, stats=stats), tensors=tensors)
-
-
-def stats_of(model: Checkpoint) -> PruningStats | None:
-    """None unless the model's tensors are just as `prune` made them."""
-    if isinstance(model, Pruned) and model.stats.tensors is model.tensors:
-        return model.stats
-    return None
+    return with_report(replace(model, tensors=tensors), stats)
 
 
 def _counting(tensor: Tensor, zeros: Array) -> Tensor:

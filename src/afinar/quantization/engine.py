@@ -1,7 +1,7 @@
 """Carrying out a plan: a lazy checkpoint that measures its own error as it is computed."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from afinar.checkpoint import Array, Checkpoint, Json, Tensor
@@ -13,9 +13,10 @@ from afinar.codecs import schemes
 from afinar.codecs.error import Observer, Tally
 from afinar.codecs.ggml import BLOCK_TYPES, BlockType
 from afinar.codecs.integer_grid import Grid
-from afinar.codecs.stats import QuantizationStats, Quantized
+from afinar.formats.reports import Budget, with_report
 from afinar.quantization import imatrix
 from afinar.quantization.planning import Choice, Plan
+from afinar.quantization.stats import QuantizationStats
 
 
 @dataclass(frozen=True)
@@ -82,16 +83,16 @@ def quantize(job: Job) -> Checkpoint:
     matrix = None
     if header := job.imatrix_header:
         matrix = imatrix.contents(header, model, lambda: calibrated().importance)
+    budget = Budget(job.size_limit, min(job.size_limit or 0, model.nbytes))
     stats = QuantizationStats(
         tensors,
         original_bytes={name: tensor.nbytes for name, tensor in model.items()},
         tallies=tallies,
         fallbacks=[choice.fallback for choice in job.plan.choices.values() if choice.fallback],
-        has_budget=bool(job.choose_types),
-        size_limit=job.size_limit,
         imatrix=matrix,
+        budget=budget if job.choose_types else None,
     )
-    return Quantized(**{f.name: getattr(derived, f.name) for f in fields(derived)}, stats=stats)
+    return with_report(derived, stats)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from afinar.codecs.ggml import BlockType
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.codecs.schemes import Scheme
-from afinar.codecs.stats import Fallback
 from afinar.errors import InputError, choose, refuse_any
 from afinar.quantization import presets
 from afinar.quantization.presets import Preset
@@ -28,6 +27,16 @@ KEEP = "keep"
 _FLOATS: dict[str, DType] = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
 _GGML_TYPES: dict[str, Scheme] = {**ggml.BLOCK_TYPES, **_FLOATS}
 _SMALLEST_GROUP = 16
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A tensor whose rows do not divide into the blocks of the type that it should have had."""
+
+    tensor: str
+    row_length: int
+    wanted: str
+    used: str
 
 
 @dataclass(frozen=True)

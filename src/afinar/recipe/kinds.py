@@ -19,9 +19,10 @@ from afinar.api.quantize import QuantizeOptions, quantize
 from afinar.api.sweep import SweepOptions, SweepReport, sweep
 from afinar.api.train import TrainOptions, TrainReport, train
 from afinar.api.tuned_merge import TunedMergeOptions, write_tuned
-from afinar.formats.saving import QuantizeReport, SaveReport
+from afinar.formats.reports import SaveReport
 from afinar.merge_tuning.report import TunedQuantizeReport, TunedReport
 from afinar.pruning.stats import PruneReport
+from afinar.quantization.stats import QuantizeReport
 
 
 @dataclass(frozen=True)
