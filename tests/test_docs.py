@@ -14,8 +14,8 @@ from unittest import mock
 import pytest
 from markdown_it import MarkdownIt
 
+from afinar.api.commands import COMMANDS
 from afinar.cli import flags, main
-from afinar.cli.app import COMMANDS
 from tests.support import docs_files
 
 ROOT = Path(__file__).parents[1]

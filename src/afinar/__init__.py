@@ -4,80 +4,53 @@ Names are imported when first used, so that each command pays only for what it n
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from afinar.version import __version__
-
-if TYPE_CHECKING:
-    from afinar import autograd, optim, quantization, training
-    from afinar.api.convert import convert
-    from afinar.api.diff import diff
-    from afinar.api.evaluate import evaluate
-    from afinar.api.extract import extract
-    from afinar.api.generate import generate
-    from afinar.api.inspect import inspect
-    from afinar.api.merge import merge
-    from afinar.api.predict import predict
-    from afinar.api.prune import prune
-    from afinar.api.quantize import quantize
-    from afinar.api.save import save
-    from afinar.api.sweep import sweep
-    from afinar.api.train import train
-    from afinar.checkpoint import Checkpoint
-    from afinar.checkpoint.scheduler import use_threads
-    from afinar.errors import AfinarError, InputError
-    from afinar.formats.loading import load
-    from afinar.merging.voting import vote
-    from afinar.recipe.runner import run
-
-__all__ = [
-    "AfinarError",
-    "Checkpoint",
-    "InputError",
-    "__version__",
-    "autograd",
-    "convert",
-    "diff",
-    "evaluate",
-    "extract",
-    "generate",
-    "inspect",
-    "load",
-    "merge",
-    "optim",
-    "predict",
-    "prune",
-    "quantization",
-    "quantize",
-    "run",
-    "save",
-    "sweep",
-    "train",
-    "training",
-    "use_threads",
-    "vote",
-]
+from afinar.version import __version__ as __version__
 
 _SUBPACKAGES = ("autograd", "optim", "quantization", "training")
 _HOMES = {
     "AfinarError": "errors",
     "InputError": "errors",
     "Checkpoint": "checkpoint",
-    "use_threads": "checkpoint.scheduler",
     "load": "formats.loading",
-    "run": "recipe.runner",
+    "save": "api.save",
+    "use_threads": "checkpoint.scheduler",
     "vote": "merging.voting",
 }
-"""Where each name lives. The rest are commands, each in the api module of its name."""
+"""Where each name lives that is not a command's function."""
 
+if TYPE_CHECKING:
+    from afinar import autograd as autograd
+    from afinar import optim as optim
+    from afinar import quantization as quantization
+    from afinar import training as training
+    from afinar.api.commands import *  # noqa: F403
+    from afinar.api.save import save as save
+    from afinar.checkpoint import Checkpoint as Checkpoint
+    from afinar.checkpoint.scheduler import use_threads as use_threads
+    from afinar.errors import AfinarError as AfinarError
+    from afinar.errors import InputError as InputError
+    from afinar.formats.loading import load as load
+    from afinar.merging.voting import vote as vote
+    from afinar.recipe.runner import run as run
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    def __getattr__(name):
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"afinar.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"afinar.{_HOMES[name]}"), name)
+        if name == "__all__":
+            return __dir__()
+        if row := _commands().get(name):
+            return row.function
         raise AttributeError(f"module 'afinar' has no attribute '{name}'")
-    if name in _SUBPACKAGES:
-        return importlib.import_module(f"afinar.{name}")
-    return getattr(importlib.import_module(f"afinar.{_HOMES.get(name, f'api.{name}')}"), name)
 
+    def __dir__():
+        return sorted(["__version__", *_SUBPACKAGES, *_HOMES, *_commands()])
 
-def __dir__() -> list[str]:
-    return __all__
+    def _commands():
+        from afinar.api.commands import COMMANDS
+
+        return {row.name: row for row in COMMANDS.values()}

@@ -5,7 +5,7 @@ from importlib.metadata import version
 import pytest
 
 from afinar import progress
-from afinar.cli.app import COMMANDS
+from afinar.api.commands import COMMANDS
 
 
 def test_help_for_every_command_imports_neither_torch_nor_numba():

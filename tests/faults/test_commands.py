@@ -14,7 +14,7 @@ import pytest
 import transformers
 
 from afinar import progress
-from afinar.cli.app import COMMANDS
+from afinar.api.commands import COMMANDS
 from afinar.cli.command import command_named
 from afinar.storage import atomic
 from tests.faults import disks

@@ -11,15 +11,13 @@ import typing
 from pathlib import Path
 
 import afinar
+from afinar.api.commands import COMMANDS, STEPS, TUNED_MERGE
 from afinar.api.options import option_names
 from afinar.api.save import SaveOptions, WriteOptions
 from afinar.cli import flags
-from afinar.cli.app import COMMANDS
 from afinar.cli.command import arguments_of, command_named
 from afinar.cli.completion import values_of
-from afinar.recipe.kinds import KINDS, TUNED_MERGE
 from afinar.recipe.parsing import TRAIN_ALONE
-from afinar.recipe.runner import RunReport
 
 PROMISED = Path(__file__).parent.parent / "public_surface.txt"
 
@@ -40,11 +38,11 @@ def current():
     for name in COMMANDS:
         arguments = arguments_of(command_named(name), described=False)
         found[f"afinar {name}"] = {w for at in enumerate(arguments) for w in _flag_words(*at)}
-    for name, kind in KINDS.items():
+    for name, kind in STEPS.items():
         saving = set(option_names(SaveOptions)) if kind.lazy else set()
         keys = set(option_names(kind.options)) | saving - {"model"}
         found[f"a recipe's {name}"] = keys - {*option_names(WriteOptions), *TRAIN_ALONE}
-    reports = {name: kind.report for name, kind in KINDS.items()} | {"run": RunReport}
+    reports = {name: row.report for name, row in COMMANDS.items()}
     reports["merge"] |= TUNED_MERGE.report
     for name, report in reports.items():
         found[f"afinar {name} --json"] = set(_keys(report))

@@ -27,14 +27,19 @@ from afinar.checkpoint.dtypes import parse_float
 from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load
 from afinar.formats.references import exists, split_reference
+from afinar.formats.reports import SaveReport
 from afinar.merging import uniform
 from afinar.merging.embeddings import choose_vocabulary
 from afinar.merging.engine import OnMismatch, Policy
 from afinar.merging.merge import Blended, Merge, carry_out
 from afinar.merging.methods import METHODS, find_method
+from afinar.quantization.stats import QuantizeReport
 
 if TYPE_CHECKING:
     from afinar.merge_tuning.plan import TuningPlan
+
+MergeReport = QuantizeReport | SaveReport
+"""What saving a merge reports."""
 
 _SAID_BY_YAML = (
     *("method", "base", "weights", "normalize", "density", "drop_prob", "t", "leaf"),

@@ -14,6 +14,7 @@ from afinar.checkpoint.mapping import derive
 from afinar.errors import OptionError
 from afinar.formats.loading import load
 from afinar.pruning import depth, magnitude, width
+from afinar.pruning.stats import PruneReport as PruneReport
 from afinar.pruning.stats import with_stats
 from afinar.pruning.targets import Amount, Pattern, choose_targets
 

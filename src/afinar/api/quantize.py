@@ -25,6 +25,7 @@ from afinar.quantization.budget import Measure
 from afinar.quantization.engine import Job
 from afinar.quantization.planning import INTEGER_TYPES, Setting
 from afinar.quantization.presets import PRESETS, Preset
+from afinar.quantization.stats import QuantizeReport as QuantizeReport
 
 _OPTIONS_OF = {
     **dict.fromkeys(PRESETS, ("imatrix", "calibrate", "save_imatrix")),

@@ -12,8 +12,10 @@ from afinar.api.merge import MergeOptions, plan_tuning, run_tuning
 from afinar.api.options import command, option_names, options, validate
 from afinar.api.save import LayoutOptions, SaveOptions, claiming_output, save
 from afinar.formats.reports import SaveReport
-from afinar.merge_tuning.report import configuration_path
+from afinar.merge_tuning.report import TunedQuantizeReport, TunedReport, configuration_path
 from afinar.storage import atomic
+
+TunedMergeReport = TunedQuantizeReport | TunedReport
 
 
 @options
@@ -32,7 +34,7 @@ class TunedMergeOptions(MergeOptions, LayoutOptions):
 
 @command(TunedMergeOptions)
 @claiming_output
-def write_tuned(options: TunedMergeOptions) -> SaveReport:
+def tuned_merge(options: TunedMergeOptions) -> SaveReport:
     plan = plan_tuning(options)
     planning: dict[str, Any] = {**options.saving, "dry_run": True}
     planned = save(plan.untuned, **planning)

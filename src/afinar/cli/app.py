@@ -6,25 +6,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from afinar.api.commands import COMMANDS
 from afinar.errors import AfinarError, InputError, choose, without_secrets
 from afinar.version import __version__
-
-COMMANDS = {
-    "run": "Run a recipe of steps, skipping those already done.",
-    "train": "Fine-tune a model: a LoRA adapter, or all of its weights.",
-    "merge": "Merge models or adapters.",
-    "quantize": "Quantize a model.",
-    "sweep": "Measure size against error for each quantization setting.",
-    "prune": "Set weights to zero, drop layers or narrow MLPs.",
-    "extract": "Turn a fine-tune into a LoRA adapter for its base.",
-    "convert": "Write a model in another format or dtype.",
-    "inspect": "Describe a model from its headers.",
-    "diff": "Show how two models differ.",
-    "eval": "Score models on held-out data, alone or against a reference.",
-    "generate": "Answer a prompt.",
-    "predict": "Run classifiers or regressors over a data file, and let them vote.",
-}
-"""Each is the module of that name in this package, which defines `COMMAND`."""
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
@@ -76,11 +60,11 @@ def _dispatch(name: str, words: list[str]) -> int:
     if name == "--completion":
         from afinar.cli.completion import script
 
-        print(script(" ".join(words), COMMANDS))
+        print(script(" ".join(words)))
         return 0
     from afinar.cli.command import execute
 
-    return execute(name, choose(COMMANDS, name, "command"), words)
+    return execute(name, choose(COMMANDS, name, "command").summary, words)
 
 
 def _fail(message: object, status: int) -> int:
@@ -91,7 +75,7 @@ def _fail(message: object, status: int) -> int:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10}{row.summary}" for name, row in COMMANDS.items())
     return (
         "usage: afinar COMMAND [options]\n\n"
         "Fine-tune, merge, quantize and compare neural-network checkpoints.\n\n"

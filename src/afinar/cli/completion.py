@@ -1,10 +1,11 @@
 """Scripts with which a shell completes commands, flags and their values."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import shtab
 
+from afinar.api.commands import COMMANDS
 from afinar.checkpoint.dtypes import FLOATS
 from afinar.cli import flags
 from afinar.cli.command import arguments_of, command_named
@@ -33,15 +34,15 @@ def values_of(argument: flags.Argument) -> Sequence[str]:
     return argument.choices or _ROWS_OF_TABLES.get(argument.name, ())
 
 
-def script(shell: str, commands: Mapping[str, str]) -> str:
+def script(shell: str) -> str:
     """It holds every word, so completing never waits for Python."""
     choose(dict.fromkeys(SHELLS), shell, "shell")
     program = argparse.ArgumentParser("afinar")
     program.add_argument("--version", action="store_true", help="Print the version.")
     program.add_argument("--completion", choices=SHELLS, help="Print a shell's completion script.")
     parsers = program.add_subparsers()
-    for name, summary in commands.items():
-        parser = parsers.add_parser(name, help=summary, description=summary)
+    for name, row in COMMANDS.items():
+        parser = parsers.add_parser(name, help=row.summary, description=row.summary)
         for argument in arguments_of(command_named(name), described=True):
             action = flags.add(parser, argument)
             if values := values_of(argument):

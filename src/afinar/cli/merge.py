@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from afinar.api.merge import MergeOptions, merge
-from afinar.api.tuned_merge import write_tuned
+from afinar.api.tuned_merge import tuned_merge
 from afinar.cli import quantize, saving
 from afinar.cli.text import estimate, file_titles, print_table, printable
 from afinar.formats.reports import SaveReport
@@ -30,7 +30,7 @@ def _cells(row: HeldOut) -> list[str]:
 
 
 def call(**values: Any) -> SaveReport:
-    return write_tuned(**values) if "tune" in values else _UNTUNED.call(**values)
+    return tuned_merge(**values) if "tune" in values else _UNTUNED.call(**values)
 
 
 _UNTUNED = saving.saving_command(MergeOptions, merge, render)

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from afinar.api.commands import STEPS, TUNED_MERGE, CommandRow
 from afinar.api.options import Resolver, option_names, validate
 from afinar.api.save import SaveOptions, WriteOptions
 from afinar.checkpoint import Json
 from afinar.errors import InputError, OptionError, choose, refuse_any, suggestion
 from afinar.formats.references import as_path, exists, split_reference
 from afinar.merging.mergekit.plan import read_plan
-from afinar.recipe.kinds import KINDS, TUNED_MERGE, Kind
 from afinar.storage import hub
 from afinar.yaml_file import is_yaml, read_yaml
 
@@ -25,7 +25,7 @@ TRAIN_ALONE = ("preview", "resume")
 class Step:
     name: str
     command: str
-    kind: Kind
+    kind: CommandRow
     values: Json
     """The command's options as the recipe has them, but for those below."""
     saving: Json
@@ -40,7 +40,7 @@ class Step:
 
     @property
     def makes_model(self) -> bool:
-        return self.kind.lazy or (self.output is not None and not self.kind.table)
+        return self.kind.lazy or (self.output is not None and not self.kind.writes_rows)
 
     @property
     def folds(self) -> bool:
@@ -102,7 +102,7 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
     if not isinstance(body, dict) or [type(value) for value in body.values()] != [dict]:
         raise InputError("it should be one command and its options, as in {merge: {...}}.")
     [(command, values)] = body.items()
-    kind = choose(KINDS, command, "command")
+    kind = choose(STEPS, command, "command")
     if command == "merge" and values.get("tune"):
         kind = TUNED_MERGE
     if misplaced := [key for key in values if key in _RUN_OPTIONS]:
