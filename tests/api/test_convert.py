@@ -4,9 +4,9 @@ import shutil
 import gguf
 import pytest
 import torch
-from tests.api.test_load import adapt
 
 import afinar
+from tests.formats.test_loading import adapt
 from tests.support import tiny
 from tests.support.arrays import assert_holds
 

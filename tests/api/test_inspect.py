@@ -4,10 +4,10 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from tests.api.test_load import adapt
 
 import afinar
 from afinar.storage.disk import InputFile
+from tests.formats.test_loading import adapt
 from tests.support import tiny
 
 
