@@ -1,7 +1,7 @@
 """Fuzz parsers, and keep an input for each kind of failure.
 
-Kernels are compiled with bounds checks, into a cache of their own. Memory is capped, and a case
-that takes too long counts as a failure.
+Kernels are compiled with bounds checks. Memory is capped, and a case that takes too long counts as
+a failure.
 """
 
 import argparse
@@ -29,8 +29,7 @@ def main():
     options.add_argument("--first", type=int, default=0, help="the number of the first case")
     options.add_argument("--keep", type=Path, default=Path(tempfile.gettempdir(), "afinar-fuzzing"))
     given = options.parse_args()
-    os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(given.keep / "kernels"))
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.update(NUMBA_BOUNDSCHECK="1", HF_HUB_OFFLINE="1")
     from tests.fuzzing.parsers import PARSERS
 
     if unknown := set(given.parsers) - PARSERS.keys():

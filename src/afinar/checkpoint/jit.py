@@ -1,20 +1,23 @@
 """Numba kernels that cost nothing until their first call.
 
 Importing Numba takes about half a second, which `--help` and `--dry-run` should not pay.
-Kernels check no bounds, so their callers validate every size. Numba's cache watches only the file
-that holds a kernel: after editing an `inline` function that other files use, delete `__pycache__`.
+Kernels check no bounds, so their callers validate every size. Tests set NUMBA_BOUNDSCHECK=1, under
+which an index outside its array raises IndexError.
 """
 
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, ParamSpec, TypeVar, cast
 
 from afinar import progress
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+never_called: set[Callable[..., Any]] = set()
+"""The kernels that are imported and not yet compiled, so that a test can tell what it missed."""
 
 _lock = threading.Lock()
 _unregistered: list[Callable[..., Any]] = []
@@ -39,6 +42,7 @@ def inline(function: Callable[P, R]) -> Callable[P, R]:
 def deferred(function: Callable[P, R], **options: Any) -> Callable[P, R]:
     """A `kernel` with further options for Numba."""
     compiled: Callable[P, R] | None = None
+    never_called.add(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -56,13 +60,17 @@ def deferred(function: Callable[P, R], **options: Any) -> Callable[P, R]:
 def _compile(function: Callable[P, R], options: dict[str, Any]) -> Callable[P, R]:
     import numba.extending
 
+    from afinar.checkpoint.kernel_cache import KernelCache
+
     _announce_compiling()
+    never_called.discard(function)
     while _unregistered:
         numba.extending.register_jitable(error_model="numpy", forceinline=True)(_unregistered.pop())
-    try:
-        compiled: Any = numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # neither the install nor the user's cache folder is writable
-        compiled = numba.njit(**options)(function)
+    if vars(numba.config)["BOUNDSCHECK"]:  # an error in a parallel loop would be lost
+        options = options | {"parallel": False}
+    compiled: Any = numba.njit(**options)(function)
+    with suppress(RuntimeError, OSError):  # with no folder or no source, it runs uncached
+        compiled._cache = KernelCache(function, options)
     return cast(Callable[P, R], compiled)
 
 

@@ -1,5 +1,11 @@
-"""Writing parts of a kernel in LLVM's own language, where Numba's vectoriser falls short."""
+"""Writing parts of a kernel in LLVM's own language, where Numba's vectoriser falls short.
 
+Numba's bounds checks cannot see such a loop. So it begins by declaring what it `needs` of each
+array, and that is checked wherever Numba's own checks are on.
+"""
+
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -18,14 +24,48 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 class View:
     """Emits the loads and stores of one array."""
 
-    def __init__(self, context: Any, build: Any, kind: Any, value: Any) -> None:
+    def __init__(self, name: str, context: Any, build: Any, kind: Any, value: Any) -> None:
         array = context.make_array(kind)(context, build, value)
         self.build, self.data = build, array.data
         self.shape = cgutils.unpack_tuple(build, array.shape)
         self.strides = cgutils.unpack_tuple(build, array.strides)
+        self._name, self._context, self._kind, self._declared = name, context, kind, False
+
+    def needs(self, dtype: Any, *shape: Any, multiple: int = 1, contiguous: int = 1) -> None:
+        """Declare the part of the array that the loop touches, which starts at its first element.
+
+        The array has at least this `shape`, whose last size is a multiple of `multiple`. Along its
+        last `contiguous` axes, that part has no gaps.
+        """
+        if (self._kind.dtype, self._kind.ndim) != (dtype, len(shape)):
+            raise TypeError(f"{self._name} must be {len(shape)}-d {dtype}, and is {self._kind}")
+        self._declared = True
+        if not self._context.enable_boundscheck:
+            return
+        build, compare = self.build, self.build.icmp_signed
+        sizes = [I64(size) if isinstance(size, int) else size for size in shape]
+        for axis, size in enumerate(sizes):
+            self._refuse(compare("<", self.shape[axis], size), f"is too short along axis {axis}")
+        left_over = build.srem(sizes[-1], I64(multiple))
+        self._refuse(
+            compare("!=", left_over, I64(0)), f"has a width that {multiple} does not divide"
+        )
+        has_elements = compare(">", functools.reduce(build.mul, sizes), I64(0))
+        packed = I64(dtype.bitwidth // 8)
+        for axis in reversed(range(len(sizes) - contiguous, len(sizes))):
+            steps = build.and_(has_elements, compare(">", sizes[axis], I64(1)))
+            has_gaps = build.and_(steps, compare("!=", self.strides[axis], packed))
+            self._refuse(has_gaps, f"is not contiguous along axis {axis}")
+            packed = build.mul(packed, sizes[axis])
+
+    def _refuse(self, condition: Any, fault: str) -> None:
+        with cgutils.if_unlikely(self.build, condition):
+            message = f"{self._name} {fault}"
+            self._context.call_conv.return_user_exc(self.build, IndexError, (message,))
 
     def address(self, kind: Any, *index: Any, skip: int = 0) -> Any:
         """Of the element at `index`, or of the one that is `skip` 32-bit words further on."""
+        assert self._declared, f"declare what {self._name} `needs` before using it"
         place = self.build.bitcast(self.data, cgutils.voidptr_t)
         for number, stride in zip(index, self.strides, strict=False):
             place = self.build.gep(place, [self.build.mul(number, stride)])
@@ -41,15 +81,17 @@ class View:
 
 def emitted(emit: Callable[..., None]) -> Any:
     """Make `emit(build, *arguments)` a function that kernels can call. Arrays arrive as views."""
+    _, *names = inspect.signature(emit).parameters
 
     def generate(context: Any, build: Any, signature: Any, packed: Any) -> None:
-        arguments = zip(signature.args[0], cgutils.unpack_tuple(build, packed[0]), strict=True)
+        def argument(name: str, kind: Any, value: Any) -> Any:
+            if isinstance(kind, numba.types.Array):
+                return View(f"{emit.__name__}'s {name}", context, build, kind, value)
+            return value
+
+        values = cgutils.unpack_tuple(build, packed[0])
         emit(
-            build,
-            *(
-                View(context, build, kind, value) if isinstance(kind, numba.types.Array) else value
-                for kind, value in arguments
-            ),
+            build, *(argument(*each) for each in zip(names, signature.args[0], values, strict=True))
         )
 
     def declare(_: Any, *kinds: Any) -> Any:
@@ -59,7 +101,7 @@ def emitted(emit: Callable[..., None]) -> Any:
 
 
 def targets(*features: str) -> bool:
-    """Whether kernels are compiled for any of these features, which key Numba's cache too."""
+    """Whether kernels are compiled for any of these features, which key their cache too."""
     _, _, listed = cpu_target.target_context.codegen().magic_tuple()
     return any(f"+{feature}" in listed.split(",") for feature in features)
 
@@ -100,4 +142,6 @@ def repeated(build: Any, value: Any, kind: Any) -> Any:
 @emitted
 def claim(build: Any, taken: View, turn: View) -> None:
     """Count one more in `taken`, which threads share, and put its former value in `turn`."""
+    taken.needs(numba.int64, 1)
+    turn.needs(numba.int64, 1)
     build.store(build.atomic_rmw("add", taken.address(I64), I64(1), "monotonic"), turn.address(I64))

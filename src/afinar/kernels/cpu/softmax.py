@@ -7,6 +7,7 @@ Row i sees its first `before` + i + 1 scores; the others get a weight of zero.
 from typing import Any
 
 from llvmlite import ir
+from numba import float32
 
 from afinar.kernels.cpu.emitting import I32, View, call, carried, emitted, loop, repeated
 from afinar.kernels.cpu.launch import EXP2_FLOOR, EXP2_SERIES
@@ -21,6 +22,10 @@ def exponentiate(
     build: Any, scores: View, before: Any, log2_base: Any, tops: View, sums: View
 ) -> None:
     """Turn each score into base^(score − its row's top), and give each row's top and sum."""
+    scores.needs(float32, *scores.shape, multiple=COLUMNS)
+    scores.needs(float32, scores.shape[0], 1)  # where the search for the top begins
+    tops.needs(float32, scores.shape[0], contiguous=0)
+    sums.needs(float32, scores.shape[0], contiguous=0)
     with loop(build, scores.shape[0], 1) as row:
 
         def larger(top: dict[str, Any], column: Any) -> dict[str, Any]:
@@ -48,6 +53,10 @@ def differentiate(
     build: Any, scores: View, gradients: View, before: Any, log_sums: View, offsets: View
 ) -> None:
     """Turn base-2 scores into weights, and the weights' gradients into the scores'."""
+    scores.needs(float32, *scores.shape, multiple=COLUMNS)
+    gradients.needs(float32, *scores.shape)
+    log_sums.needs(float32, scores.shape[0], contiguous=0)
+    offsets.needs(float32, scores.shape[0], contiguous=0)
     with loop(build, scores.shape[0], 1) as row:
         level, offset = log_sums.repeated(_FLOATS, row), offsets.repeated(_FLOATS, row)
         with loop(build, scores.shape[1], COLUMNS) as column:

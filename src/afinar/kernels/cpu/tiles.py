@@ -1,9 +1,7 @@
 """The loops of our matrix products.
 
 A fast product keeps a tile of its output in vector registers while it sums, and Numba's vectoriser
-cannot be led to do that. Each function here is called from a kernel and runs on one thread. Nothing
-is checked: an output's width is a multiple of COLUMNS, and only `left` may have a last stride of
-more than one element.
+cannot be led to do that. Each function here is called from a kernel and runs on one thread.
 """
 
 import itertools
@@ -12,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
+from numba import float32, int32
 
 from afinar.kernels.cpu.emitting import I32, I64, View, call, carried, emitted, loop, targets
 
@@ -72,6 +71,10 @@ def _store(tile: _Tile, out: View, rows: list[Any], column: Any, add: Any) -> No
 @emitted
 def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
     """out = left·right, or out += left·right, in float32."""
+    (height, width), depth = out.shape, left.shape[1]
+    left.needs(float32, height, depth, contiguous=0)
+    right.needs(float32, depth, width)
+    out.needs(float32, height, width, multiple=COLUMNS)
 
     def fill(column: Any, halves: tuple[int, ...]) -> None:
         def step(sums: _Tile, k: Any) -> _Tile:
@@ -84,7 +87,7 @@ def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
             return sums
 
         zeros = {(row, half): _FLOATS(None) for row in range(ROWS) for half in halves}
-        _store(carried(build, zeros, left.shape[1], 1, step), out, rows, column, add)
+        _store(carried(build, zeros, depth, 1, step), out, rows, column, add)
 
     with _row_tiles(out, ROWS) as rows:
         _column_tiles(out, fill)
@@ -118,16 +121,24 @@ def _integer_product(add_products: Callable[..., Any], words: int = 1) -> Any:
     """If `words` is more than 1, that many steps are added up in 16 bits before being widened."""
     height = ROWS if words == 1 else ROWS // 2  # each place then has two sums
 
-    def emit(
+    def integer_product(
         build: Any,
-        left: View,  # [rows, depth] words of codes
+        left: View,  # words of codes
         row_scales: View,
-        right: View,  # [panels, depth, COLUMNS] words of codes
+        right: View,  # words of codes, in panels
         column_scales: View,
         starts: View,  # what each column's sums begin at
         out: View,
         add: Any,
     ) -> None:
+        (count, width), depth = out.shape, left.shape[1]
+        left.needs(int32, count, depth, multiple=words)
+        row_scales.needs(float32, count)
+        right.needs(int32, build.udiv(width, I64(COLUMNS)), depth, COLUMNS, contiguous=2)
+        column_scales.needs(float32, width)
+        starts.needs(int32, width)
+        out.needs(float32, count, width, multiple=COLUMNS)
+
         def fill(rows: list[Any], column: Any, halves: tuple[int, ...]) -> None:
             panels = {at: build.udiv(build.add(column, I64(at)), I64(COLUMNS)) for at in halves}
             for row, line in itertools.product(rows, range(0, len(halves) * _LANES, COLUMNS)):
@@ -154,7 +165,7 @@ def _integer_product(add_products: Callable[..., Any], words: int = 1) -> Any:
                 for row in range(height)
                 for half in halves
             }
-            tile = carried(build, start, left.shape[1], words, step)
+            tile = carried(build, start, depth, words, step)
             for (row, half), total in tile.items():
                 scales = row_scales.repeated(_FLOATS, rows[row])
                 scaled = build.fmul(build.sitofp(total, _FLOATS), scales)
@@ -168,7 +179,7 @@ def _integer_product(add_products: Callable[..., Any], words: int = 1) -> Any:
 
         _column_tiles(out, fill_down)
 
-    return emitted(emit)
+    return emitted(integer_product)
 
 
 def _prefetch(build: Any, place: Any) -> None:
@@ -188,6 +199,7 @@ int8_product = (  # both give the same bits
 @emitted
 def hadamard(build: Any, values: View) -> None:
     """The Walsh-Hadamard transform of each MIXED values, in place. Lengths grow by √MIXED."""
+    values.needs(float32, values.shape[0], multiple=MIXED)
     block, indices = ir.VectorType(ir.FloatType(), MIXED), ir.VectorType(I32, MIXED)
     with loop(build, values.shape[0], MIXED) as start:
         x = values.vector(block, start)
