@@ -36,7 +36,7 @@ def test_wanda_equals_one_forward_pass_that_prunes_as_it_goes(model_type, amount
     built = tiny.model(model_type)
     model = afinar.load(tiny.save(built, tmp_path / "source"))
     names = choose_targets(model, amount, (), ())
-    pruned = pruning.sparser(model, Calibration(list(TOKENS), EXACT), names, "wanda", amount)
+    pruned = pruning.sparser(Calibration(list(TOKENS), EXACT), model, names, "wanda", amount)
 
     def prune(module, given):
         weight = module.weight.data.T if model_type == "gpt2" else module.weight.data

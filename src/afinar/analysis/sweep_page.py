@@ -11,6 +11,7 @@ from typing import Any
 from afinar.analysis import page
 from afinar.analysis.page import Number
 from afinar.errors import InputError, install_hint
+from afinar.quantization.sweeping import SweepResult
 
 _FRONT, _BEHIND = "#9c1c14", "#8a94a1"
 _HEADER = (
@@ -29,6 +30,18 @@ class SweepPoint:
     sqnr_db: float
     """Infinite for a setting that loses nothing."""
     pareto: bool
+
+    @staticmethod
+    def of(result: SweepResult) -> "SweepPoint":
+        return SweepPoint(
+            setting=result.name,
+            bits_per_weight=result.bits_per_weight,
+            size_bytes=result.size_bytes,
+            mse=result.mse,
+            max_error=result.max_error,
+            sqnr_db=result.sqnr_db,
+            pareto=result.pareto,
+        )
 
 
 def check_sweep_page(path: Path) -> None:

@@ -26,7 +26,7 @@ from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import parse_float
 from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load
-from afinar.formats.references import exists, split_reference
+from afinar.formats.references import found_from
 from afinar.formats.reports import SaveReport
 from afinar.merging import uniform
 from afinar.merging.embeddings import choose_vocabulary
@@ -161,10 +161,8 @@ def run_tuning(plan: "TuningPlan", options: MergeOptions) -> Checkpoint:
     with require_torch():
         from afinar.merge_tuning.tuning import Settings, tune
 
-        given = {
-            name: value for name in option_names(Settings) if (value := getattr(options, name))
-        }
-        return tune(plan, files, Settings(**given))
+        given = [name for name in option_names(Settings) if getattr(options, name)]
+        return tune(plan, files, Settings(**{name: getattr(options, name) for name in given}))
 
 
 def _blend(described: Merge, options: MergeOptions) -> Blended:
@@ -234,16 +232,10 @@ def _from_options(options: MergeOptions) -> Merge:
 def _from_yaml(path: Path, options: MergeOptions) -> Checkpoint:
     from afinar.merging.mergekit import assembly, plan  # its schema takes a while to import
 
-    def find(source: str) -> str:
-        """As in mergekit, paths are relative to the current folder; failing that, to the file."""
-        relative = path.parent / source
-        return str(relative) if exists(relative) and not exists(source) else source
-
     planned = plan.read_plan(path)
     if twice := [name for name in planned.options if _is_given(options, name)]:
         raise OptionError(dict.fromkeys(twice, f"is already set in {path}."))
     options = validate(MergeOptions, vars(options) | planned.options)
     _check_seed(options, planned.method.random)
-    references = (split_reference(reference, path.parent) for reference in planned.references)
-    inputs = [load("+".join(map(find, parts))) for parts in references]
+    inputs = [load(found_from(path.parent, reference)) for reference in planned.references]
     return _quantized(_blend(assembly.describe(planned, inputs), options), options)

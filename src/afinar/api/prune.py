@@ -1,8 +1,8 @@
 """Pruning a model."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, replace
+from collections.abc import Iterable
+from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
@@ -10,13 +10,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from afinar.api.calibration import CalibrationOptions
 from afinar.api.options import SEVERAL, Model, command, option_names, options
 from afinar.checkpoint import Checkpoint, Json
-from afinar.checkpoint.mapping import derive
 from afinar.errors import OptionError
 from afinar.formats.loading import load
-from afinar.pruning import depth, magnitude, width
+from afinar.pruning import engine
 from afinar.pruning.stats import PruneReport as PruneReport
-from afinar.pruning.stats import with_stats
-from afinar.pruning.targets import Amount, Pattern, choose_targets
+from afinar.pruning.targets import Amount, Pattern
 
 
 def _layer_numbers(value: Any) -> Any:
@@ -115,45 +113,23 @@ def prune(options: PruneOptions) -> Checkpoint:
 
     Nothing is computed until the result is saved or read. Saving it reports the sparsity.
     """
-    model = original = load(options.model)
-    amount, method = options.amount, options.chosen_method
-    dropped: list[int] | Callable[[], list[int]] = sorted(set(options.drop_layers))
-    if calibration := options.calibrate and options.calibration(model):
-        from afinar.calibration import pruning as calibrated
+    model, calibrated = load(options.model), None
+    if options.calibrate:
+        calibration = options.calibration(model)
+        from afinar.calibration.pruning import pruners
 
-        model = replace(model, sources=model.sources | {options.calibrate})
-
-    if options.drop_layers:
-        model = depth.without_layers(model, options.drop_layers)
-    elif options.depth and calibration:
-        model, dropped = calibrated.shallower(model, calibration, options.depth)
-
-    if options.mlp_width and calibration:
-        model = calibrated.narrower(model, calibration, options.mlp_width)
-    elif options.mlp_width:
-        model = width.narrower(model, options.mlp_width)
-
-    names = choose_targets(model, amount, options.include, options.exclude) if amount else []
-    if amount and calibration and method != "magnitude":
-        model = calibrated.sparser(model, calibration, names, method, amount)
-    elif options.sparsity and options.scope == "global":
-        model = magnitude.together(model, names, options.sparsity)
-    elif amount:
-        model = magnitude.each(model, names, amount)
-
-    warnings = list(calibration.warnings) if calibration else []
-    if (names or options.mlp_width) and any(tensor.encoding for tensor in original.values()):
-        warnings.append(f"{original.name} is quantized, and its pruned tensors become floats.")
-    pruned = derive(
-        "prune",
-        [model],
-        _record(options),
-        tensors=model.tensors,
-        files=model.files,
-        name=f"{original.name}, pruned",
-        warnings=warnings,
+        calibrated = pruners(calibration, options.calibrate)
+    cuts = engine.Cuts(
+        drop_layers=options.drop_layers,
+        depth=options.depth,
+        mlp_width=options.mlp_width,
+        amount=options.amount,
+        method=options.chosen_method,
+        is_global=options.scope == "global",
+        include=options.include,
+        exclude=options.exclude,
     )
-    return with_stats(pruned, names, original.parameters, dropped, options.mlp_width)
+    return engine.prune(model, cuts, calibrated, _record(options))
 
 
 def _record(options: PruneOptions) -> Json:

@@ -1,8 +1,6 @@
 """Quantizing a model."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,10 +10,7 @@ from afinar.adapters import qlora
 from afinar.api.calibration import CalibrationOptions
 from afinar.api.options import SEVERAL, ByteCount, InputPath, Model, command, options
 from afinar.api.require_torch import require_torch
-from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, Json
-from afinar.checkpoint.names import head_name
-from afinar.checkpoint.side_files import CONFIG
 from afinar.codecs import integer_grid, nf4
 from afinar.codecs.integer_grid import Granularity, Grid, RangeMethod
 from afinar.errors import InputError, OptionError, choose
@@ -24,7 +19,7 @@ from afinar.quantization import budget, engine, imatrix, planning
 from afinar.quantization.budget import Measure
 from afinar.quantization.engine import Job
 from afinar.quantization.planning import INTEGER_TYPES, Setting
-from afinar.quantization.presets import PRESETS, Preset
+from afinar.quantization.presets import PRESETS
 from afinar.quantization.stats import QuantizeReport as QuantizeReport
 
 _OPTIONS_OF = {
@@ -117,7 +112,7 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
     job, measure = Job(model, plan, _record(options)), None
     if path := options.imatrix:
         importance = imatrix.match(imatrix.read(path), model, plan, path)
-        job = replace(_reading(job, path), importance=importance)
+        job = replace(job.reading(path), importance=importance)
     if options.calibrate:
         job, measure = _calibrating(job, options, options.calibrate)
     if options.type is None:
@@ -128,40 +123,15 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
 
 def _calibrating(job: Job, options: QuantizeOptions, path: Path) -> tuple[Job, Measure]:
     """The data is checked now. The model runs only when the job's result is first read."""
-    model = _as_written(job.model, _setting(options))
+    model = planning.as_written(job.model, _setting(options))
     codecs = engine.codecs_to_calibrate(model, job.plan)
     if options.type and not (codecs or options.save_imatrix):
         raise InputError(f"{path} would change nothing: no tensor is to be rounded to integers.")
     calibration = options.calibration(model)
     with require_torch():
-        from afinar.calibration import gptq, sensitivity
+        from afinar.calibration.quantizing import calibrating
 
-        linears = gptq.linear_weights(model, codecs)
-    header = imatrix.Header(
-        path.name, len(calibration.windows), calibration.length, calibration.tokens, linears
-    )
-    job = replace(
-        _reading(job, path, calibration.warnings),
-        calibrate=require_torch()(partial(gptq.gptq, model, calibration)),
-        imatrix_header=header if options.save_imatrix else None,
-    )
-    return job, require_torch()(partial(sensitivity.sensitivities, model, calibration))
-
-
-def _as_written(model: Checkpoint, setting: Setting) -> Checkpoint:
-    """Where GGUF drops a stored head as a copy of the embedding, that must be fitted as one."""
-    head = head_name(model)
-    if not (head and model.config and isinstance(setting, Preset)) or head in placements(model):
-        return model
-    tensors = {name: tensor for name, tensor in model.items() if name != head}
-    files = model.files.updating(CONFIG, {"tie_word_embeddings": True})
-    return replace(model, tensors=tensors, files=files)
-
-
-def _reading(job: Job, path: Path, warnings: Sequence[str] = ()) -> Job:
-    model = job.model
-    noted = replace(model, sources=model.sources | {path}, warnings=(*model.warnings, *warnings))
-    return replace(job, model=noted)
+        return calibrating(job, model, codecs, calibration, path, options.save_imatrix)
 
 
 def _record(options: QuantizeOptions) -> Json:

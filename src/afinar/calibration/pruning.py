@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -19,12 +20,23 @@ from afinar.checkpoint.views import deferred
 from afinar.errors import InputError, refuse_any
 from afinar.nn.loading import running_models
 from afinar.pruning.depth import layers_are_alike, without_layers
+from afinar.pruning.engine import Calibrated
 from afinar.pruning.targets import Amount
 from afinar.pruning.width import find_mlps, narrowed
 
 
+def pruners(calibration: Calibration, data: Path) -> Calibrated:
+    return Calibrated(
+        data,
+        calibration.warnings,
+        shallower=partial(shallower, calibration),
+        narrower=partial(narrower, calibration),
+        sparser=partial(sparser, calibration),
+    )
+
+
 def shallower(
-    model: Checkpoint, calibration: Calibration, depth: int
+    calibration: Calibration, model: Checkpoint, depth: int
 ) -> tuple[Checkpoint, Callable[[], list[int]]]:
     """The model with `depth` layers, and a function that gives the numbers of those that went.
 
@@ -53,7 +65,7 @@ def shallower(
     return _awaiting(like, like, result), dropped
 
 
-def narrower(model: Checkpoint, calibration: Calibration, width: int) -> Checkpoint:
+def narrower(calibration: Calibration, model: Checkpoint, width: int) -> Checkpoint:
     mlps = find_mlps(model, width)
     kept: dict[str, Array] = {}
 
@@ -71,7 +83,7 @@ def narrower(model: Checkpoint, calibration: Calibration, width: int) -> Checkpo
 
 
 def sparser(
-    model: Checkpoint, calibration: Calibration, names: Sequence[str], method: str, amount: Amount
+    calibration: Calibration, model: Checkpoint, names: Sequence[str], method: str, amount: Amount
 ) -> Checkpoint:
     with running_models():
         linears, tables = weights_by_use(model)

@@ -1,9 +1,10 @@
 """`afinar extract`."""
 
-from afinar.api.extract import ExtractedTensor, ExtractOptions, ExtractReport, extract
+from afinar.api.extract import ExtractOptions, extract
 from afinar.checkpoint.names import split_layer
 from afinar.cli.command import Command
 from afinar.cli.text import print_table, printable, size, wrote
+from afinar.extraction.report import ExtractedTensor, ExtractReport
 
 
 def render(report: ExtractReport) -> None:

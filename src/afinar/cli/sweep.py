@@ -1,8 +1,9 @@
 """`afinar sweep`."""
 
-from afinar.api.sweep import SweepOptions, SweepReport, sweep
+from afinar.api.sweep import SweepOptions, sweep
 from afinar.cli.command import Command
 from afinar.cli.text import print_table, size
+from afinar.quantization.sweep_report import SweepReport
 from afinar.quantization.sweeping import SweepResult
 
 _HEADER = ("setting", "size", "bits", "ratio", "SQNR dB", "MSE", "max error", "fallbacks", "front")

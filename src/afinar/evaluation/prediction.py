@@ -1,4 +1,4 @@
-"""The outputs of classifiers and regressors, in one order of labels for all."""
+"""Running classifiers and regressors over rows, with their outputs in one order of labels."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,60 @@ import torch
 
 from afinar import progress
 from afinar.checkpoint import Array, Checkpoint
+from afinar.data.chat import Chat
+from afinar.data.examples import encode_rows, length_limit
 from afinar.data.labels import class_of, meaning
 from afinar.data.packing import pack, passes
 from afinar.data.store import Examples
 from afinar.errors import AfinarError, InputError
 from afinar.evaluation.comparison import class_names
+from afinar.evaluation.voting import (
+    Job,
+    PredictReport,
+    Voter,
+    added_columns,
+    true_values,
+    write_votes,
+)
+from afinar.merging.voting import vote_weights
 from afinar.nn.loading import load_config
 from afinar.nn.network import build_network
 from afinar.nn.precision import Compute
+
+
+def predict_rows(job: Job, compute: Compute) -> PredictReport:
+    """Write each row with the models' vote on it. One model is in memory at a time."""
+    models, rows, rule = job.models, job.rows, job.rule
+    names = [output_names(model) for model in models]
+    labels, orders = names[0], label_orders(models, names)
+    added_columns(labels, rule.voting, rows)  # which may be refused, so before any work
+    truth = true_values(rows, labels, orders) if job.score else np.full(len(rows), np.nan)
+    warnings = [*rows.warnings, *(warning for model in models for warning in model.warnings)]
+    encoded = []
+    for model in models:
+        limit = length_limit(load_config(model), job.max_length)
+        encoded.append(encode_rows(rows, Chat.of(model), limit, labels=()))
+        warnings += encoded[-1].warnings(rows.path, limit)
+    weights = vote_weights(rule.voting, rule.weights, rule.normalize, len(models))
+    plan = PredictReport(
+        output=str(job.output),
+        dry_run=job.dry_run,
+        rows=len(job.every_row),
+        empty_rows=len(job.every_row) - len(rows),
+        labelled_rows=int(np.isfinite(truth).sum()),
+        labels=labels,
+        voting=rule.voting,
+        models=[Voter(m.name, w, {}) for m, w in zip(models, weights.tolist(), strict=True)],
+        scores={},
+        warnings=list(dict.fromkeys(warnings)),
+    )
+    if job.dry_run:
+        return plan
+    found = [
+        outputs(model, data.examples, compute)[:, order]
+        for model, data, order in zip(models, encoded, orders, strict=True)
+    ]
+    return write_votes(job, plan, np.stack(found), truth)
 
 
 def output_names(model: Checkpoint) -> list[str]:

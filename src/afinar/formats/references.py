@@ -18,6 +18,15 @@ def split_reference(reference: str, root: Path = Path()) -> list[str]:
     return [first, *split_reference("+".join(rest), root)] if rest else [first]
 
 
+def found_from(folder: Path, reference: str) -> str:
+    """As in mergekit, each path is relative to the current folder; failing that, to `folder`."""
+
+    def find(part: str) -> str:
+        return str(folder / part) if exists(folder / part) and not exists(part) else part
+
+    return "+".join(map(find, split_reference(reference, folder)))
+
+
 def locate(source: str) -> tuple[Path, Json]:
     """Where one file, folder or hub model is, and how provenance names it."""
     if not source:

@@ -1,8 +1,9 @@
 """Carrying out a plan: a lazy checkpoint that measures its own error as it is computed."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, is_float
@@ -44,6 +45,11 @@ class Job:
     choose_types: Callable[[], Plan] | None = None
     """Gives the plan with its final types, which takes long enough to be left until needed."""
     size_limit: int | None = None
+
+    def reading(self, path: Path, warnings: Sequence[str] = ()) -> "Job":
+        """The job with one more input, which no output may replace."""
+        sources, warnings = self.model.sources | {path}, (*self.model.warnings, *warnings)
+        return replace(self, model=replace(self.model, sources=sources, warnings=warnings))
 
 
 def quantize(job: Job) -> Checkpoint:

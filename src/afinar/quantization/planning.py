@@ -10,6 +10,7 @@ from afinar.checkpoint import Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32, is_float
 from afinar.checkpoint.layers import is_conv1d, is_linear
 from afinar.checkpoint.names import embedding_name, head_name
+from afinar.checkpoint.side_files import CONFIG
 from afinar.codecs import ggml
 from afinar.codecs.ggml import BlockType
 from afinar.codecs.integer_grid import Grid
@@ -57,6 +58,16 @@ class Plan:
     choices: Mapping[str, Choice]
     widened: frozenset[str] = frozenset()
     """The tensors that llama.cpp wants as float32. Any others stay as they are."""
+
+
+def as_written(model: Checkpoint, setting: Setting) -> Checkpoint:
+    """Where GGUF drops a stored head as a copy of the embedding, that must be fitted as one."""
+    head = head_name(model)
+    if not (head and model.config and isinstance(setting, Preset)) or head in placements(model):
+        return model
+    tensors = {name: tensor for name, tensor in model.items() if name != head}
+    files = model.files.updating(CONFIG, {"tie_word_embeddings": True})
+    return replace(model, tensors=tensors, files=files)
 
 
 def plan(

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import afinar
-from afinar.adapters.svd import factorize
+from afinar.extraction.svd import factorize
 from tests.support import multimodal, tiny
 
 AUTO = transformers.AutoModelForCausalLM

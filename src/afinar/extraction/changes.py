@@ -13,7 +13,6 @@ from afinar.adapters.classifiers import CLASSIFIER_SUFFIX, is_classifier
 from afinar.adapters.config import new_config
 from afinar.adapters.folding import KEY_PREFIX
 from afinar.adapters.names import CLASSIFIER_HEAD, as_loaded
-from afinar.adapters.svd import Factors, factorize
 from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.layers import is_conv1d, is_linear
@@ -22,6 +21,7 @@ from afinar.checkpoint.scheduler import parallel_map
 from afinar.checkpoint.tying import HEAD, is_tied
 from afinar.checkpoint.views import equal
 from afinar.errors import InputError, refuse_any
+from afinar.extraction.svd import Factors, factorize
 
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", CLASSIFIER_SUFFIX: "SEQ_CLS"}
 _FUSED_ON_LOAD = ".experts."

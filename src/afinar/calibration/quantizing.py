@@ -1,0 +1,37 @@
+"""Giving a quantization the parts that run the model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from afinar.calibration import gptq, sensitivity
+from afinar.calibration.windows import Calibration
+from afinar.checkpoint import Checkpoint
+from afinar.codecs.ggml import BlockType
+from afinar.codecs.integer_grid import Grid
+from afinar.nn.loading import running_models
+from afinar.quantization import imatrix
+from afinar.quantization.budget import Measure
+from afinar.quantization.engine import Job
+
+
+def calibrating(
+    job: Job,
+    model: Checkpoint,
+    codecs: Mapping[str, BlockType | Grid],
+    calibration: Calibration,
+    data: Path,
+    save_imatrix: bool,
+) -> tuple[Job, Measure]:
+    """The job with GPTQ in it, and the measure for a budget. `model` is the job's, as written."""
+    linears = gptq.linear_weights(model, codecs)
+    header = imatrix.Header(
+        data.name, len(calibration.windows), calibration.length, calibration.tokens, linears
+    )
+    job = replace(
+        job.reading(data, calibration.warnings),
+        calibrate=running_models()(partial(gptq.gptq, model, calibration)),
+        imatrix_header=header if save_imatrix else None,
+    )
+    return job, running_models()(partial(sensitivity.sensitivities, model, calibration))
