@@ -5,13 +5,14 @@ compiled dependencies.
 """
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from afinar.architectures.vocabulary import SENTENCEPIECE, TokenType, Vocabulary
 from afinar.errors import InputError, refuse_any
+from afinar.storage import protobuf
 
 MODEL_FILE = "tokenizer.model"
 
@@ -19,12 +20,11 @@ _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # the model's fields
 _TEXT, _SCORE, _TYPE = 1, 2, 3  # a piece's
 _ALGORITHM, _BPE = 3, 2  # the trainer's, and a value of it
 _RULES, _ADDS_SPACE, _COLLAPSES_SPACES = 2, 3, 4  # the normalizer's
-_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
 
 
 def read_model(content: bytes) -> Vocabulary:
     try:
-        fields = list(_fields(content))
+        fields = _fields(content)
         pieces = [dict(_fields(value)) for number, value in fields if number == _PIECE]
         trainer, normalizer = (dict(_fields(dict(fields)[n])) for n in (_TRAINER, _NORMALIZER))
         vocabulary = Vocabulary(
@@ -51,33 +51,8 @@ def read_model(content: bytes) -> Vocabulary:
     return vocabulary
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, with an integer or bytes."""
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        if tag & 7 == _VARINT:
-            value, position = _varint(message, position)
-            yield tag >> 3, value
-            continue
-        if tag & 7 == _SIZED:
-            size, position = _varint(message, position)
-        else:
-            size = _FIXED_SIZES[tag & 7]
-        position += size
-        if position > len(message):
-            raise ValueError("truncated")
-        yield tag >> 3, message[position - size : position]
-
-
-def _varint(message: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte, position = message[position], position + 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, position
-    raise ValueError("overlong")
+def _fields(message: bytes) -> list[tuple[int, Any]]:
+    return protobuf.decode(message, MODEL_FILE)
 
 
 def scores_of(tokens: Sequence[str | None], merges: Sequence[Sequence[str]]) -> list[float]:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from afinar import limits
-from afinar.formats import protobuf
-from afinar.formats.protobuf import Message
+from afinar.storage import protobuf
 from afinar.storage.disk import Piece
+from afinar.storage.protobuf import Message
 
 # Field numbers, from onnx.proto.
 MODEL_GRAPH, MODEL_METADATA, _MODEL_FUNCTION = 7, 14, 25

@@ -14,12 +14,12 @@ from afinar.checkpoint.dtypes import BFLOAT16
 from afinar.checkpoint.mapping import Container
 from afinar.checkpoint.views import transposed, whole
 from afinar.errors import InputError
-from afinar.formats import containers, protobuf, provenance
+from afinar.formats import containers, provenance
 from afinar.formats.onnx import graph as onnx_graph
 from afinar.formats.onnx.graph import MODEL_GRAPH, MODEL_METADATA, TENSOR_TYPE, Slot
-from afinar.formats.protobuf import Message, Source
-from afinar.storage import safe_paths
+from afinar.storage import protobuf, safe_paths
 from afinar.storage.disk import FilePlan, InputFile, Piece
+from afinar.storage.protobuf import FileSource, Message
 
 FRAMEWORK = "ONNX"
 LARGEST_MESSAGE = 2**31 - 1
@@ -69,7 +69,7 @@ def read(path: Path) -> Checkpoint:
 
 def _open(path: Path) -> tuple[Message, onnx_graph.Contents, _Opener]:
     file = InputFile(path)
-    root = Message(Source(file), 0, file.size)
+    root = Message(FileSource(file), 0, file.size)
     if not root.having(MODEL_GRAPH):
         raise InputError(f"{path} starts as an ONNX model does, and has no graph.")
     contents = onnx_graph.survey(root)

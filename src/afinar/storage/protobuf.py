@@ -8,7 +8,7 @@ import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from afinar import limits
 from afinar.errors import InputError
@@ -32,10 +32,55 @@ class Field(NamedTuple):
 
 
 class Source:
+    """Bytes in the wire format. `name` is what messages call them."""
+
+    def __init__(self, name: object, data: bytes) -> None:
+        self.name, self._data = name, data
+
+    def read(self, start: int, end: int) -> bytes:
+        return self._data[start:end]
+
+    def varint(self, start: int) -> tuple[int, int]:
+        """The number at `start`, and where it ends."""
+        data = self.read(start, start + _LONGEST_VARINT)
+        if data and data[0] < 0x80:  # as nearly every tag and length is
+            return data[0], start + 1
+        value = 0
+        for index, byte in enumerate(data):
+            value |= (byte & 0x7F) << 7 * index
+            if byte < 0x80:
+                return value, start + index + 1
+        raise self._damaged()
+
+    def fields(self, position: int, stop: int) -> Iterator[tuple[int, int, int, int, int]]:
+        """Those of the message between two offsets, each laid out as a `Field`.
+
+        Plain tuples are much faster to make, and a tokenizer has a million fields.
+        """
+        while position < stop:
+            tag, start = self.varint(position)
+            number, wire_type = divmod(tag, 8)
+            if wire_type == VARINT:
+                end = self.varint(start)[1]
+            elif wire_type == DELIMITED:
+                size, start = self.varint(start)
+                end = start + size
+            else:
+                end = start + _FIXED_WIDTHS.get(wire_type, stop)
+            if not number or end > stop:
+                raise self._damaged()
+            yield number, wire_type, position, start, end
+            position = end
+
+    def _damaged(self) -> InputError:
+        return InputError(f"{self.name} is truncated or corrupt. Download or copy it again.")
+
+
+class FileSource(Source):
     """A file read through a small window, since fields are short and lie side by side."""
 
     def __init__(self, file: InputFile) -> None:
-        self.file = file
+        self.name, self.file = file.path, file
         self._window = (0, b"")
 
     def read(self, start: int, end: int) -> bytes:
@@ -44,45 +89,32 @@ class Source:
             offset, data = self._window = start, self.file.read(start, max(end - start, _WINDOW))
         return data[start - offset : end - offset]
 
-    def varint(self, start: int) -> tuple[int, int]:
-        """The number at `start`, and where it ends."""
-        value = 0
-        for index, byte in enumerate(self.read(start, start + _LONGEST_VARINT)):
-            value |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                return value, start + index + 1
-        raise self.damaged()
 
-    def damaged(self) -> InputError:
-        return InputError(f"{self.file.path} is truncated or corrupt. Download or copy it again.")
+def decode(message: bytes, name: object) -> list[tuple[int, Any]]:
+    """A message in memory as each field's number, with an integer or bytes."""
+    source = Source(name, message)
+    return [
+        (number, source.varint(start)[0] if wire_type == VARINT else message[start:end])
+        for number, wire_type, _, start, end in source.fields(0, len(message))
+    ]
 
 
 @dataclass(frozen=True)
 class Message:
-    source: Source
+    """A message in a file, whose fields are read only when they are asked for."""
+
+    source: FileSource
     start: int
     end: int
     depth: int = 0
 
     @cached_property
     def fields(self) -> list[Field]:
-        limits.NESTING.check(self.depth, self.source.file.path)
-        fields, position = [], self.start
-        while position < self.end:
-            tag, start = self.source.varint(position)
-            number, wire_type = divmod(tag, 8)
-            if wire_type == VARINT:
-                end = self.source.varint(start)[1]
-            elif wire_type == DELIMITED:
-                size, start = self.source.varint(start)
-                end = start + size
-            else:
-                end = start + _FIXED_WIDTHS.get(wire_type, self.end)
-            if not number or end > self.end:
-                raise self.source.damaged()
-            fields.append(Field(number, wire_type, position, start, end))
-            limits.VALUES.check(len(fields), self.source.file.path)
-            position = end
+        limits.NESTING.check(self.depth, self.source.name)
+        fields = []
+        for field in self.source.fields(self.start, self.end):
+            fields.append(Field(*field))
+            limits.VALUES.check(len(fields), self.source.name)
         return fields
 
     def having(self, number: int) -> list[Field]:
