@@ -66,7 +66,7 @@ def test_16_bit_training_learns_as_much(train, data, dtype, method):
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
 def test_the_host_does_not_wait_between_readings(train, monkeypatch, dtype, method):
     """Steps 11 to 19 lie between two readings of the loss."""
-    from afinar.api import train_run
+    from afinar.training import run as train_run
 
     def batches(*arguments, original=train_run.batches):
         batch = original(*arguments)

@@ -10,9 +10,10 @@ from safetensors.numpy import save_file
 
 import afinar
 from afinar.adapters.method import Method
-from afinar.data.store import Example, Examples
-from afinar.training.objective import Objective
-from afinar.training.trainee import prepare
+from afinar.data.store import Example, Groups
+from afinar.objectives.supervised import Supervised
+from afinar.training.batches import BatchLoss, Splitting
+from afinar.training.plan import plan_model
 from tests.architectures import examples
 from tests.formats.test_quantized import CODES, folder_of
 from tests.support import tiny
@@ -24,12 +25,12 @@ def reloaded(weight, path, kind, **options):
     return afinar.load(path)["fc.weight"].numpy()
 
 
-@pytest.mark.parametrize("pass_tokens", [1, 1000])
-def test_a_batchs_gradient_is_its_tokens_mean_however_it_is_split(base, pass_tokens):
+@pytest.mark.parametrize("budget", [1, 1000])
+def test_a_batchs_gradient_is_its_tokens_mean_however_it_is_split(base, budget):
     rows = [Example(np.arange(3, 8 + n, dtype=np.int32), np.arange(5 + n) >= 5) for n in (2, 30)]
-    network = prepare(afinar.load(base), Method(full=True, dtype="float32"), 0).build()
-    for part in Objective(pass_tokens)(network, Examples.of(rows)):
-        part.backward()
+    network = plan_model(afinar.load(base), Method(full=True, dtype="float32"), 0).build()
+    for part in BatchLoss(Supervised(), network, Splitting(budget)).parts(Groups.of(zip(rows))):
+        part.value.backward()
 
     built = tiny.model()
     for row in rows:

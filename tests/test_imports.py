@@ -4,18 +4,9 @@ import graphlib
 
 import grimp
 
-FOR_TYPES_ALONE = {("afinar.api.train_run", "afinar.api.train")}
-
 
 def test_there_is_no_import_cycle():
     graph = grimp.build_graph("afinar", cache_dir=None)
-    imports = {
-        module: {
-            imported
-            for imported in graph.find_modules_directly_imported_by(module)
-            if (module, imported) not in FOR_TYPES_ALONE
-        }
-        for module in graph.modules
-    }
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     order = list(graphlib.TopologicalSorter(imports).static_order())  # its error names the cycle
     assert order.index("afinar.errors") < order.index("afinar.cli.app")

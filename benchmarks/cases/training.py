@@ -22,7 +22,7 @@ _SCRIPTS = {"PEFT": "peft_lora.py", "TRL": "trl_lora.py"}
 @functools.cache
 def _fastest_float() -> str:
     """In a process of its own, since a child's peak memory starts at its parent's."""
-    code = "from afinar.nn.precision import *; print(choose_compute('cpu').for_own_code().name)"
+    code = "from afinar.nn.precision import *; print(choose_compute('cpu').in_floats().name)"
     return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
 
 

@@ -11,7 +11,7 @@ from sklearn.metrics import f1_score, log_loss
 
 import afinar
 from afinar.kernels import backends
-from afinar.nn.decoder import Decoder
+from afinar.nn.network import Network
 from tests.support import processes, rows, tiny
 
 WINDOW = 32
@@ -99,8 +99,8 @@ def test_divergence_from_a_reference_equals_torch(family, text, tmp_path, monkey
     for name in ("PLAIN", "NUMBA"):
         few = replace(getattr(backends, name), chunk_logits=7 * tiny.VOCABULARY)
         monkeypatch.setattr(backends, name, few)
-    passes, features = [], Decoder.features
-    monkeypatch.setattr(Decoder, "features", lambda *a: passes.append(1) or features(*a))
+    runs, hidden = [], Network.hidden
+    monkeypatch.setattr(Network, "hidden", lambda *a: runs.append(1) or hidden(*a))
     original = tiny.save(tiny.model(family), tmp_path / "original")
     others = [tiny.save(tiny.tuned(tiny.model(family), n, 0.01), tmp_path / f"{n}") for n in (1, 2)]
     report = afinar.evaluate(
@@ -125,7 +125,7 @@ def test_divergence_from_a_reference_equals_torch(family, text, tmp_path, monkey
     expected = np.array(losses(original, llama_windows(4)))[:, WINDOW // 2 :]
     assert report.reference.scores[0].loss == pytest.approx(expected.mean(), rel=1e-5)
     assert report.models[0] == report.reference
-    assert len(passes) == (3 if family == "llama" else 0)  # the reference runs once
+    assert len(runs) == 3  # the reference runs once
 
 
 def test_a_reference_with_another_vocabulary_is_refused(base, text, tmp_path):

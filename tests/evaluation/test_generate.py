@@ -6,7 +6,8 @@ import transformers
 
 import afinar
 from afinar.data.chat import Chat
-from afinar.evaluation.generation import complete
+from afinar.generation.engine import Request
+from afinar.generation.text import complete
 from tests.support import rows, tiny
 
 
@@ -49,14 +50,13 @@ def test_the_answer_streams_a_token_at_a_time_and_json_stays_clean(taught, cli, 
 def test_a_character_that_spans_tokens_is_held_back_until_it_is_whole(base):
     chat, pieces = Chat.of(afinar.load(base)), []
 
-    def generate(tokens, stopping_criteria, **_):
+    def run(requests):
         for token in chat.tokenizer.encode("é€!<|im_end|>"):
-            tokens = torch.cat([tokens, torch.tensor([[token]])], 1)
-            stopping_criteria(tokens, None)
-        return tokens
+            requests[0].tokens.append(token)
+            requests[0].stopped = token in chat.stop_tokens
+            yield requests[0]
 
-    module = SimpleNamespace(generate=generate, device="cpu", config=None)
-    complete(module, chat, rows.chat("Say it"), 9, on_text=pieces.append)
+    complete(SimpleNamespace(run=run), chat, Request([1], 9), on_text=pieces.append)
     assert pieces == ["", "é", "", "", "€", "!", ""]
 
 

@@ -24,6 +24,7 @@ from afinar.codecs import ggml, nf4, schemes
 from afinar.codecs.error import Tally
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.levels import levels_for
+from afinar.kernels import backends
 from afinar.kernels.cpu import integers, outer_products
 from afinar.kernels.cpu.emitting import targets
 from afinar.kernels.cpu.tiles import COLUMNS
@@ -188,6 +189,15 @@ def attention():
         bounds = np.cumsum([prefix, row, 1, 37]).tolist()
         q, k, v = (leaf(bounds[-1], count, width) for count in (queries, keys, keys))
         both_ways(autograd.packed_attention(q, k, v, bounds))
+
+
+@case
+def attention_to_a_cache():
+    heads = [(1, 1, 16), (19, 1, 48), (6, 2, 32)]
+    for (queries, keys, width), count, window in itertools.product(heads, around(16), (1, 17, 99)):
+        spans, held = np.array([(2, 31, count), (0, 0, 1)]), torch.zeros(2, 3, keys, 48, width)
+        q, k, v = (torch.randn(count + 1, each, width) for each in (queries, keys, keys))
+        backends.NUMBA.cached_attention(q, k, v, held, spans, 1.0, window)
 
 
 @case

@@ -16,6 +16,7 @@ from afinar.merge_tuning import fitting
 from afinar.merge_tuning.learned_merge import LearnedMerge
 from afinar.nn.precision import choose_compute
 from tests.support import rows, tiny
+from tests.support.networks import losses
 
 TOKENS = np.arange(3, 300, 13)
 
@@ -87,7 +88,7 @@ def test_the_network_is_the_real_merge_and_its_gradient_the_real_slope(
     assert learned.low_rank == low_rank
 
     packed = pack([Example(TOKENS, np.arange(len(TOKENS)) > 0)])
-    total = learned.network()(packed).total
+    total = losses(learned.network(), packed).sum()
     total.backward()
     learned.pull_back()
 

@@ -9,14 +9,14 @@ import afinar
 from afinar.adapters.method import Method
 from afinar.adapters.origin import with_base
 from afinar.checkpoint import Tensor
-from afinar.data.examples import Example
 from afinar.data.packing import pack
 from afinar.nn import loading
-from afinar.nn.network import build_network
+from afinar.nn.building import build_network
 from afinar.nn.peft import stored_key
 from afinar.nn.precision import choose_compute
-from afinar.training.trainee import prepare
+from afinar.training.plan import plan_model
 from tests.support import tiny
+from tests.support.networks import examples, losses
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -41,7 +41,10 @@ MODELS = {
     "phi3, partly rotated": ({"model_type": "phi3", "partial_rotary_factor": 0.5}, False),
     "gemma2": ({"model_type": "gemma2", **WINDOW, **CAPS}, False),
     "gemma3": ({"model_type": "gemma3_text", **WINDOW, "sliding_window_pattern": 2}, False),
+    "gemma3, within its window": ({"model_type": "gemma3_text", "head_dim": 16}, False),
     "gpt2": (GPT2, False),
+    "granite, whose logits are scaled": ({"model_type": "granite", "logits_scaling": 3.0}, False),
+    "phi, whose head has a bias": ({"model_type": "phi", "tie_word_embeddings": False}, False),
 }
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 UNUSUAL = {
@@ -76,15 +79,6 @@ METHODS = {
 }
 
 
-def examples():
-    """Rows that share five tokens, with 2, 30 and 100 supervised."""
-    random, made = np.random.default_rng(0), []
-    for prompt, answer in [(9, 2), (6, 30), (20, 100)]:
-        tokens = np.concatenate([np.arange(5, 10), random.integers(3, 300, prompt + answer - 5)])
-        made.append(Example(tokens.astype(np.int32), np.arange(len(tokens)) >= prompt))
-    return made
-
-
 def summed_loss(built):
     total = 0
     for example in examples():
@@ -98,10 +92,10 @@ def trained(network):
     return {name: p for name, p in network.named_parameters() if p.requires_grad}
 
 
-def export(trainee, network, model, path):
+def export(plan, network, model, path):
     weights = {name: Tensor.of(p.detach().numpy(), name) for name, p in trained(network).items()}
-    made = trainee.export(weights, {})
-    afinar.save(with_base(made, model, path) if trainee.lora else made, path, sync=False)
+    made = plan.export(weights, {})
+    afinar.save(with_base(made, model, path) if plan.lora else made, path, sync=False)
     return path
 
 
@@ -110,16 +104,16 @@ def setup(tmp_path, settings, **method):
     built = tiny.model(**settings)
     built.set_attn_implementation("eager")  # the only one that applies soft caps
     model = afinar.load(tiny.save(built, tmp_path / "base"))
-    trainee = prepare(model, Method(**{"rank": 4, "alpha": 6, "dtype": "float32"} | method), 0)
-    network = trainee.build()
+    plan = plan_model(model, Method(**{"rank": 4, "alpha": 6, "dtype": "float32"} | method), 0)
+    network = plan.build()
     with torch.no_grad():
         for parameter in trained(network).values():
             parameter += 0.05 * torch.randn_like(parameter)
-    adapter = export(trainee, network, model, tmp_path / "adapter")
-    return trainee, network, built, adapter
+    adapter = export(plan, network, model, tmp_path / "adapter")
+    return plan, network, built, adapter
 
 
-def assert_equals_peft(trainee, network, built, adapter, tolerance=1e-4):
+def assert_equals_peft(plan, network, built, adapter, tolerance=1e-4):
     reference = peft.PeftModel.from_pretrained(built, adapter, is_trainable=True).eval()
     expected = summed_loss(reference)
     expected.backward()
@@ -127,21 +121,21 @@ def assert_equals_peft(trainee, network, built, adapter, tolerance=1e-4):
         name.replace(".default", "").replace("_vector.weight", "_vector"): parameter.grad
         for name, parameter in trained(reference).items()
     }
-    loss = network.train()(pack(examples())).total
+    loss = losses(network.train(), pack(examples())).sum()
     loss.backward()
 
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 10)
     for name, parameter in trained(network).items():
-        wanted = gradients.pop(stored_key(name, list(trainee.lora)))
+        wanted = gradients.pop(stored_key(name, list(plan.lora)))
         assert (parameter.grad - wanted).norm() < tolerance * wanted.norm(), name
     assert not gradients
 
 
 @pytest.mark.parametrize(("settings", "fused"), MODELS.values(), ids=MODELS)
 def test_each_family_equals_peft(tmp_path, settings, fused):
-    trainee, *rest = setup(tmp_path, settings)
-    assert trainee.fused == fused
-    assert_equals_peft(trainee, *rest)
+    plan, *rest = setup(tmp_path, settings)
+    assert plan.fused == fused
+    assert_equals_peft(plan, *rest)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])
@@ -154,36 +148,37 @@ def test_dora_on_transposed_weights_with_biases(tmp_path):
     assert_equals_peft(*setup(tmp_path, GPT2, dora=True))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_recomputing_activations_still_reaches_the_adapter(tmp_path, family):
-    trainee, network, *rest = setup(tmp_path, MODELS[family][0])
+    plan, network, *rest = setup(tmp_path, MODELS[family][0])
     network.recompute = True
-    assert_equals_peft(trainee, network, *rest)
+    assert_equals_peft(plan, network, *rest)
 
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("int16", 2e-3), ("float16", 1e-2), ("bfloat16", 8e-2), ("int8", 0.2)]
 )
-def test_narrow_arithmetic_stays_close(tmp_path, dtype, tolerance):
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_narrow_arithmetic_stays_close(tmp_path, family, dtype, tolerance):
     if dtype.startswith("int") and not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("needs AVX2")
-    assert_equals_peft(*setup(tmp_path, {}, dtype=dtype), tolerance)
+    assert_equals_peft(*setup(tmp_path, MODELS[family][0], dtype=dtype), tolerance)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_qlora_equals_peft_on_the_weights_that_bitsandbytes_restores(tmp_path, family):
     from bitsandbytes import functional
 
-    trainee, network, built, adapter = setup(tmp_path, MODELS[family][0], quantize_base="nf4")
+    plan, network, built, adapter = setup(tmp_path, MODELS[family][0], quantize_base="nf4")
     exact = tiny.logits(peft.PeftModel.from_pretrained(tiny.model(**MODELS[family][0]), adapter))
-    for name in trainee.lora:
+    for name in plan.lora:
         weight = built.get_parameter(f"{name}.weight").data
         weight = weight.T if family == "gpt2" else weight
         packed = functional.quantize_4bit(  # its AVX-512 code misreads a block that spans two rows
             weight.reshape(-1, 64), blocksize=64, quant_type="nf4", compress_statistics=True
         )
         weight.copy_(functional.dequantize_4bit(*packed).view(weight.shape))
-    assert_equals_peft(trainee, network, built, adapter, 1e-3)
+    assert_equals_peft(plan, network, built, adapter, 1e-3)
 
     for original_base, expected in [(False, tiny.logits(built)), (True, exact)]:
         folded = loading.load_module(afinar.load(adapter, original_base=original_base))
@@ -197,8 +192,8 @@ def test_dropout_keeps_the_updates_mean_and_acts_only_in_training(tmp_path, fami
     rows = pack(examples())
     assert reference.peft_config["default"].lora_dropout == 0.25
     with torch.no_grad():
-        plain = network(rows).total.item()
-        dropped = [network.train()(rows).total.item() for _ in range(8)]
+        plain = losses(network, rows).sum().item()
+        dropped = [losses(network.train(), rows).sum().item() for _ in range(8)]
         assert plain == pytest.approx(summed_loss(reference).item(), rel=1e-5)
     assert len({plain, *dropped}) == 9
     assert np.mean(dropped) == pytest.approx(plain, rel=0.01)
@@ -206,15 +201,15 @@ def test_dropout_keeps_the_updates_mean_and_acts_only_in_training(tmp_path, fami
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, GPT2, {"model_type": "mixtral", "num_local_experts": 3}],
-    ids=["llama", "gpt2", "experts that the loader fuses"],
+    [{}, GPT2, MODELS["gemma2"][0], {"model_type": "mixtral", "num_local_experts": 3}],
+    ids=["llama", "gpt2", "soft caps", "experts that the loader fuses"],
 )
 def test_a_full_fine_tune_has_every_gradient_and_is_written_back(tmp_path, settings):
     _, network, built, folder = setup(tmp_path, settings, full=True)
-    written = type(built).from_pretrained(folder)
+    written = type(built).from_pretrained(folder, attn_implementation="eager")
     expected = summed_loss(written)
     expected.backward()
-    network(pack(examples())).total.backward()
+    losses(network, pack(examples())).sum().backward()
 
     assert tiny.weights(folder).keys() == tiny.weights(tmp_path / "base").keys()
     for name, parameter in written.named_parameters():
@@ -236,32 +231,32 @@ def test_an_adapter_from_peft_is_continued_as_it_is(tmp_path, base):
     theirs = peft.get_peft_model(loading.load_module(afinar.load(base)), config)
     theirs.save_pretrained(tmp_path / "theirs")
     stored = afinar.formats.loading.open_source(str(tmp_path / "theirs"))
-    trainee = prepare(afinar.load(base), Method(adapter=stored, dtype="float32"), 0)
-    network = trainee.build()
+    plan = plan_model(afinar.load(base), Method(adapter=stored, dtype="float32"), 0)
+    network = plan.build()
 
-    ours = export(trainee, network, afinar.load(base), tmp_path / "ours")
+    ours = export(plan, network, afinar.load(base), tmp_path / "ours")
     torch.testing.assert_close(tiny.weights(ours), tiny.weights(tmp_path / "theirs"))
-    assert_equals_peft(trainee, network, loading.load_module(afinar.load(base)), ours)
+    assert_equals_peft(plan, network, loading.load_module(afinar.load(base)), ours)
 
 
 def test_a_target_that_matches_nothing_is_refused(base):
     with pytest.raises(afinar.InputError, match=r"'qproj'. Did you mean 'q_proj'"):
-        prepare(afinar.load(base), Method(targets=("v_proj", "qproj")), 0)
+        plan_model(afinar.load(base), Method(targets=("v_proj", "qproj")), 0)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_changing_one_packed_row_leaves_the_others_alone(tmp_path, family):
     model = afinar.load(tiny.save(tiny.model(**MODELS[family][0]), tmp_path))
     network = build_network(model, choose_compute("cpu", "float32"))
     network.padding = np.inf
     rows, changed = examples(), examples()
     changed[1].tokens[5:] = 77
-    before, after = (network(pack(batch)).losses.split([2, 30, 100]) for batch in (rows, changed))
+    before, after = (losses(network, pack(batch)).split([2, 30, 100]) for batch in (rows, changed))
     assert pack(rows).bounds[0] == 5
     assert [torch.equal(*pair) for pair in zip(before, after, strict=True)] == [True, False, True]
-    logits = torch.cat(list(network.logits(pack(rows))))
-    losses = torch.nn.functional.cross_entropy(logits, pack(rows).targets, reduction="none")
-    torch.testing.assert_close(losses, torch.cat(before))
+    logits = torch.cat(list(network.logits(network.hidden(pack(rows)))))
+    expected = torch.nn.functional.cross_entropy(logits, pack(rows).targets, reduction="none")
+    torch.testing.assert_close(torch.cat(before), expected)
 
 
 def test_hollow_parameters_are_not_read(base):
@@ -290,10 +285,14 @@ def test_what_transformers_keeps_in_float32_is_not_rounded(tmp_path):
 def test_an_unusual_model_is_planned_for_and_scored(tmp_path, settings):
     built = tiny.model(**settings)
     built.save_pretrained(tmp_path)
-    network = prepare(afinar.load(tmp_path), Method(rank=2, dtype="float32"), 0).build()
-    assert 0 < network.pass_bytes(100, recompute=True) < network.pass_bytes(100, recompute=False)
+    network = plan_model(afinar.load(tmp_path), Method(rank=2, dtype="float32"), 0).build()
+    assert (
+        0
+        < network.activation_bytes(100, recompute=True)
+        < network.activation_bytes(100, recompute=False)
+    )
     with torch.no_grad():
-        loss = network(pack(examples())).total.item()
+        loss = losses(network, pack(examples())).sum().item()
         assert loss == pytest.approx(summed_loss(built).item(), rel=1e-5)
 
 

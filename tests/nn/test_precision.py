@@ -6,7 +6,7 @@ from afinar.nn.precision import choose_compute
 AVX512 = ["avx2", "avx512_f"]
 BF16 = [*AVX512, "avx512_vnni", "avx512_bf16"]
 PROCESSORS = {
-    # features, then the arithmetic for: scoring, an adapter, a model's own code
+    # features, then the arithmetic for: scoring, an adapter, weights that are trained
     "arm": ([], "float32 float32 float32"),
     "zen 3": (["avx2"], "int16 int8 float32"),
     "skylake": (AVX512, "float32 float32 float32"),
@@ -22,5 +22,5 @@ def test_auto_suits_the_processor_and_a_given_dtype_stays(monkeypatch, name):
     features, expected = PROCESSORS[name]
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
     auto = choose_compute("cpu")
-    assert [auto.name, auto.for_adapter().name, auto.for_own_code().name] == expected.split()
+    assert [auto.name, auto.for_adapter().name, auto.in_floats().name] == expected.split()
     assert choose_compute("cpu", "float32").for_adapter().name == "float32"

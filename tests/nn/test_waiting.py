@@ -1,4 +1,4 @@
-"""A pass reads nothing from its device, so on a GPU the host never waits for one.
+"""A micro-batch reads nothing from its device, so on a GPU the host never waits for one.
 
 The meta device holds no values, and so refuses every read.
 """
@@ -11,12 +11,12 @@ import transformers
 import afinar
 from afinar.data.examples import Example
 from afinar.data.packing import pack
-from afinar.nn.generic import own_code
+from afinar.nn.building import build_network
 from afinar.nn.loading import skeleton_of
 from afinar.nn.lora import linear_shapes, new_lora
-from afinar.nn.network import build_network
 from afinar.nn.precision import Compute
 from tests.support import tiny
+from tests.support.networks import losses
 
 META = Compute(torch.device("meta"), "float32")
 WINDOW = {"head_dim": 8, "sliding_window": 8}
@@ -25,7 +25,7 @@ ROWS = [Example(np.arange(n, 2 * n, dtype=np.int32), np.arange(n) > 4) for n in 
 
 def differentiate(network, packed, recompute):
     network.recompute = recompute
-    network.train()(packed).total.backward()
+    losses(network.train(), packed).sum().backward()
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     assert {parameter.grad.device.type for parameter in trained} == {"meta"}
 
@@ -42,7 +42,7 @@ def test_a_language_model(tmp_path, settings, recompute):
     lora = new_lora(linear_shapes(skeleton), 4, 1.5, 0)
     differentiate(build_network(model, META, lora), pack(ROWS), recompute)
     everything = [name for name, _ in skeleton.named_parameters()]
-    differentiate(own_code(model, META, {}, everything), pack(ROWS), recompute)
+    differentiate(build_network(model, META, {}, everything), pack(ROWS), recompute)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bert"])

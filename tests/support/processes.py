@@ -3,6 +3,7 @@
 They are forked from a server that has imported torch, so that each starts at once.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ _PATIENCE_SECONDS = 600
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("afinar.api.train_run", "afinar.cli.train", "afinar.cli.eval", "torch.distributed.fsdp"),
+        *("afinar.training.run", "afinar.cli.train", "afinar.cli.eval", "torch.distributed.fsdp"),
         "transformers.models.llama.modeling_llama",
     ]
 )
@@ -89,8 +90,7 @@ class Signal:
     rank: int = 0
 
     def __call__(self, rank, patch=setattr):
-        from afinar.api import train_run
-        from afinar.training.objective import batches
+        from afinar.training.batches import batches
 
         def watched(*arguments):
             batch = batches(*arguments)
@@ -102,7 +102,7 @@ class Signal:
 
             return take
 
-        patch(train_run, "batches", watched)
+        patch(importlib.import_module("afinar.training.run"), "batches", watched)
 
 
 def fit_batch_norm(rank):

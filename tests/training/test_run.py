@@ -10,11 +10,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import afinar
-from afinar.autograd.loss import Scores
 from afinar.cli.curve import loss_curve
-from afinar.data.store import Example, Examples
-from afinar.training.memory import plan_passes
-from afinar.training.objective import Objective
+from afinar.data.store import Example, Groups
+from afinar.training.batches import Splitting
+from afinar.training.memory import plan_micro_batches
 from tests.support import processes, rows, tiny
 
 
@@ -108,26 +107,19 @@ def test_the_curve():
     ("room", "expected"),
     [(20_000, (1024, False)), (4_000, (256, False)), (1_000, (1, False)), (999, (256, True))],
 )
-def test_passes_shrink_before_activations_are_recomputed(room, expected):
-    def pass_bytes(tokens, recompute):
+def test_micro_batches_shrink_before_activations_are_recomputed(room, expected):
+    def activation_bytes(tokens, recompute):
         return tokens * (2 if recompute else 10)
 
-    assert plan_passes(pass_bytes, room, 100, torch.device("cpu")) == expected
+    assert plan_micro_batches(activation_bytes, room, 100, torch.device("cpu")) == expected
 
 
-def test_padding_counts_towards_a_pass():
+def test_padding_counts_towards_a_micro_batch():
     """On a GPU, one long row would otherwise make each short row beside it as dear."""
     lengths = [10, 150, 10, 12, 60, 10, 30]
-    batch = Examples.of(Example(np.arange(n, dtype=np.int32), np.arange(n) > 1) for n in lengths)
-    seen = []
-
-    def network(pack):
-        seen.append(pack.positions[pack.predictors].bincount().tolist())
-        return Scores(torch.tensor(float(len(pack.targets))), None, None)
-
-    assert sum(Objective(100, padded=True)(network, batch)) == pytest.approx(1)
-    blocks = [(max(counts), len(counts) + 1) for counts in seen]  # rows, and the longest
-    assert blocks == [(4, 12), (1, 30), (1, 60), (1, 150)]
+    batch = Groups.of([Example(np.arange(n, dtype=np.int32), np.arange(n) > 1)] for n in lengths)
+    parts = [part.lengths.tolist() for part, _ in Splitting(100, padded=True).own(batch)]
+    assert parts == [[10, 10, 10, 12], [30], [60], [150]]
 
 
 def test_a_classifiers_frozen_weights_are_planned_for_in_float32(train, data):

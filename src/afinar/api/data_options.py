@@ -1,6 +1,6 @@
 """The options of the commands that read rows from a data file."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from pathlib import Path
 from typing import Literal
 
@@ -27,14 +27,19 @@ class DataOptions:
     max_length: PositiveInt | None = None
     """Cut rows to this many tokens. The default is 2048, or the model's context if shorter."""
 
-    def read(self, path: Path) -> Rows:
+    def read(self, path: Path, *, alternatives: tuple[str, ...] = ()) -> Rows:
+        """`alternatives` are the columns of a row's answers, where it must have several."""
+        named = [name for name in ("completion_column", "text_column") if getattr(self, name)]
+        if alternatives and named:
+            reason = f"has no effect: the answers are in the columns {' and '.join(alternatives)}."
+            raise OptionError(dict.fromkeys(named, reason))
         prompt, completion = self.prompt_column, self.completion_column
         if self.text_column and (prompt or completion):
             raise OptionError({"text_column": "cannot go with a prompt or completion column."})
         if (prompt or "prompt") == (completion or "completion"):
             raise OptionError({"completion_column": "must differ from the prompt's column."})
         columns = Columns("generate", prompt, completion, self.text_column, sheet=self.sheet)
-        return read_rows(path, columns)
+        return read_rows(path, replace(columns, alternatives=alternatives))
 
 
 @options
@@ -47,11 +52,13 @@ class TaskOptions(DataOptions):
     label_column: str | None = None
     """The column that holds the class of a row to classify, if it is not `label`."""
 
-    def read(self, path: Path, classifier: bool = False) -> Rows:
+    def read(
+        self, path: Path, classifier: bool = False, *, alternatives: tuple[str, ...] = ()
+    ) -> Rows:
         if not (self.task == "classify" if self.task else classifier):
             if self.label_column:
                 raise OptionError({"label_column": "has no effect unless the task is classify."})
-            return super().read(path)
+            return super().read(path, alternatives=alternatives)
         if unused := [n for n in ("prompt_column", "completion_column") if getattr(self, n)]:
             raise OptionError(dict.fromkeys(unused, "has no effect on rows to classify."))
         text, label = self.text_column, self.label_column

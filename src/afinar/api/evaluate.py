@@ -16,13 +16,14 @@ from afinar.api.require_torch import require_torch
 from afinar.checkpoint import Checkpoint
 from afinar.data.rows import Message, Row, Rows, is_answer
 from afinar.errors import InputError, OptionError
-from afinar.evaluation.records import Score, summarise
+from afinar.evaluation.metrics import summarise
+from afinar.evaluation.records import Score
 from afinar.formats.loading import load
 
 if TYPE_CHECKING:
     from afinar.data.chat import Chat
     from afinar.evaluation.comparison import Scored
-    from afinar.nn.precision import Compute
+    from afinar.nn.network import Network
 
 _ANSWER_TOKENS = 64
 
@@ -96,6 +97,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
     with distributed.joined(), require_torch():
         from afinar.data.chat import Chat
         from afinar.evaluation import comparison
+        from afinar.nn.building import build_network
         from afinar.nn.precision import choose_compute
 
         compute = choose_compute(options.device, options.dtype)
@@ -114,12 +116,16 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
         for model in everyone:
             model.prepare()
             labels, answers = comparison.class_names(model), []
+            network = build_network(model, compute)
             if rows and not labels:  # first, so that a prompt that is refused costs no scoring
-                answers = _answers(model, chat_of(model), compute, rows, options.max_tokens)
+                answers = _answers(model, chat_of(model), network, rows, options.max_tokens)
             if model is reference:
-                scored, baseline = comparison.score_reference(model, data[model], compute)
+                scored, baseline = comparison.score_reference(network, model, data[model])
             else:
-                scored = comparison.score_model(model, data[reference or model], compute, baseline)
+                scored = comparison.score_network(
+                    network, model.name, data[reference or model], baseline
+                )
+            del network  # before the next is loaded
             if labels:
                 answers = _choices(labels, scored, shown)
             scores = [summarise(str(file.path), file.kind, scored[file.path]) for file in files]
@@ -183,18 +189,20 @@ def _choices(labels: Sequence[str], scored: "Scored", shown: int) -> list[str]:
 
 
 def _answers(
-    model: Checkpoint, chat: "Chat", compute: "Compute", rows: list[Row], max_tokens: int | None
+    model: Checkpoint, chat: "Chat", network: "Network", rows: list[Row], max_tokens: int | None
 ) -> list[str]:
-    from afinar.evaluation.generation import complete, load_writer
+    from afinar.generation.engine import Engine
+    from afinar.generation.text import complete
 
-    module, answers = load_writer(model, compute), []
+    engine, answers = Engine(network, chat.stop_tokens), []
     with progress.task(f"Answering with {model.name}", len(rows), "rows") as task:
         for row in rows:
             prompt = row.messages[: _last_answer(row)]
             try:
-                answer = complete(module, chat, prompt, max_tokens or _ANSWER_TOKENS)
+                request = engine.request(chat.prompt(prompt), max_tokens or _ANSWER_TOKENS)
             except InputError as error:
                 raise InputError(f"{row.place}: {model.name} cannot answer. {error}") from None
+            answer = complete(engine, chat, request)
             answers.append(answer.text + ("" if answer.finished else "…"))
             task.advance()
     return answers

@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from afinar import progress
+from afinar.adapters.classifiers import is_classifier
 from afinar.api.options import Model, command, options
 from afinar.api.require_torch import require_torch
-from afinar.errors import OptionError
+from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load
 
 
@@ -69,18 +70,25 @@ def generate(options: _StreamOptions) -> GenerateReport:
     `on_text` is called with each piece of the answer as it is written.
     """
     model = load(options.model)
+    if is_classifier(model):
+        raise InputError(f"{model.name} is a classifier, and writes no text. See `afinar predict`.")
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
     messages = [*system, {"role": "user", "content": options.prompt}]
     with require_torch():
         from afinar.data.chat import Chat
-        from afinar.evaluation.generation import Sampling, complete, load_writer
+        from afinar.generation.engine import Engine
+        from afinar.generation.sampling import Sampling
+        from afinar.generation.text import complete
+        from afinar.nn.building import build_network
         from afinar.nn.precision import choose_compute
 
         compute = choose_compute(options.device, options.dtype)
         model.prepare()
-        module = load_writer(model, compute)
+        network, chat = build_network(model, compute), Chat.of(model)
+        engine = Engine(network, chat.stop_tokens)
         sampling = Sampling(options.temperature, options.top_p or 1.0, options.seed or 0)
-        write = partial(complete, module, Chat.of(model), messages, options.max_tokens, sampling)
+        request = engine.request(chat.prompt(messages), options.max_tokens, sampling)
+        write = partial(complete, engine, chat, request)
         if options.on_text:
             answer = write(options.on_text)
         else:

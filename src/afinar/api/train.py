@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,14 +17,17 @@ from afinar.api.require_torch import require_torch
 from afinar.api.save import WriteOptions, claiming_output
 from afinar.api.train_loop import LoopOptions
 from afinar.api.train_method import MethodOptions
+from afinar.api.train_objective import ObjectiveOptions
 from afinar.checkpoint import Checkpoint, Json
 from afinar.data.rows import Rows
 from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load
 from afinar.formats.table import has_model_suffix
+from afinar.objectives.table import Entry
 
 if TYPE_CHECKING:
     from afinar.training import History
+    from afinar.training.destination import Destination
 
 _UNRECORDED = (
     *option_names(WriteOptions),
@@ -35,7 +38,7 @@ _UNRECORDED = (
 
 
 @options
-class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions):
+class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions, ObjectiveOptions):
     model: Model
     """The model to fine-tune."""
     _: KW_ONLY
@@ -51,6 +54,7 @@ class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions):
     def __post_init__(self) -> None:
         MethodOptions.__post_init__(self)
         LoopOptions.__post_init__(self)
+        ObjectiveOptions.__post_init__(self)
         if self.full and self.lora_plus:
             raise OptionError({"lora_plus": "is for training an adapter, and not all the weights."})
         if not (self.output or self.preview):
@@ -91,6 +95,10 @@ class TrainReport:
     """The step that left those weights."""
     stopped_early: bool = False
     preview: Preview | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The objective's own, such as accuracy, at the last step."""
+    validation_metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+    """The same at each validation."""
 
 
 @command(TrainOptions)
@@ -98,79 +106,115 @@ class TrainReport:
 def train(options: TrainOptions) -> TrainReport:
     """Fine-tune a model: a LoRA adapter in PEFT's format or, with `full`, all of its weights."""
     model, method = load(options.model), options.method()
-    files = _read(options, model, method)
-    rows, output = files[options.data], options.output
+    entry, files = _read(options, model, method)
+    rows = files[options.data]
     with distributed.joined(), require_torch():
-        from afinar.api.train_run import Run, check_output
         from afinar.data.chat import Chat
         from afinar.data.end_tokens import check_end_tokens
-        from afinar.data.examples import encode_rows, length_limit
-        from afinar.training.objective import hold_out
-        from afinar.training.trainee import prepare
+        from afinar.data.examples import length_limit
+        from afinar.training.batches import hold_out
+        from afinar.training.plan import plan_model
+        from afinar.training.run import Run
 
-        if output and not options.preview:
-            inputs = [*model.sources, *files, *(method.adapter.sources if method.adapter else ())]
-            distributed.on_first(lambda: check_output(output, inputs, options))
-        trainee = prepare(model, method, options.seed, rows.labels or None, sharded=options.shard)
-        distributed.check_device(trainee.compute.device)
+        inputs = [*model.sources, *files, *(method.adapter.sources if method.adapter else ())]
+        if destination := _destination(options):
+            distributed.on_first(lambda: destination.check(inputs))
+            if method.dtype == "auto" and (
+                dtype := distributed.on_first(destination.resumed_dtype)
+            ):
+                method = replace(method, dtype=dtype)
+        plan = plan_model(
+            model,
+            method,
+            options.seed,
+            rows.labels or None,
+            sharded=options.shard,
+            precise=entry.has_reference,
+        )
+        distributed.check_device(plan.compute.device)
 
-        chat, limit = Chat.of(model), length_limit(trainee.skeleton.config, options.max_length)
-        labels = labels_of(trainee.model) if rows.labels else None
-        encoded = {path: encode_rows(file, chat, limit, labels) for path, file in files.items()}
+        chat, limit = Chat.of(model), length_limit(plan.skeleton.config, options.max_length)
+        labels = labels_of(plan.model) if rows.labels else None
+        objective = entry.make(**({"labels": labels} if rows.labels else options.own_options()))
+        encoded = {path: objective.encode(file, chat, limit) for path, file in files.items()}
         data = encoded[options.data]
-        examples = data.examples
-        held_out = encoded[options.validation].examples if options.validation else None
+        groups = data.groups
+        held_out = encoded[options.validation].groups if options.validation else None
         if options.validation_split:
-            examples, held_out = hold_out(examples, options.validation_split, options.seed)
+            groups, held_out = hold_out(groups, options.validation_split, options.seed)
 
-        steps = options.total_steps(len(examples))
-        warnings = [*model.warnings, *trainee.warnings]
+        hyper = options.hyperparameters(len(groups))
+        warnings = [*model.warnings, *plan.warnings]
         for path, file in files.items():
             warnings += [*file.warnings, *encoded[path].warnings(path, limit)]
-        if options.warmup(steps) >= steps:
+        if options.warmup(steps := hyper.steps) >= steps:
             warnings.append(f"All {steps} steps are warm-up, so the rate never reaches its peak.")
-        plan = TrainReport(
-            output=str(output or ""),
+        report = TrainReport(
+            output=str(options.output or ""),
             dry_run=options.dry_run or options.preview,
-            rows=len(examples),
+            rows=len(groups),
             rows_cut=data.cut,
             rows_dropped=data.dropped,
             steps=steps,
-            trainable_parameters=trainee.trainable_parameters,
-            dtype=trainee.compute.name,
+            trainable_parameters=plan.trainable_parameters,
+            dtype=plan.compute.name,
             warnings=warnings,
-            device=trainee.compute.device.type,
+            device=plan.compute.device.type,
             processes=distributed.count(),
             validation_rows=len(held_out or ()),
         )
-        if options.preview or output is None:
-            return replace(plan, preview=preview(rows, chat, data, limit, labels))
+        if not destination:
+            return replace(report, preview=preview(rows, chat, data, limit, labels))
 
         if options.check_end_token and rows.kind == "chat" and not method.full:
-            check_end_tokens(model, chat, examples)
-        settings = _settings(options, method) | {"dtype": plan.dtype}
-        run = Run(options, output, model, method.adapter, trainee, examples, held_out, settings)
+            check_end_tokens(model, chat, groups.examples)
+        run = Run(
+            base=model,
+            continued=method.adapter,
+            plan=plan,
+            objective=objective,
+            has_reference=entry.has_reference,
+            rows=groups,
+            held_out=held_out,
+            hyper=hyper,
+            destination=destination,
+            settings=_settings(options, method) | {"dtype": report.dtype},
+        )
         run.check()
         if options.dry_run:
-            return plan
+            return report
         for warning in warnings:  # while there is time to stop
             progress.say(f"warning: {warning}")
         history, about_output = run.perform()
-    return _completed(plan, history, options.keep_best, about_output)
+    return _completed(report, history, options.keep_best, about_output)
 
 
-def _read(options: TrainOptions, model: Checkpoint, method: Method) -> dict[Path, Rows]:
-    """The rows to train on, and those of any validation file."""
+def _destination(options: TrainOptions) -> "Destination | None":
+    """A preview has none."""
+    from afinar.training.destination import Destination
+
+    if options.preview or not options.output:
+        return None
+    return Destination(**{each.name: getattr(options, each.name) for each in fields(Destination)})
+
+
+def _read(
+    options: TrainOptions, model: Checkpoint, method: Method
+) -> tuple[Entry, dict[Path, Rows]]:
+    """The objective, the rows to train on, and those of any validation file."""
     adapter = method.adapter
     classifies = is_classifier(model) or bool(adapter and read_config(adapter).classifies)
+    entry = options.entry(options.task == "classify" if options.task else classifies)
     paths = filter(None, (options.data, options.validation))
-    files = {path: options.read(path, classifies) for path in paths}
+    files = {
+        path: options.read(path, classifies, alternatives=entry.alternatives) for path in paths
+    }
     if len(labels := files[options.data].labels) == 1:
         raise InputError(
             f"Every row of {options.data} has the label '{labels[0]}', and a classifier needs two "
             "or more. Check --label-column."
         )
-    return files
+    return entry, files
 
 
 def _settings(options: TrainOptions, method: Method) -> Json:
@@ -180,13 +224,19 @@ def _settings(options: TrainOptions, method: Method) -> Json:
         for name, value in vars(options).items()
         if name not in _UNRECORDED
     }
+    # The default objective is left unsaid, as in the checkpoints of releases that had no other.
+    settings = {
+        name: v for name, v in settings.items() if name not in option_names(ObjectiveOptions)
+    }
+    if options.objective != "sft":
+        settings |= {"objective": options.objective, **options.own_options()}
     if not (method.full or method.adapter):
         settings |= {"rank": method.rank, "alpha": method.alpha}
     return settings
 
 
 def _completed(
-    plan: TrainReport, history: "History", keep_best: bool, warnings: tuple[str, ...]
+    report: TrainReport, history: "History", keep_best: bool, warnings: tuple[str, ...]
 ) -> TrainReport:
     kept = (history.best_step or 0) if keep_best else history.steps
     skipped = sum(not math.isfinite(norm) for norm in history.gradient_norms)
@@ -195,9 +245,9 @@ def _completed(
     if not kept:
         warnings += ("No step lowered the validation loss, so the output is the untrained start.",)
     return replace(
-        plan,
+        report,
         steps=history.steps,
-        warnings=list(dict.fromkeys([*plan.warnings, *warnings])),
+        warnings=list(dict.fromkeys([*report.warnings, *warnings])),
         losses=tuple(history.losses),
         final_loss=history.losses[-1],
         tokens=sum(history.tokens),
@@ -207,5 +257,7 @@ def _completed(
         validation_loss_before=history.validation_losses.get(0),
         validation_loss_after=history.validation_losses.get(kept),
         kept_step=kept,
-        stopped_early=history.steps < plan.steps,
+        metrics={name: values[-1] for name, values in history.metrics.items()},
+        validation_metrics=history.validation_metrics,
+        stopped_early=history.steps < report.steps,
     )

@@ -2,8 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -11,13 +10,10 @@ from afinar import optim
 from afinar.api.options import ByteCount, InputPath, options
 from afinar.errors import OptionError
 
+if TYPE_CHECKING:
+    from afinar.training.run import Hyperparameters
+
 _Share = Annotated[float, Field(gt=0, lt=1)]
-
-
-def beside(output: Path, kind: str = "run") -> Path:
-    """A run works beside its output, which is then whole or absent like any other."""
-    named = output.resolve() if output.name in ("", "..") else output
-    return named.with_name(f"{named.name}.{kind}")
 
 
 @options
@@ -103,15 +99,33 @@ class LoopOptions:
         # Rounded first, or 1.1 epochs of 10 steps would come to 12.
         return self.steps or max(1, math.ceil(round((self.epochs or 1) * self._epoch(rows), 9)))
 
-    def validation_interval(self, rows: int) -> int:
-        return self.validate_every or min(self._epoch(rows), math.ceil(self.total_steps(rows) / 5))
+    def hyperparameters(self, rows: int) -> "Hyperparameters":
+        from afinar.training.run import Hyperparameters
+
+        steps = self.total_steps(rows)
+        return Hyperparameters(
+            steps=steps,
+            batch_size=self.batch_size,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            optimizer=self.optimizer,
+            lr=self.lr,
+            schedule=self._rates(steps),
+            lora_plus=self.lora_plus or 1.0,
+            weight_decay=self.weight_decay,
+            max_grad_norm=self.max_grad_norm or None,
+            validate_every=self.validate_every or min(self._epoch(rows), math.ceil(steps / 5)),
+            patience=self.patience,
+            keep_best=self.keep_best,
+            max_memory=int(self.max_memory or 0) or None,
+        )
 
     def warmup(self, steps: int) -> int:
         if self.warmup_steps is not None:
             return self.warmup_steps
         return steps // 20 if self.schedule == "warmup_cosine" else 0
 
-    def rates(self, steps: int) -> optim.Schedule:
+    def _rates(self, steps: int) -> optim.Schedule:
         warmup = self.warmup(steps)
         match self.schedule:
             case "warmup_cosine" | "cosine":

@@ -6,19 +6,8 @@ from collections.abc import Sequence
 from afinar.api.evaluate import EvaluateOptions, EvaluateReport, ModelResult, evaluate
 from afinar.cli.command import Command
 from afinar.cli.text import estimate, file_titles, line_width, print_table, printable, size
+from afinar.evaluation.metrics import METRICS
 from afinar.evaluation.records import Score
-
-_SCORES = {
-    "perplexity": ("perplexity", ".2f"),
-    "exact_match": ("exact", ".1%"),
-    "accuracy": ("accuracy", ".1%"),
-    "f1": ("macro F1", ".3f"),
-    "loss": ("loss", ".3f"),
-    "kl": ("KL", ".4f"),
-    "kl_p99": ("99% KL", ".3f"),
-    "top_agreement": ("same top", ".1%"),
-}
-"""Each score's heading and format."""
 
 _NARROWEST_ANSWER = 30
 
@@ -46,17 +35,16 @@ def render(report: EvaluateReport) -> None:
 
 def _columns(title: str, scores: Sequence[Score]) -> list[_Column]:
     columns = [
-        [heading, *(_cell(score, name, spec) for score in scores)]
-        for name, (heading, spec) in _SCORES.items()
-        if any(getattr(score, name) is not None for score in scores)
-        if name != "loss" or scores[0].kind == "chat"
+        [metric.heading, *(_cell(score, name, metric.format) for score in scores)]
+        for name, metric in METRICS.items()
+        if scores[0].kind in metric.shown and any(name in score.metrics for score in scores)
     ]
     columns[0][0] = f"{title}\n{columns[0][0]}"
     return columns
 
 
 def _cell(score: Score, name: str, spec: str) -> str:
-    value = getattr(score, name)
+    value = score.metrics.get(name)
     return "" if value is None else estimate(value, score.errors.get(name), spec)
 
 

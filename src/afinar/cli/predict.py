@@ -3,7 +3,7 @@
 from afinar.api.predict import PredictOptions, predict
 from afinar.cli.command import Command
 from afinar.cli.text import estimate, print_table, wrote
-from afinar.evaluation.metrics import Estimate
+from afinar.evaluation.estimates import Estimate
 from afinar.evaluation.voting import PredictReport
 
 _COLUMNS = {

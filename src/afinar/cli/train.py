@@ -27,6 +27,12 @@ def render(report: TrainReport) -> None:
             f"  validation loss {report.validation_loss_before:.3f} before, "
             f"{report.validation_loss_after:.3f} after, on {report.validation_rows} rows"
         )
+        before, after = (report.validation_metrics.get(n, {}) for n in (0, report.kept_step or 0))
+        for name in (name for name in after if name in before):
+            print(f"  validation {name} {before[name]:.3f} before, {after[name]:.3f} after")
+    elif report.metrics:
+        shown = ", ".join(f"{name} {value:.3f}" for name, value in report.metrics.items())
+        print(f"  {shown} at the last step")
     if report.stopped_early:
         print("  stopped early: the validation loss was no longer falling")
     if report.losses and report.kept_step != report.steps:

@@ -1,28 +1,25 @@
 """Packing examples end to end, so that no work goes to padding or to a repeated system prompt."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from afinar.data.store import Example, Examples
+from afinar.checkpoint import Array
+from afinar.data.store import Example
 from afinar.nn.pack import Pack
 
-PASS_TOKENS = 1024
-"""About how many tokens a pass holds. Products gain nothing from more, and memory grows."""
+MICRO_BATCH_TOKENS = 1024
+"""Matrix multiplications on a CPU gain nothing from more, and memory grows."""
 
 
-def passes(examples: Sequence[Example], budget: int = PASS_TOKENS) -> Iterator[Sequence[Example]]:
-    """Consecutive groups of about equal size, of about `budget` tokens or fewer."""
-    if isinstance(examples, Examples):
-        lengths = examples.lengths
-    else:
-        lengths = np.array([len(example.tokens) for example in examples])
+def micro_batches(lengths: Array, budget: int = MICRO_BATCH_TOKENS) -> list[range]:
+    """Runs of consecutive rows of about equal size, of about `budget` tokens or fewer."""
     count = -(-lengths.sum() // budget)
-    group_of = (np.cumsum(lengths) - lengths / 2) * count // lengths.sum()
-    edges = [0, *(np.flatnonzero(np.diff(group_of)) + 1), len(examples)]
-    return (examples[start:stop] for start, stop in itertools.pairwise(edges))
+    run_of = (np.cumsum(lengths) - lengths / 2) * count // lengths.sum()
+    edges = [0, *(np.flatnonzero(np.diff(run_of)) + 1), len(lengths)]
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def pack(examples: Sequence[Example]) -> Pack:

@@ -14,11 +14,10 @@ from afinar.data.store import Groups
 from afinar.errors import InputError
 from afinar.evaluation.records import RowScore
 from afinar.evaluation.reference import remembered
-from afinar.evaluation.scoring import Predictor, score
+from afinar.evaluation.scoring import Predictor, predictor, score
 from afinar.merging.vocabulary import compare_tokens
 from afinar.nn.loading import skeleton_of
-from afinar.nn.network import build_network
-from afinar.nn.precision import Compute
+from afinar.nn.network import Network
 
 Encoded = dict[Path, Examples]
 Scored = dict[Path, list[RowScore]]
@@ -99,21 +98,20 @@ def differently_split(files: Sequence[Rows], data: Collection[Encoded]) -> list[
     ]
 
 
-def score_model(
-    model: Checkpoint, data: Encoded, compute: Compute, reference: Predictor | None = None
+def score_network(
+    network: Network, name: str, data: Encoded, reference: Predictor | None = None
 ) -> Scored:
-    return _score_files(build_network(model, compute), model.name, data, reference)
+    return _score_files(predictor(network), name, data, reference)
 
 
-def score_reference(model: Checkpoint, data: Encoded, compute: Compute) -> tuple[Scored, Predictor]:
+def score_reference(network: Network, model: Checkpoint, data: Encoded) -> tuple[Scored, Predictor]:
     """Its own scores, and the least that gives its logits on the same data again."""
-    network = build_network(model, compute)
     targets = sum(int(examples.targets.sum()) for examples in data.values())
     memory = remembered(network, targets, model.parameters)
-    scored = _score_files(memory or network, model.name, data, None)
+    scored = _score_files(memory or predictor(network), model.name, data, None)
     if memory:
-        memory.decoder = None
-    return scored, memory or network
+        memory.network = None
+    return scored, memory or predictor(network)
 
 
 def _score_files(model: Predictor, name: str, data: Encoded, reference: Predictor | None) -> Scored:

@@ -1,73 +1,89 @@
-"""Scores with their standard errors, from arrays with one entry for each row.
+"""The table of metrics. Each is an estimate from the records of a file's rows."""
 
-Rows, or windows of a text, are taken as independent. The tokens within one are not, so an error
-that counted tokens would be too small. Each score is linearised in its rows (the delta method).
-"""
-
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from afinar.checkpoint import Array
+from afinar.evaluation import estimates
+from afinar.evaluation.estimates import Estimate
+from afinar.evaluation.records import RowScore, Score
+
+Records = Sequence[RowScore]
+
+_ALL = ("chat", "text", "classify")
 
 
 @dataclass(frozen=True)
-class Estimate:
-    value: float
-    error: float | None
-    """The standard error. A single row has none."""
+class Metric:
+    heading: str
+    format: str
+    estimate: Callable[[Records], Estimate | None]
+    """None where the records lack what it needs."""
+    kinds: tuple[str, ...] = _ALL
+    """The kinds of file that have it."""
+    shown: tuple[str, ...] = _ALL
+    """Those for which a table has room for it."""
 
 
-def ratio(totals: ArrayLike, counts: ArrayLike) -> Estimate:
-    """Σ totals / Σ counts, such as a token's mean loss from each row's sum and length."""
-    totals, counts = np.asarray(totals, np.float64), np.asarray(counts, np.float64)
-    value = totals.sum() / counts.sum()
-    return _estimate(value, (totals - value * counts) / counts.sum())
+def _per_target(rows: Records, totals: Sequence[float]) -> Estimate:
+    return estimates.ratio(totals, [row.targets for row in rows])
 
 
-def mean(values: ArrayLike) -> Estimate:
-    return ratio(values, np.ones_like(values))
+def _loss(rows: Records) -> Estimate:
+    return _per_target(rows, [row.loss for row in rows])
 
 
-def accuracy(predicted: ArrayLike, labels: ArrayLike) -> Estimate:
-    return mean(np.asarray(predicted) == np.asarray(labels))
+def _perplexity(rows: Records) -> Estimate:
+    return estimates.perplexity(_loss(rows))
 
 
-def macro_f1(predicted: ArrayLike, labels: ArrayLike) -> Estimate:
-    """The mean of 2·hits / (predictions + labels) over the classes that occur in either."""
-    classes, ids = np.unique(np.stack([predicted, labels]), return_inverse=True)
-    guesses, truths = ids.reshape(2, -1)
-    hit = guesses == truths
-    mentions = np.bincount(ids.ravel())
-    f1 = 2 * np.bincount(truths, hit, len(classes)) / mentions
-    pulls = (2 * hit - f1[truths]) / mentions[truths] - f1[guesses] / mentions[guesses]
-    return _estimate(f1.mean(), pulls / len(classes))
+def _exact_match(rows: Records) -> Estimate | None:
+    whole = [row.exact for row in rows if row.exact is not None]
+    return estimates.mean(whole) if whole else None
 
 
-def quantile(rows: Sequence[Array], share: float) -> Estimate:
-    """A quantile of all the rows' values. Its error is Woodruff's: that of the share below it,
-    carried through the quantile function."""
-    values = np.concatenate(rows)
-    value = float(np.quantile(values, share))
-    spread = ratio([(row <= value).sum() for row in rows], [len(row) for row in rows]).error
-    if spread is None:
-        return Estimate(value, None)
-    # A few rows may share the tail evenly by chance. They tell no more than independent values.
-    spread = max(spread, math.sqrt(share * (1 - share) / len(values)))
-    low, high = np.quantile(values, np.clip([share - spread, share + spread], 0, 1))
-    return Estimate(value, float(high - low) / 2)
+def _accuracy(rows: Records) -> Estimate:
+    return estimates.accuracy(*np.array([(row.predicted, row.label) for row in rows]).T)
 
 
-def perplexity(loss: Estimate) -> Estimate:
-    value = math.exp(min(loss.value, 700))  # beyond which a float overflows
-    return Estimate(value, None if loss.error is None else value * loss.error)
+def _f1(rows: Records) -> Estimate:
+    return estimates.macro_f1(*np.array([(row.predicted, row.label) for row in rows]).T)
 
 
-def _estimate(value: float, pulls: Array) -> Estimate:
-    """`pulls` are how far each row moves the value. They sum to 0."""
-    rows = len(pulls)
-    error = math.sqrt(np.square(pulls).sum() * rows / (rows - 1)) if rows > 1 else None
-    return Estimate(float(value), error)
+def _kl(rows: Records) -> Estimate | None:
+    sums = [float(r.divergences.sum(dtype=np.float64)) for r in rows if r.divergences is not None]
+    return _per_target(rows, sums) if sums else None
+
+
+def _kl_p99(rows: Records) -> Estimate | None:
+    divergences = [row.divergences for row in rows if row.divergences is not None]
+    return estimates.quantile(divergences, 0.99) if divergences else None
+
+
+def _top_agreement(rows: Records) -> Estimate | None:
+    is_compared = rows[0].divergences is not None
+    return _per_target(rows, [row.agreements for row in rows]) if is_compared else None
+
+
+METRICS = {
+    "perplexity": Metric("perplexity", ".2f", _perplexity, ("text",)),
+    "exact_match": Metric("exact", ".1%", _exact_match, ("chat",)),
+    "accuracy": Metric("accuracy", ".1%", _accuracy, ("classify",)),
+    "f1": Metric("macro F1", ".3f", _f1, ("classify",)),
+    "loss": Metric("loss", ".3f", _loss, shown=("chat",)),
+    "kl": Metric("KL", ".4f", _kl),
+    "kl_p99": Metric("99% KL", ".3f", _kl_p99),
+    "top_agreement": Metric("same top", ".1%", _top_agreement),
+}
+"""In the order of a table's columns."""
+
+
+def summarise(data: str, kind: str, rows: Records) -> Score:
+    applying = {name: each.estimate(rows) for name, each in METRICS.items() if kind in each.kinds}
+    found = {name: estimate for name, estimate in applying.items() if estimate}
+    values = {name: estimate.value for name, estimate in found.items()}
+    errors = {name: each.error for name, each in found.items() if each.error is not None}
+    named = {name: value for name, value in values.items() if name in Score.__annotations__}
+    targets = sum(row.targets for row in rows)
+    return Score(data, kind, len(rows), targets, **named, errors=errors, metrics=values)

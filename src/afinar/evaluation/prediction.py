@@ -10,7 +10,7 @@ from afinar.checkpoint import Array, Checkpoint
 from afinar.data.chat import Chat
 from afinar.data.examples import encode_rows, length_limit
 from afinar.data.labels import class_of, meaning
-from afinar.data.packing import pack, passes
+from afinar.data.packing import micro_batches, pack
 from afinar.data.store import Examples
 from afinar.errors import AfinarError, InputError
 from afinar.evaluation.comparison import class_names
@@ -23,8 +23,8 @@ from afinar.evaluation.voting import (
     write_votes,
 )
 from afinar.merging.voting import vote_weights
+from afinar.nn.building import build_network
 from afinar.nn.loading import load_config
-from afinar.nn.network import build_network
 from afinar.nn.precision import Compute
 
 
@@ -100,9 +100,10 @@ def outputs(model: Checkpoint, examples: Examples, compute: Compute) -> Array:
     network, order = build_network(model, compute), np.argsort(examples.lengths, kind="stable")
     parts: list[Array] = []
     with progress.task(f"Predicting with {model.name}", len(examples), "rows") as task:
-        for group in passes(examples.select(order)):
-            parts += [logits.cpu().numpy() for logits in network.logits(pack(group))]
-            task.advance(len(group))
+        for run in micro_batches(examples.lengths[order]):
+            hidden = network.hidden(pack(examples.select(order[run])))
+            parts += [logits.cpu().numpy() for logits in network.logits(hidden)]
+            task.advance(len(run))
     found: Array = np.concatenate(parts)[np.argsort(order)]
     if not np.isfinite(found).all():
         raise AfinarError(f"{model.name} gives NaN or infinite outputs in {compute.name}.")

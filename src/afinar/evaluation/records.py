@@ -1,15 +1,11 @@
-"""What scoring keeps of each row, and a file's scores from those records.
+"""What scoring keeps of each row, and a file's scores.
 
 Records from several processes join by concatenation, and give the scores that one process would.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from afinar.checkpoint import Array
-from afinar.evaluation import metrics
 
 
 @dataclass(frozen=True)
@@ -54,24 +50,9 @@ class Score:
     top_agreement: float | None = None
     errors: dict[str, float] = field(default_factory=dict)
     """Each score's standard error, by its name. A single row has none."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Every score that applies, by its name."""
 
-
-def summarise(data: str, kind: str, rows: Sequence[RowScore]) -> Score:
-    counts = [row.targets for row in rows]
-    found = {"loss": metrics.ratio([row.loss for row in rows], counts)}
-    if kind == "text":
-        found["perplexity"] = metrics.perplexity(found["loss"])
-    elif kind == "chat":
-        if whole := [row.exact for row in rows if row.exact is not None]:
-            found["exact_match"] = metrics.mean(whole)
-    else:
-        predicted, labels = np.array([(row.predicted, row.label) for row in rows]).T
-        found["accuracy"] = metrics.accuracy(predicted, labels)
-        found["f1"] = metrics.macro_f1(predicted, labels)
-    if divergences := [row.divergences for row in rows if row.divergences is not None]:
-        found["kl"] = metrics.ratio([row.sum(dtype=np.float64) for row in divergences], counts)
-        found["kl_p99"] = metrics.quantile(divergences, 0.99)
-        found["top_agreement"] = metrics.ratio([row.agreements for row in rows], counts)
-    errors = {name: score.error for name, score in found.items() if score.error is not None}
-    values = {name: score.value for name, score in found.items()}
-    return Score(data, kind, len(rows), sum(counts), **values, errors=errors)
+    def __post_init__(self) -> None:
+        if not self.metrics:  # a recipe's cache may hold a report from before this field
+            self.metrics.update({k: v for k, v in vars(self).items() if isinstance(v, float)})

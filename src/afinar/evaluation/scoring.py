@@ -6,8 +6,7 @@ the end token included, is the likeliest one given those before it, and a pass s
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -16,25 +15,28 @@ from torch import Tensor
 from afinar import distributed, progress
 from afinar.checkpoint import Array
 from afinar.checkpoint.heap import keeping_freed_memory
-from afinar.data.examples import Example
-from afinar.data.packing import pack, passes
+from afinar.data.packing import micro_batches, pack
+from afinar.data.store import Example, Examples
 from afinar.errors import AfinarError
 from afinar.evaluation.records import RowScore
+from afinar.nn.network import Network
 from afinar.nn.pack import Pack
 
+Predictor = Callable[[Pack], Iterator[Tensor]]
+"""Gives float32 [targets, choices], in chunks whose sizes follow from that shape."""
 
-class Predictor(Protocol):
-    def logits(self, pack: Pack) -> Iterator[Tensor]:
-        """Float32 [targets, choices], in chunks whose sizes follow from that shape."""
+
+def predictor(network: Network) -> Predictor:
+    return lambda pack: network.logits(network.hidden(pack))
 
 
 @torch.no_grad()
 def score(
-    model: Predictor, examples: Sequence[Example], label: str, reference: Predictor | None = None
+    model: Predictor, examples: Examples, label: str, reference: Predictor | None = None
 ) -> list[RowScore]:
-    """Several processes share out whole passes, and so get just what one process would."""
-    groups, done = list(passes(examples)), {}
-    costs = [sum(len(example.tokens) for example in group) for group in groups]
+    """Several processes share out whole micro-batches, and so get just what one process would."""
+    groups, done = [examples.select(run) for run in micro_batches(examples.lengths)], {}
+    costs = [int(group.lengths.sum()) for group in groups]
     own = distributed.share_out(costs, distributed.count())[distributed.rank()]
     with keeping_freed_memory(), progress.task(label, sum(costs[i] for i in own), "tokens") as task:
         for index in own:
@@ -67,9 +69,9 @@ def _by_row(
 
 def _by_target(model: Predictor, reference: Predictor | None, packed: Pack) -> list[Array]:
     """Each target's loss and likeliest choice; then the KL from a reference, and its choice."""
-    others = reference.logits(packed) if reference else None
+    others = reference(packed) if reference else None
     chunks, stop = [], 0
-    for logits in model.logits(packed):
+    for logits in model(packed):
         targets = packed.targets[stop : (stop := stop + len(logits)), None].to(logits.device)
         ours = logits.log_softmax(1)
         found = [-ours.gather(1, targets).ravel(), logits.max(1).indices]

@@ -14,8 +14,8 @@ from afinar.data.labels import class_of, is_index, number_in
 from afinar.data.rows import Rows
 from afinar.data.writing import write_records
 from afinar.errors import InputError, OptionError
-from afinar.evaluation import metrics
-from afinar.evaluation.metrics import Estimate
+from afinar.evaluation import estimates
+from afinar.evaluation.estimates import Estimate
 from afinar.merging.voting import Voting, vote
 from afinar.storage import atomic
 from afinar.storage.disk_space import check_disk_space
@@ -182,8 +182,8 @@ def _scores(predicted: Array, truth: Array, labels: list[str]) -> dict[str, Esti
         return {}
     if labels:
         return {
-            "accuracy": metrics.accuracy(predicted, truth),
-            "f1": metrics.macro_f1(predicted, truth),
+            "accuracy": estimates.accuracy(predicted, truth),
+            "f1": estimates.macro_f1(predicted, truth),
         }
     errors = predicted - truth
-    return {"mse": metrics.mean(errors**2), "mae": metrics.mean(abs(errors))}
+    return {"mse": estimates.mean(errors**2), "mae": estimates.mean(abs(errors))}

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from afinar.checkpoint import Array
 from afinar.kernels import gpu
+from afinar.kernels.cpu import cached_attention as cpu_cached
 from afinar.kernels.cpu import logits as cpu_logits
 from afinar.kernels.cpu import nf4 as cpu_nf4
 from afinar.kernels.cpu.attention import FusedAttention
@@ -16,15 +18,17 @@ from afinar.kernels.cpu.tiles import COLUMNS
 from afinar.kernels.frozen import Frozen
 from afinar.kernels.plain import logits, nf4
 from afinar.kernels.plain.attention import Attention
+from afinar.kernels.plain.cached_attention import cached_attention
 from afinar.kernels.plain.lora import LoraLinear
 from afinar.kernels.plain.pointwise import RmsNorm, Rotate, SwiGlu
 
 
 @dataclass(frozen=True)
 class Backend:
-    """An implementation of each operation. Its callers in `autograd` have checked the shapes."""
+    """An implementation of each operation. Its callers have checked the shapes."""
 
     attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float], Tensor]
+    cached_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Array, float, int], Tensor]
     lora_linear: Callable[[Tensor, Frozen, Tensor, Tensor, list[int], Tensor | None], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     swiglu: Callable[[Tensor], Tensor]
@@ -39,6 +43,7 @@ class Backend:
 
 PLAIN = Backend(
     attention=Attention.apply,
+    cached_attention=cached_attention,
     lora_linear=LoraLinear.apply,
     rms_norm=RmsNorm.apply,
     swiglu=SwiGlu.apply,
@@ -49,6 +54,7 @@ PLAIN = Backend(
 GPU = replace(PLAIN, attention=gpu.padded_attention, chunk_logits=1 << 27)
 NUMBA = Backend(
     attention=FusedAttention.apply,
+    cached_attention=cpu_cached.cached_attention,
     lora_linear=FusedLoraLinear.apply,
     rms_norm=FusedRmsNorm.apply,
     swiglu=FusedSwiGlu.apply,

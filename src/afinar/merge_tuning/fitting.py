@@ -7,11 +7,12 @@ from statistics import fmean
 import torch
 
 from afinar import optim
-from afinar.data.store import Examples
+from afinar.data.store import Groups
 from afinar.merge_tuning.learned_merge import LearnedMerge
+from afinar.objectives.supervised import Supervised
+from afinar.training.batches import BatchLoss, batches
 from afinar.training.history import History
 from afinar.training.loop import Validation, fit
-from afinar.training.objective import Objective, batches
 
 _MOST_CHECKS, _FEWEST_STEPS_BETWEEN = 8, 4
 _PATIENCE = 3
@@ -19,8 +20,8 @@ _PATIENCE = 3
 
 @dataclass(frozen=True)
 class Task:
-    training: Examples
-    held_out: Examples
+    training: Groups
+    held_out: Groups
 
 
 def fit_merge(
@@ -37,16 +38,18 @@ def fit_merge(
     The loss is the mean over the tasks of each one's mean loss, so that a task does not count for
     more by having more rows or longer answers.
     """
-    objective, streams = Objective(), [batches(task.training, batch_size, seed) for task in tasks]
+    supervised = BatchLoss(Supervised(), learned.network())
+    streams = [batches(task.training, batch_size, seed) for task in tasks]
 
-    def loss(learned: LearnedMerge, batch: Sequence[Examples]) -> Iterator[torch.Tensor]:
-        network = learned.network()
+    def loss(learned: LearnedMerge, batch: Sequence[Groups]) -> Iterator[torch.Tensor]:
+        learned.network()  # writes the coefficients into it
         for rows in batch:
-            yield from (part / len(batch) for part in objective(network, rows))
+            yield from (part.value / len(batch) for part in supervised.parts(rows))
         learned.pull_back()  # by now the loop has differentiated every part
 
     def held_out_loss(learned: LearnedMerge) -> float:
-        return fmean(objective.validate(learned.network(), task.held_out) for task in tasks)
+        learned.network()
+        return fmean(float(supervised.validate(task.held_out).value) for task in tasks)
 
     every = max(_FEWEST_STEPS_BETWEEN, steps // _MOST_CHECKS)
     return fit(

@@ -24,10 +24,10 @@ from afinar.merging.coefficients import Layers
 from afinar.merging.methods import Method
 from afinar.merging.operands import Operands, Parameters, normalised
 from afinar.merging.task_vectors import Terms, combine
-from afinar.nn.generic import own_code
+from afinar.nn.building import build_network
 from afinar.nn.loading import skeleton_of, stored_names, to_torch
 from afinar.nn.lora import Update, is_transposed, linear_shapes
-from afinar.nn.network import Network, build_network
+from afinar.nn.network import Network
 from afinar.nn.precision import Compute
 
 
@@ -156,8 +156,8 @@ def _build(
         return all(u.transposed == is_transposed(skeleton, module) for u in found.values())
 
     if not all(map(stays_low_rank, changed)):
-        whole = own_code(merged, compute, {}, [places[name] for name in changed])
-        leaves = {name: whole.module.get_parameter(places[name]) for name in changed}
+        whole = build_network(merged, compute.in_floats(), {}, [places[name] for name in changed])
+        leaves = {name: whole.get_parameter(f"module.{places[name]}") for name in changed}
         return whole, {name: _Whole(leaves[name], operands[name], terms[name]) for name in changed}
 
     stacked = {name: _stacked(updates[name] or {}) for name in changed}

@@ -10,18 +10,20 @@ from afinar import progress
 from afinar.checkpoint import Checkpoint
 from afinar.data.chat import Chat
 from afinar.data.rows import Rows
+from afinar.data.store import Groups
 from afinar.errors import InputError
-from afinar.evaluation.comparison import Reading, common_length, score_model
-from afinar.evaluation.records import summarise
+from afinar.evaluation.comparison import Reading, common_length, score_network
+from afinar.evaluation.metrics import summarise
 from afinar.formats.reports import with_report
 from afinar.merge_tuning.fitting import Task, fit_merge
 from afinar.merge_tuning.learned_merge import LearnedMerge
 from afinar.merge_tuning.plan import TuningPlan
 from afinar.merge_tuning.report import HeldOut, TuningReport, TuningStats
 from afinar.merging.merge import Blended
+from afinar.nn.building import build_network
 from afinar.nn.precision import Compute, choose_compute
+from afinar.training.batches import hold_out
 from afinar.training.history import History
-from afinar.training.objective import hold_out
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 32
 
@@ -68,7 +70,9 @@ def _tasks(
     for path, examples in encoded.items():
         count = settings.held_out or min(_HELD_OUT_SHARE * len(examples), _MOST_HELD_OUT)
         try:
-            tasks.append(Task(*hold_out(examples, count / len(examples), settings.seed)))
+            tasks.append(
+                Task(*hold_out(Groups.singly(examples), count / len(examples), settings.seed))
+            )
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
     return tasks, warnings
@@ -101,8 +105,8 @@ def _learn(
 def _held_out(
     files: Sequence[Rows], tasks: Sequence[Task], compute: Compute, model: Checkpoint, name: str
 ) -> HeldOut:
-    data = {file.path: task.held_out for file, task in zip(files, tasks, strict=True)}
-    scored = score_model(replace(model, name=name), data, compute)
+    data = {file.path: task.held_out.examples for file, task in zip(files, tasks, strict=True)}
+    scored = score_network(build_network(model, compute), name, data)
     scores = [summarise(str(file.path), file.kind, scored[file.path]) for file in files]
     return HeldOut(name, fmean(score.loss for score in scores), scores)
 

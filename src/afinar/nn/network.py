@@ -1,22 +1,69 @@
-"""Choosing how a model is run."""
+"""The one way to run a model, for training, scoring and generating."""
 
-from afinar.checkpoint import Checkpoint
-from afinar.nn import decoder
-from afinar.nn.base import Network
-from afinar.nn.generic import own_code
-from afinar.nn.loading import skeleton_of
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from afinar.kernels.devices import send
+from afinar.nn.head import Head
 from afinar.nn.lora import Lora
+from afinar.nn.pack import Pack
 from afinar.nn.precision import Compute
 
-__all__ = ["Network", "build_network"]
 
+class Cache(Protocol):
+    """What a network keeps of some sequences, so as not to run their tokens again.
 
-def build_network(model: Checkpoint, compute: Compute, lora: Lora | None = None) -> Network:
-    """Our own decoder where it is known to be equal, and the model's own code elsewhere.
-
-    The network starts in evaluation mode.
+    Each row of a pack names one of the cache's rows, which must hold all the positions before that
+    row's first. Whatever it held from there on is replaced.
     """
-    skeleton = skeleton_of(model)
-    if decoder.fits(model, skeleton):
-        return decoder.Decoder(model, skeleton, compute, lora or {}).eval()
-    return own_code(model, compute, lora or {})
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Make one row begin with the first `length` tokens of another."""
+
+
+class Network(torch.nn.Module):
+    """A model's body and its head. The weights to train are the parameters that require a gradient.
+
+    The two are apart because logits are a hundred times the size of hidden states.
+    """
+
+    head: Head
+    takes_rows_singly = False
+    """Whether it must call its layers once for each row of a pack."""
+
+    def __init__(self, config: Any, compute: Compute, lora: Lora) -> None:
+        super().__init__()
+        self.config, self.compute = config, compute
+        # Layers only refer to these, so their names are the same however the model is run.
+        self.lora = torch.nn.ModuleList(lora.values()).to(compute.device)
+        self.recompute = False
+        """Keep only each layer's input, and run the layer again in the backward pass."""
+
+    def hidden(self, pack: Pack, cache: Cache | None = None) -> Tensor:
+        """What the head takes, as [predictors, width]. With a cache there is no gradient."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
+            states: Tensor = self(pack, cache)  # by way of the hooks that gather sharded weights
+        return states
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """log softmax(logits)[target] as [predictors], with a gradient for each."""
+        return self.head.log_probs(hidden, send(targets, hidden.device))
+
+    def logits(self, hidden: Tensor) -> Iterator[Tensor]:
+        """float32 [predictors, vocabulary or labels], in order, some predictors at a time."""
+        return self.head.logits(hidden)
+
+    def forward(self, pack: Pack, cache: Any) -> Tensor:
+        """The body, for `hidden` to call."""
+        raise NotImplementedError
+
+    def new_cache(self, rows: int, length: int) -> Cache:
+        """For so many sequences. It makes room for `length` tokens of each, and grows if needed."""
+        raise NotImplementedError
+
+    def activation_bytes(self, tokens: int, recompute: bool) -> int:
+        """About how much memory the activations of a micro-batch take in training."""
+        raise NotImplementedError

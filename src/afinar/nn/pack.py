@@ -1,12 +1,23 @@
-"""The input of one pass through a network."""
+"""The input of one run through a network."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from afinar.kernels.devices import send
+
+
+class Span(NamedTuple):
+    """Tokens that go on from what a row of a cache holds."""
+
+    row: int
+    start: int
+    """The position of the first."""
+    tokens: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -19,9 +30,30 @@ class Pack:
     bounds: list[int]
     """The shared prefix is [0, bounds[0]), and the rest of row i is [bounds[i], bounds[i + 1])."""
     predictors: Tensor
-    """Indices of the tokens whose next token is supervised, in order. None is in the prefix."""
+    """Indices of the tokens whose next token is wanted, in order. None is in the prefix."""
     targets: Tensor
-    """Those next tokens. For a classifier, each row's label."""
+    """Those next tokens, where they are known. For a classifier, each row's label."""
+    spans: Sequence[Span] = ()
+    """The rows, if they are to be run with a cache."""
+
+    @staticmethod
+    def continuing(spans: Sequence[Span]) -> "Pack":
+        """Each span's last token predicts."""
+        bounds = [0, *itertools.accumulate(len(span.tokens) for span in spans)]
+        positions = (span.start + i for span in spans for i in range(len(span.tokens)))
+        return Pack(
+            tokens=torch.tensor([token for span in spans for token in span.tokens]),
+            positions=torch.tensor(list(positions)),
+            bounds=bounds,
+            predictors=torch.tensor(bounds[1:]) - 1,
+            targets=torch.empty(0, dtype=torch.long),
+            spans=spans,
+        )
+
+    @property
+    def longest(self) -> int:
+        """The tokens in the longest row, with the prefix."""
+        return self.bounds[0] + max(b - a for a, b in itertools.pairwise(self.bounds))
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}

@@ -12,17 +12,17 @@ _ACTIVATIONS = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
-    "int16": torch.float32,  # only the products are in integers
+    "int16": torch.float32,  # only the matrix multiplications are in integers
     "int8": torch.float32,
 }
-_PRODUCT_BITS = {"int16": 16, "int8": 8}
+_INTEGER_BITS = {"int16": 16, "int8": 8}
 
 
 @dataclass(frozen=True)
 class Compute:
     device: torch.device
     name: str
-    """The arithmetic of the frozen weights' products."""
+    """The arithmetic of the frozen weights' matrix multiplications."""
     automatic: bool = False
     """Whether afinar chose it, and so may choose again for a model that cannot use it."""
 
@@ -31,12 +31,12 @@ class Compute:
         return _ACTIVATIONS[self.name]
 
     @property
-    def product_bits(self) -> int | None:
-        return _PRODUCT_BITS.get(self.name)
+    def integer_bits(self) -> int | None:
+        return _INTEGER_BITS.get(self.name)
 
     def freeze(self, weight: torch.Tensor) -> Frozen:
-        if self.product_bits:
-            return integers.Int8(weight) if self.product_bits == 8 else integers.Int16(weight)
+        if self.integer_bits:
+            return integers.Int8(weight) if self.integer_bits == 8 else integers.Int16(weight)
         return Dense(weight.to(self.device, self.activations))
 
     def for_adapter(self) -> "Compute":
@@ -46,14 +46,18 @@ class Compute:
             return replace(self, name="int8")
         return self
 
-    def for_own_code(self) -> "Compute":
-        """The same for a model that runs its own code, which has no integer products."""
-        if not self.product_bits:
+    def precise(self) -> "Compute":
+        """Without bytes, for results that are small differences of large sums."""
+        return replace(self, name="int16") if self.integer_bits == 8 else self
+
+    def in_floats(self) -> "Compute":
+        """For weights that are trained or sharded, and so cannot be held as integers."""
+        if not self.integer_bits:
             return self
         if not self.automatic:
             raise InputError(
-                f"{self.name} is for the models that afinar's decoder runs, and this run needs the "
-                "model's own code. Use --dtype auto or float32."
+                f"{self.name} is for a language model with frozen weights that are not sharded. "
+                "Use --dtype auto or float32."
             )
         return replace(self, name="float32")
 
@@ -64,8 +68,8 @@ def choose_compute(device: str = "auto", dtype: str = "auto") -> Compute:
     if dtype == "auto":
         return Compute(place, _fastest(place), automatic=True)
     choose(_ACTIVATIONS, dtype, "dtype")
-    if dtype in _PRODUCT_BITS and not (place.type == "cpu" and _has("avx2")):
-        raise InputError(f"{dtype} products run only on a CPU with AVX2.")
+    if dtype in _INTEGER_BITS and not (place.type == "cpu" and _has("avx2")):
+        raise InputError(f"{dtype} arithmetic runs only on a CPU with AVX2.")
     if dtype == "bfloat16" and place.type == "cuda" and _fastest(place) != dtype:
         raise InputError("This GPU has no bfloat16 arithmetic. Use --dtype float16 or auto.")
     return Compute(place, dtype)
@@ -100,7 +104,7 @@ def _fastest(device: torch.device) -> str:
 
 
 def _has_fast_integers() -> bool:
-    """Without VNNI, our integer products are half as wide as AVX-512's float32."""
+    """Without VNNI, our integer kernels are half as wide as AVX-512's float32."""
     return _has("avx2") and (_has("avx512_vnni") or not _has("avx512_f"))
 
 

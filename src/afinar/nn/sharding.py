@@ -11,6 +11,7 @@ import torch
 from afinar import distributed
 from afinar.checkpoint import Tensor
 from afinar.errors import InputError
+from afinar.nn.loading import to_torch
 from afinar.nn.precision import Compute
 
 
@@ -18,7 +19,7 @@ def shard(network: Any, unread: Mapping[str, Tensor], compute: Compute) -> None:
     """Split a network's weights, and read this process's rows of those on the meta device.
 
     A layer's weights are gathered while it runs. What is outside the layers (the embedding, the
-    head and any adapter) is whole during a pass.
+    head and any adapter) is whole during a micro-batch.
     """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -58,8 +59,6 @@ def _layers(module: Any) -> list[torch.nn.Module]:
 
 def _read_rows(tensor: Tensor, wanted: slice, dtype: torch.dtype) -> torch.Tensor:
     """`tensor[wanted]`. Ours counts rows along all axes but the last, and torch along the first."""
-    from afinar.nn.loading import to_torch
-
     if len(tensor.shape) == 1:
         return to_torch(tensor, dtype)[wanted].clone()
     first = wanted.start * math.prod(tensor.shape[1:-1])
@@ -70,6 +69,12 @@ def _read_rows(tensor: Tensor, wanted: slice, dtype: torch.dtype) -> torch.Tenso
         encoding=None,
     )
     return to_torch(part, dtype)
+
+
+def release(network: Any) -> None:
+    """Drop the whole weights that stay gathered after a run with no backward pass."""
+    if hasattr(network, "reshard"):
+        network.reshard()
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -32,4 +32,4 @@ def frozen(tensors: Sequence[Tensor], compute: Compute, transposed: bool = False
         for arrays in zip(*(nf4.codes_and_scales(t, scheme) for t in tensors), strict=True)
     )
     inputs = tensors[0].shape[0 if transposed else 1]
-    return Nf4Weight(codes, scales, inputs, compute.product_bits)
+    return Nf4Weight(codes, scales, inputs, compute.integer_bits)

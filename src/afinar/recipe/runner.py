@@ -10,7 +10,6 @@ from afinar import progress
 from afinar.adapters.folding import fold
 from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
-from afinar.api.train_loop import beside
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import AfinarError, InputError
@@ -20,6 +19,7 @@ from afinar.formats.table import FOLDER, output_format
 from afinar.recipe.parsing import Step, read_recipe
 from afinar.recipe.step_cache import Inputs, StepCache, fingerprint
 from afinar.storage import atomic
+from afinar.storage.run_dir import run_dir
 from afinar.yaml_file import is_yaml
 
 Status = Literal["done", "unchanged", "lazy", "planned"]
@@ -184,7 +184,7 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
         return source(reference)
 
     values = dict(vars(step.options(Resolver(model, file, adapter))))
-    if step.command == "train" and step.output and beside(step.output).exists():
+    if step.command == "train" and step.output and run_dir(step.output).exists():
         values["resume"] = not state.options.force
     return values, inputs
 

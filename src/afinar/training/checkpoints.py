@@ -3,6 +3,9 @@
 A checkpoint is one safetensors file, so one rename replaces it. Its tensors are `weights/NAME`,
 `best/NAME`, `optimizer/KEY/NAME` and `history`; the rest is JSON in its metadata. It needs no
 random state and no place in the data: both follow from the seed and the step.
+
+`history` has a column for each step. Its rows are losses, rates, gradient norms and counts of
+tokens, and then a row for each of the `metrics`. Version 1 had no metrics.
 """
 
 import json
@@ -25,9 +28,9 @@ from afinar.storage import atomic
 from afinar.storage.disk_space import writing
 from afinar.training import checkpoint_layout, tensor_file
 from afinar.training.history import History
-from afinar.training.learner import Learner
+from afinar.training.state import TrainState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "checkpoint.safetensors"
 _UNPROVEN = "next.safetensors"
 _METADATA_KEY = "afinar.run"
@@ -55,6 +58,19 @@ class Checkpoints:
             raise InputError(f"Checkpoints cannot come every {self.every} steps.")
 
 
+def stored_state(path: Path) -> Json:
+    """A checkpoint's JSON, as the newest version has it."""
+    state = parse_json(safetensors.read_tensors(path)[1].get(_METADATA_KEY, "{}").encode(), path)
+    if state.get("format_version") not in (1, FORMAT_VERSION):
+        raise InputError(
+            f"{path} is not a training checkpoint of version 1 or {FORMAT_VERSION}. If a newer "
+            "afinar wrote it, upgrade."
+        )
+    state = {"metrics": [], "validation_metrics": {}} | state
+    checkpoint_layout.check_state(path, state)
+    return state
+
+
 def saved_state(checkpoints: Checkpoints) -> Json | None:
     """What the checkpoint to resume from says of itself, if there is one and it fits."""
     path = Path(checkpoints.folder, FILE_NAME)
@@ -62,13 +78,7 @@ def saved_state(checkpoints: Checkpoints) -> Json | None:
         return None
     if not checkpoints.resume:
         raise InputError(f"{path} is from an earlier run. Resume it, or choose another folder.")
-    state = parse_json(safetensors.read_tensors(path)[1].get(_METADATA_KEY, "{}").encode(), path)
-    if state.get("format_version") != FORMAT_VERSION:
-        raise InputError(
-            f"{path} is not a training checkpoint of version {FORMAT_VERSION}. If a newer afinar "
-            "wrote it, upgrade."
-        )
-    checkpoint_layout.check_state(path, state)
+    state = stored_state(path)
     refuse_any(
         differences(state["settings"], json.loads(json.dumps(dict(checkpoints.settings)))),
         f"The run in {checkpoints.folder} cannot be resumed, since it has changed",
@@ -104,15 +114,15 @@ def stored_weights(path: Path) -> dict[str, Tensor]:
 
 
 class Saver:
-    def __init__(self, checkpoints: Checkpoints, learner: Learner) -> None:
-        self._checkpoints, self._learner = checkpoints, learner
+    def __init__(self, checkpoints: Checkpoints, train_state: TrainState) -> None:
+        self._checkpoints, self._train_state = checkpoints, train_state
         self.path = Path(checkpoints.folder, FILE_NAME)
         self.step: int | None = None
         """Of the checkpoint at `path`."""
         self._unproven_step: int | None = None
         if state := distributed.on_first(lambda: saved_state(checkpoints)):
             self._restore(state)
-            self.step = learner.history.steps
+            self.step = train_state.history.steps
         if distributed.rank() == 0:
             _discard_unfinished(self.path.parent)
         self._next_time = time.monotonic() + _SECONDS_APART
@@ -124,16 +134,17 @@ class Saver:
     def save(self) -> None:
         """The last checkpoint stays until `approve`: no loss has been seen with these weights."""
         started = time.monotonic()
-        learner, history = self._learner, self._learner.history
+        train_state, history = self._train_state, self._train_state.history
         columns = [history.losses, history.rates, history.gradient_norms, history.tokens]
+        columns += history.metrics.values()
         tensors = {"history": torch.tensor(columns, dtype=torch.float64)}
-        weights = learner.weights()
+        weights = train_state.weights()
         tensors |= {f"weights/{name}": weight for name, weight in weights.items()}
-        for name, part in learner.best.items():
+        for name, part in train_state.best.items():
             tensors[f"best/{name}"] = sharding.from_parts(part, weights[name])
         plain: dict[str, Json] = {}
-        for name, parameter in learner.optimized.items():
-            for key, value in learner.optimizer.state.get(parameter, {}).items():
+        for name, parameter in train_state.optimized.items():
+            for key, value in train_state.optimizer.state.get(parameter, {}).items():
                 if isinstance(value, torch.Tensor):
                     whole = sharding.from_parts(value, weights[name]) if value.ndim else value
                     tensors[f"optimizer/{key}/{name}"] = whole
@@ -145,8 +156,10 @@ class Saver:
             "step": history.steps,
             "seconds": history.seconds,
             "validation_losses": history.validation_losses,
+            "metrics": list(history.metrics),
+            "validation_metrics": history.validation_metrics,
             "optimizer": plain,
-            "loss_scaling": learner.scaler.state_dict(),
+            "loss_scaling": train_state.scaler.state_dict(),
         }
         metadata = {_METADATA_KEY: json.dumps(state)}
         tensor_file.write(self.path.with_name(_UNPROVEN), tensors, metadata)
@@ -162,28 +175,26 @@ class Saver:
             self.step, self._unproven_step = self._unproven_step, None
 
     def _restore(self, state: Json) -> None:
-        learner, weights = self._learner, self._learner.weights()
+        train_state, weights = self._train_state, self._train_state.weights()
         distributed.on_first(lambda: self._check_fit(weights, state))
-        moments = {name: state["optimizer"].get(name, {}) for name in learner.parameters}
-        for path, values in tensor_file.read(self.path, learner.device):
+        moments = {name: state["optimizer"].get(name, {}) for name in train_state.parameters}
+        for path, values in tensor_file.read(self.path, train_state.device):
             kind, _, name = path.partition("/")
             if kind == "weights":
                 sharding.local(weights[name]).copy_(sharding.part_of(values, weights[name]))
             elif kind == "best":
-                learner.best[name] = _own_part(values, weights[name])
+                train_state.best[name] = _own_part(values, weights[name])
             elif kind == "optimizer":
                 key, _, name = name.partition("/")
                 moments[name][key] = _own_part(values, weights[name]) if values.ndim else values
             else:
-                losses, rates, norms, tokens = values.tolist()
-                validations = {int(step): loss for step, loss in state["validation_losses"].items()}
-                learner.history = History(
-                    losses, rates, norms, list(map(int, tokens)), validations, state["seconds"]
-                )
+                train_state.history = _history(values.tolist(), state)
         by_index = {index: kept for index, kept in enumerate(moments.values()) if kept}
-        learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": by_index})
+        train_state.optimizer.load_state_dict(
+            train_state.optimizer.state_dict() | {"state": by_index}
+        )
         if state["loss_scaling"]:
-            learner.scaler.load_state_dict(state["loss_scaling"])
+            train_state.scaler.load_state_dict(state["loss_scaling"])
 
     def _check_fit(self, weights: Mapping[str, torch.Tensor], state: Json) -> None:
         stored = {name: tensor.shape for name, tensor in stored_weights(self.path).items()}
@@ -191,7 +202,21 @@ class Saver:
             differences(stored, {name: tuple(weight.shape) for name, weight in weights.items()}),
             f"The shapes in {self.path} are not those of this network",
         )
-        checkpoint_layout.check_tensors(self.path, state, self._learner)
+        checkpoint_layout.check_tensors(self.path, state, self._train_state)
+
+
+def _history(rows: list[list[float]], state: Json) -> History:
+    losses, rates, norms, tokens, *metrics = rows
+    return History(
+        losses,
+        rates,
+        norms,
+        list(map(int, tokens)),
+        {int(step): loss for step, loss in state["validation_losses"].items()},
+        state["seconds"],
+        dict(zip(state["metrics"], metrics, strict=True)),
+        {int(step): found for step, found in state["validation_metrics"].items()},
+    )
 
 
 def _own_part(values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,10 @@ class History:
     """By the number of steps before them, from 0."""
     seconds: float = 0.0
     """Spent in steps: validation, callbacks and checkpoints are left out."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """What else the loss reports, by name. NaN at a step for which it was not recorded."""
+    validation_metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+    """The same for each validation."""
 
     @property
     def steps(self) -> int:

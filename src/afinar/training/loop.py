@@ -15,11 +15,12 @@ from torch import Tensor
 from afinar import distributed, progress
 from afinar.checkpoint.heap import keeping_freed_memory, returning_freed_memory
 from afinar.errors import AfinarError, InputError
+from afinar.objectives.protocol import Loss
 from afinar.optim.schedules import Schedule, set_rate
 from afinar.training.checkpoints import Checkpoints, Saver
 from afinar.training.history import History
 from afinar.training.interruption import deferred_interruption
-from afinar.training.learner import Learner
+from afinar.training.state import Parts, TrainState, figures_of
 
 B = TypeVar("B")
 M = TypeVar("M", bound=torch.nn.Module)
@@ -32,7 +33,7 @@ _MOST_OVERFLOWS = 32
 class Validation:
     """A loss on held-out data, measured before the first step, every so often, and at the end."""
 
-    loss: Callable[[Any], float | Tensor]
+    loss: Callable[[Any], float | Tensor | Loss]
     """Of the module, which is then in evaluation mode and records no gradients."""
     _: KW_ONLY
     every: int
@@ -53,7 +54,7 @@ class DivergenceError(AfinarError):
 def fit(
     module: M,
     batches: Iterable[B] | Callable[[int], B],
-    loss: Callable[[M, B], Tensor | Iterable[Tensor]],
+    loss: Callable[[M, B], Parts],
     *,
     optimizer: torch.optim.Optimizer,
     steps: int,
@@ -66,6 +67,7 @@ def fit(
     scale_loss: bool = False,
     count_tokens: Callable[[B], int] = lambda batch: 0,
     sync_every: int = 1,
+    metrics: Sequence[str] = (),
 ) -> History:
     """Train `module` in place, with one batch in each step.
 
@@ -73,6 +75,7 @@ def fit(
     `loss(module, batch)` returns a scalar, or yields several that add up to the batch's loss: each
     is differentiated before the next is asked for, so a batch need not fit in memory. Under
     torchrun, losses and gradients are averaged over the processes, and buffers are the first's.
+    To log other figures too, name them in `metrics`, and give a `Loss` in place of each scalar.
 
     `scale_loss` is for float16, where small gradients would vanish. The loop reads its figures
     from the device every `sync_every` steps, and then calls each callback with the history; one
@@ -83,15 +86,15 @@ def fit(
         raise InputError(f"steps and sync_every must be at least 1, not {steps} and {sync_every}.")
     with ExitStack() as stack:
         stack.enter_context(distributed.joined())
-        learner = Learner(module, optimizer, scale_loss)
+        train_state = TrainState(module, optimizer, scale_loss)
         stack.enter_context(
-            returning_freed_memory() if learner.is_sharded else keeping_freed_memory()
+            returning_freed_memory() if train_state.is_sharded else keeping_freed_memory()
         )
-        stack.enter_context(_own_random_state(learner.device))
+        stack.enter_context(_own_random_state(train_state.device))
         stack.callback(module.train, module.training)
-        saver = Saver(checkpoints, learner) if checkpoints else None
-        run = _Run(learner, validation, saver, callbacks)
-        history = learner.history
+        saver = Saver(checkpoints, train_state) if checkpoints else None
+        run = _Run(train_state, validation, saver, callbacks, metrics)
+        history = train_state.history
         if history.steps:
             progress.say(f"Resuming after step {history.steps}")
         else:
@@ -109,12 +112,12 @@ def fit(
             rate = schedule(step - 1) if schedule else float(optimizer.param_groups[0]["lr"])
             if schedule:
                 set_rate(optimizer, rate)
-            figures = learner.differentiate(loss(module, batch), max_grad_norm)
+            figures = train_state.differentiate(loss(module, batch), metrics, max_grad_norm)
             run.unread.append(_Step(figures, rate, count_tokens(batch)))
             validates = step == steps or (validation is not None and step % validation.every == 0)
             if looks := validates or step % sync_every == 0:
                 run.read()  # before the update, so that a bad gradient spoils nothing
-            learner.update()
+            train_state.update()
             history.seconds += time.perf_counter() - started
 
             if validates:
@@ -125,15 +128,15 @@ def fit(
                 run.save_if_needed(saver, step, bool(signals), is_last=step == steps)
 
         run.validate()  # if a callback ended the run between two measurements
-        if learner.best:
-            learner.restore_best()
-        learner.share_buffers()
+        if train_state.best:
+            train_state.restore_best()
+        train_state.share_buffers()
     return history
 
 
 class _Step(NamedTuple):
     figures: Tensor
-    """The loss and the gradient's norm, still on the device."""
+    """The gradient's norm, the loss and the metrics, still on the device."""
     rate: float
     tokens: int
 
@@ -143,14 +146,17 @@ class _Run:
 
     def __init__(
         self,
-        learner: Learner,
+        train_state: TrainState,
         validation: Validation | None,
         saver: Saver | None,
         callbacks: Sequence[Callable[[History], object]],
+        metrics: Sequence[str],
     ) -> None:
-        self._learner, self._history = learner, learner.history
+        self._train_state, self._history = train_state, train_state.history
         self._validation, self._saver, self._callbacks = validation, saver, callbacks
-        self._tokens = sum(self._history.tokens)
+        self._tokens, self._metrics = sum(self._history.tokens), metrics
+        saved, unrecorded = self._history.metrics, [math.nan] * self._history.steps
+        self._history.metrics = {name: [*saved.get(name, unrecorded)] for name in metrics}
         self.unread: list[_Step] = []
         self.has_stopped = self._is_out_of_patience()
 
@@ -160,42 +166,52 @@ class _Run:
             return
         history = self._history
         figures = distributed.average(torch.stack([step.figures for step in self.unread]))
-        for (loss, norm), (_, rate, tokens) in zip(figures.tolist(), self.unread, strict=True):
+        for (norm, loss, *metrics), step in zip(figures.tolist(), self.unread, strict=True):
             if not math.isfinite(loss):
                 self._diverged(f"At step {history.steps + 1} the loss is {loss}")
-            allowed = _MOST_OVERFLOWS if self._learner.scaler.is_enabled() else 0
+            allowed = _MOST_OVERFLOWS if self._train_state.scaler.is_enabled() else 0
             recent = [norm, *history.gradient_norms[: -allowed - 1 : -1]]
             if len(recent) > allowed and not any(map(math.isfinite, recent)):
                 self._diverged(f"At step {history.steps + 1} the gradient's norm is {norm}")
             history.losses.append(loss)
-            history.rates.append(rate)
+            history.rates.append(step.rate)
             history.gradient_norms.append(norm)
-            history.tokens.append(tokens)
-            self._tokens += tokens
+            history.tokens.append(step.tokens)
+            for values, value in zip(history.metrics.values(), metrics, strict=True):
+                values.append(value)
+            self._tokens += step.tokens
         self.unread.clear()
         if self._saver:
             self._saver.approve()
 
     def validate(self) -> None:
-        learner, history, validation = self._learner, self._history, self._validation
+        train_state, history, validation = self._train_state, self._history, self._validation
         if validation is None or history.steps in history.validation_losses:
             return
-        learner.share_buffers()
-        learner.module.eval()
+        train_state.share_buffers()
+        train_state.module.eval()
         with torch.no_grad():
-            own = torch.tensor(float(validation.loss(learner.module)), dtype=torch.float64)
-        learner.module.train()
-        if not math.isfinite(loss := distributed.average(own).item()):
+            found = validation.loss(train_state.module)
+        train_state.module.train()
+        own = figures_of(found, self._metrics) if isinstance(found, Loss) else [found]
+        figures = torch.tensor([float(figure) for figure in own], dtype=torch.float64)
+        loss, *values = distributed.average(figures).tolist()
+        if not math.isfinite(loss):
             self._diverged(f"After {history.steps} steps the validation loss is {loss}")
         history.validation_losses[history.steps] = loss
-        progress.say(f"Step {history.steps}: validation loss {loss:.4f}")
+        if metrics := dict(zip(self._metrics, values, strict=False)):
+            history.validation_metrics[history.steps] = metrics
+        shown = "".join(f", {name} {value:.3f}" for name, value in metrics.items())
+        progress.say(f"Step {history.steps}: validation loss {loss:.4f}{shown}")
         if validation.keep_best and history.best_step == history.steps:
-            learner.remember_best()
+            train_state.remember_best()
         self.has_stopped |= self._is_out_of_patience()
 
     def report(self, task: progress.Task) -> None:
         history = self._history
-        shown = [f"loss {history.losses[-1]:.3f}", f"lr {history.rates[-1]:.1e}"]
+        figures = {"loss": history.losses, **history.metrics}
+        shown = [f"{name} {values[-1]:.3f}" for name, values in figures.items()]
+        shown.append(f"lr {history.rates[-1]:.1e}")
         if self._tokens:
             shown.append(f"{self._tokens / history.seconds:.0f} tokens/s")
         task.advance(history.steps - task.done, ", ".join(shown))
@@ -223,7 +239,7 @@ class _Run:
         kept = (
             f" The last good checkpoint is from step {saver.step}." if saver and saver.step else ""
         )
-        wider = ", or a --dtype with more range" if self._learner.scaler.is_enabled() else ""
+        wider = ", or a --dtype with more range" if self._train_state.scaler.is_enabled() else ""
         raise DivergenceError(f"{finding}, so training stopped. Try a lower --lr{wider}.{kept}")
 
 

@@ -1,4 +1,4 @@
-"""How large a pass may be, and whether it must recompute its activations.
+"""How large a micro-batch may be, and whether it must recompute its activations.
 
 The plan follows from the device's size and not from what is free just now. The split of a batch
 changes the rounding, and a rerun or a resumed run should round in the same way.
@@ -14,11 +14,11 @@ from typing import NamedTuple
 import torch
 
 from afinar import distributed
-from afinar.data.packing import PASS_TOKENS
+from afinar.data.packing import MICRO_BATCH_TOKENS
 from afinar.errors import InputError
-from afinar.training.trainee import Trainee
+from afinar.training.plan import ModelPlan
 
-_GPU_PASS_TOKENS = 16_384
+_GPU_TOKENS = 16_384
 """Enough to keep a large GPU busy with a small model."""
 
 _USABLE = 0.8
@@ -28,35 +28,38 @@ _REMEDY = "--quantize-base nf4 and --shard need less, and --max-memory sets the 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class Passes(NamedTuple):
+class MicroBatches(NamedTuple):
     tokens: int
     recompute: bool
 
 
-def plan_passes(
-    pass_bytes: Callable[[int, bool], int], room: int, longest: int, device: torch.device
-) -> Passes:
-    """The largest useful pass within `room` bytes. Splitting is free, so recomputing comes last."""
+def plan_micro_batches(
+    needed: Callable[[int, bool], int], budget: int, longest: int, device: torch.device
+) -> MicroBatches:
+    """The largest useful size whose activations are within `budget` bytes.
+
+    Splitting is free, so recomputing comes last.
+    """
     for recompute in (False, True):
-        tokens = PASS_TOKENS if device.type == "cpu" else _GPU_PASS_TOKENS
-        # A pass can go over its budget by up to a row. With a budget of 1 each row is alone.
-        while tokens > 1 and pass_bytes(tokens + longest, recompute) > room:
+        tokens = MICRO_BATCH_TOKENS if device.type == "cpu" else _GPU_TOKENS
+        # A micro-batch can go over its size by up to a row. With a size of 1 each row is alone.
+        while tokens > 1 and needed(tokens + longest, recompute) > budget:
             tokens //= 2
-        if pass_bytes(longest, recompute) <= room:
-            return Passes(tokens, recompute)
-    short = pass_bytes(longest, True) - room
+        if needed(longest, recompute) <= budget:
+            return MicroBatches(tokens, recompute)
+    short = needed(longest, True) - budget
     raise InputError(
         f"With the weights, a row of {longest} tokens needs about {short / 1e6:,.2f} MB more "
         f"memory than this process may use on {device}. Lower --max-length. {_REMEDY}"
     )
 
 
-def room_for_passes(trainee: Trainee, copies: int, limit: int | None) -> int:
+def memory_budget(plan: ModelPlan, copies: int, limit: int | None) -> int:
     """The bytes that the weights leave, in the process with fewest.
 
     A trained weight has float32 `copies`: itself, its gradient and the optimizer's moments.
     """
-    device, held = trainee.compute.device, _held_bytes(trainee, copies)
+    device, held = plan.compute.device, _held_bytes(plan, copies)
     limit = min(distributed.gather(limit or _capacity(device)))
     if held >= limit:
         raise InputError(
@@ -66,17 +69,17 @@ def room_for_passes(trainee: Trainee, copies: int, limit: int | None) -> int:
     return limit - held
 
 
-def _held_bytes(trainee: Trainee, copies: int) -> int:
-    # Integer weights are held once for each direction of their product.
-    size = 2 if trainee.compute.name == "int8" else trainee.compute.activations.itemsize
-    kept = 4 if trainee.whole else size  # a model with a head to train is loaded in float32
-    weights = trainee.model.values()
+def _held_bytes(plan: ModelPlan, copies: int) -> int:
+    # Integer weights are held once for each direction of their multiplication.
+    size = 2 if plan.compute.name == "int8" else plan.compute.activations.itemsize
+    kept = 4 if plan.whole else size  # a model with a head to train is loaded in float32
+    weights = plan.model.values()
     frozen = sum(t.nbytes if t.stored_as.startswith("nf4") else t.size * kept for t in weights)
-    total = (frozen if trainee.lora else 0) + 4 * copies * trainee.trainable_parameters
-    if not trainee.sharded:
+    total = (frozen if plan.lora else 0) + 4 * copies * plan.trainable_parameters
+    if not plan.sharded:
         return total
     # The embedding and the head are gathered, through a buffer, and so are their gradients.
-    gathered = 2 * max(tensor.size for tensor in weights) * (2 * size + (0 if trainee.lora else 4))
+    gathered = 2 * max(tensor.size for tensor in weights) * (2 * size + (0 if plan.lora else 4))
     return total // distributed.count() + gathered
 
 

@@ -23,8 +23,12 @@ def records(history: History, first: int = 0) -> Iterator[Json]:
                 "grad_norm": norm if math.isfinite(norm) else None,
                 "tokens": history.tokens[step - 1],
             }
+            metrics = {name: values[step - 1] for name, values in history.metrics.items()}
+            record |= {name: value for name, value in metrics.items() if math.isfinite(value)}
         if step in history.validation_losses:
-            record["validation_loss"] = history.validation_losses[step]
+            held_out = {"loss": history.validation_losses[step]}
+            held_out |= history.validation_metrics.get(step, {})
+            record |= {f"validation_{name}": value for name, value in held_out.items()}
         if record:
             yield {"step": step, **record}
 

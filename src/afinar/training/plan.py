@@ -23,8 +23,9 @@ from afinar.checkpoint.tying import settle_tie
 from afinar.data.labels import class_of
 from afinar.errors import InputError, refuse_any
 from afinar.nn import decoder, peft
-from afinar.nn.generic import own_code
-from afinar.nn.heads import with_head
+from afinar.nn.building import build_network
+from afinar.nn.classifier import with_head
+from afinar.nn.configs import without_dropout
 from afinar.nn.loading import load_config, skeleton_of, stored_names, to_torch
 from afinar.nn.lora import Lora, is_transposed, matching, new_lora, text_shapes
 from afinar.nn.network import Network
@@ -32,7 +33,7 @@ from afinar.nn.precision import Compute, choose_compute
 
 
 @dataclass(frozen=True)
-class Trainee:
+class ModelPlan:
     model: Checkpoint
     """As it is trained: with a classifier's head, or in NF4."""
     skeleton: Any
@@ -40,7 +41,9 @@ class Trainee:
     fused: bool
     """Whether afinar's decoder runs it."""
     sharded: bool
-    """Whether `build` leaves the weights for each process to read its share of."""
+    """Whether each process holds only a share of the weights."""
+    dropout: bool
+    """Whether the model's own dropout acts."""
     whole: list[str]
     """The model's own parameters that are trained."""
     lora: Lora = field(default_factory=dict)
@@ -52,7 +55,7 @@ class Trainee:
 
     @property
     def description(self) -> str:
-        code = "afinar's fused decoder" if self.fused else "the model's own code"
+        code = "afinar's fused decoder" if self.fused else "transformers' module"
         return f"{code}, in {self.compute.name} on {self.compute.device}"
 
     @property
@@ -87,9 +90,8 @@ class Trainee:
             weight = to_torch(self.model[stored[f"{name}.weight"]], torch.float32)
             across = is_transposed(self.skeleton, name)
             self.lora[name].decompose(weight.T if across else weight, magnitude)
-        if self.fused:
-            return decoder.Decoder(self.model, self.skeleton, self.compute, self.lora).eval()
-        return own_code(self.model, self.compute, self.lora, self.whole, hollow=self.sharded)
+        model = self.model if self.dropout else without_dropout(self.model)
+        return build_network(model, self.compute, self.lora, self.whole, sharded=self.sharded)
 
     def export(self, weights: Mapping[str, Tensor], settings: Json) -> Checkpoint:
         """The adapter as PEFT stores it, or the whole model in float32.
@@ -118,21 +120,23 @@ class Trainee:
         }
 
 
-def prepare(
+def plan_model(
     model: Checkpoint,
     method: Method,
     seed: int,
     labels: Sequence[str] | None = None,
     *,
     sharded: bool = False,
-) -> Trainee:
-    """With `labels` it is a classifier."""
+    precise: bool = False,
+) -> ModelPlan:
+    """With `labels` it is a classifier. A `precise` network has no dropout of its own, nor int8
+    unless that is asked for."""
     compute = choose_compute(method.device, method.dtype)
     model, head = _for_task(settle_tie(model), method.adapter, labels, seed)
-    skeleton = skeleton_of(model)
+    skeleton = skeleton_of(without_dropout(model) if precise else model)
     if method.full:
         whole = [name for name, _ in skeleton.named_parameters()]
-        return Trainee(model, skeleton, compute.for_own_code(), False, sharded, whole)
+        return ModelPlan(model, skeleton, compute.in_floats(), False, sharded, not precise, whole)
 
     shapes = {n: shape for n, shape in text_shapes(skeleton).items() if f"{n}.weight" not in head}
     record: Json = {"labels": list(labels)} if labels else {}
@@ -160,9 +164,24 @@ def prepare(
     _stored_as_is(model, skeleton, list(magnitudes), "DoRA")
 
     fused = not sharded and decoder.fits(model, skeleton)
-    compute = compute.for_adapter() if fused else compute.for_own_code()
+    if head or sharded:
+        compute = compute.in_floats()
+    elif not precise:
+        compute = compute.for_adapter()
     config |= {"lora_dropout": dropout}
-    return Trainee(model, skeleton, compute, fused, sharded, head, lora, magnitudes, config, record)
+    return ModelPlan(
+        model,
+        skeleton,
+        compute,
+        fused,
+        sharded,
+        not precise,
+        head,
+        lora,
+        magnitudes,
+        config,
+        record,
+    )
 
 
 def _for_task(

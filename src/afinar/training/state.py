@@ -6,15 +6,20 @@ import torch
 from torch import Tensor
 
 from afinar import distributed
+from afinar.errors import InputError
 from afinar.nn import sharding
+from afinar.objectives.protocol import Loss
 from afinar.optim import clip_gradients
 from afinar.training.history import History
+
+Parts = Tensor | Loss | Iterable[Tensor | Loss]
+"""A batch's loss, or parts that add up to it."""
 
 _BUCKET_ELEMENTS = 1 << 24
 """Gradients travel in messages of about this size: few, and with little memory for the copy."""
 
 
-class Learner:
+class TrainState:
     def __init__(
         self, module: torch.nn.Module, optimizer: torch.optim.Optimizer, scale_loss: bool
     ) -> None:
@@ -67,15 +72,17 @@ class Learner:
         for name, weight in self.weights().items():
             sharding.local(weight).copy_(self.best[name])
 
-    def differentiate(self, loss: Tensor | Iterable[Tensor], max_norm: float | None) -> Tensor:
+    def differentiate(self, loss: Parts, metrics: Sequence[str], max_norm: float | None) -> Tensor:
         """Find the clipped gradient, averaged over the processes.
 
-        Returns [this process's loss, the gradient's norm], without waiting for the device.
+        Returns the gradient's norm and then this process's loss and metrics, still on the device.
         """
-        total = torch.zeros((), device=self.device)
-        for part in [loss] if isinstance(loss, Tensor) else loss:
-            self.scaler.scale(part).backward()
-            total += part.detach().reshape(())
+        total = torch.zeros(1 + len(metrics), device=self.device)
+        for part in [loss] if isinstance(loss, Tensor | Loss) else loss:
+            part = part if isinstance(part, Loss) else Loss(part)
+            self.scaler.scale(part.value).backward()
+            for figure, value in zip(total, figures_of(part, metrics), strict=True):
+                figure += value.detach().reshape(())
         optimized = list(self.optimized.values())
         if self.is_sharded:
             self._take_sharded_gradients()  # FSDP has averaged them
@@ -84,7 +91,7 @@ class Learner:
         self.scaler.scale(total)  # makes the scale, in a process that had no part
         self.scaler.unscale_(self.optimizer)
         clip = _clip_parts if self.is_sharded else clip_gradients
-        return torch.stack([total, clip(optimized, max_norm).to(total)])
+        return torch.cat([clip(optimized, max_norm).to(total)[None], total])
 
     def update(self) -> None:
         """With loss scaling, a gradient that overflowed only lowers the scale."""
@@ -102,6 +109,14 @@ class Learner:
             max(gradients, key=Tensor.numel).add_(0 * _joint_norm(views))
 
 
+def figures_of(loss: Loss, metrics: Sequence[str]) -> list[Tensor]:
+    if loss.metrics.keys() != set(metrics):
+        raise InputError(
+            f"A loss has the metrics {[*loss.metrics]}, and fit was given {[*metrics]}."
+        )
+    return [loss.value, *(loss.metrics[name] for name in metrics)]
+
+
 def _clip_parts(views: Sequence[Tensor], max_norm: float | None) -> Tensor:
     """`clip_gradients`, for a gradient of which each process has a part."""
     norm = _joint_norm(views)
@@ -117,7 +132,7 @@ def _joint_norm(views: Sequence[Tensor]) -> Tensor:
 
 
 def _average_gradients(parameters: Sequence[Tensor]) -> None:
-    """Once a step. DistributedDataParallel would need each process to make a pass."""
+    """Once a step. DistributedDataParallel would need each process to run a micro-batch."""
     used = distributed.anywhere([parameter.grad is not None for parameter in parameters])
     gradients = []
     for parameter, is_used in zip(parameters, used, strict=True):

@@ -1,0 +1,1 @@
+"""Writing answers: an engine on token ids, and text on top of it."""

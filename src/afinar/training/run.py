@@ -1,0 +1,232 @@
+"""One run of `train`: from a plan and rows, through the loop, to the output."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+
+from afinar import distributed, optim, progress
+from afinar.adapters.origin import with_base
+from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
+from afinar.checkpoint.side_files import METRICS
+from afinar.data.store import Groups
+from afinar.errors import AfinarError, refuse_any
+from afinar.formats import saving
+from afinar.formats.table import FOLDER
+from afinar.nn.network import Network
+from afinar.objectives.protocol import Objective
+from afinar.training import checkpoints, memory, metrics, tensor_file
+from afinar.training.batches import BatchLoss, Splitting, batches
+from afinar.training.checkpoints import Checkpoints
+from afinar.training.destination import Destination
+from afinar.training.history import History
+from afinar.training.loop import DivergenceError, Validation, fit
+from afinar.training.plan import ModelPlan
+
+_GPU_STEPS_BETWEEN_READINGS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperparameters:
+    """`LoopOptions` with its defaults worked out."""
+
+    steps: int
+    batch_size: int
+    seed: int
+    shuffle: bool
+    optimizer: str
+    lr: float
+    schedule: optim.Schedule
+    lora_plus: float
+    weight_decay: float
+    max_grad_norm: float | None
+    validate_every: int
+    patience: int | None
+    keep_best: bool
+    max_memory: int | None
+
+    @property
+    def stored_copies(self) -> int:
+        """Of each trained weight in a checkpoint: itself, any moments, and any best value."""
+        return (1 if self.optimizer == "sgd" else 3) + self.keep_best
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    base: Checkpoint
+    continued: Checkpoint | None
+    """The adapter that is trained further."""
+    plan: ModelPlan
+    objective: Objective
+    has_reference: bool
+    rows: Groups
+    held_out: Groups | None
+    hyper: Hyperparameters
+    destination: Destination
+    settings: Json
+    """What the output records of the options."""
+
+    @cached_property
+    def _checkpoints(self) -> Checkpoints:
+        """Inputs count by their contents, so files may move between two parts of a run."""
+        contents = {
+            "model": _fingerprint(self.base),
+            "adapter": self.continued and _fingerprint(self.continued),
+            "data": self.rows.examples.fingerprint[:12],
+            "validation": self.held_out and self.held_out.examples.fingerprint[:12],
+        }
+        to, settings = self.destination, self.settings | contents
+        return Checkpoints(
+            to.folder, every=to.checkpoint_every, resume=to.resume, settings=settings
+        )
+
+    def check(self) -> None:
+        """Refuse what does not fit, before the weights are loaded."""
+        if distributed.count() > 1:
+            first, *others = distributed.gather(dict(self._checkpoints.settings))
+            refuse_any(
+                [line for other in others for line in checkpoints.differences(first, other)],
+                "The processes do not have the same data and options",
+            )
+        self._memory_budget()
+        # At the end the output lies beside two checkpoints. All of them hold float32.
+        copies, to = 1 + 2 * self.hyper.stored_copies + self.plan.sharded, self.destination
+        distributed.on_first(lambda: to.check_space(4 * copies * self.plan.trainable_parameters))
+        saved = partial(checkpoints.saved_state, self._checkpoints)
+        if to.resume and not distributed.on_first(saved):
+            progress.say(f"{to.folder} has no checkpoint, so the run starts from step 0")
+
+    def perform(self) -> tuple[History, tuple[str, ...]]:
+        """Train and write the output. Returns the history, and warnings about the output."""
+        to, sharded = self.destination, self.plan.sharded
+        try:
+            network, loss = self._build()
+            trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
+            if not to.resume:
+                distributed.on_first(to.clear)
+            history = self._fit(network, loss)
+        except DivergenceError as error:
+            advice = distributed.on_first(lambda: self._rescue(trained))
+            raise AfinarError(f"{error}{advice}") from None
+        except torch.OutOfMemoryError:
+            raise AfinarError(
+                f"{self.plan.compute.device} ran out of memory. Give a --max-memory below what "
+                "is free, and --resume."
+            ) from None
+
+        if sharded:  # the writer's threads cannot gather
+            tensor_file.write(to.gathered, {f"weights/{n}": w for n, w in trained.items()}, {})
+
+        def finish() -> tuple[str, ...]:
+            if sharded:
+                weights = checkpoints.stored_weights(to.gathered)
+            else:
+                weights = {name: tensor_file.lazy(weight) for name, weight in trained.items()}
+            log = {METRICS: metrics.json_lines(history)}
+            warnings = self._write(weights, log, to.output, force=to.force)
+            to.clear()
+            return warnings
+
+        return history, distributed.on_first(finish)
+
+    def _memory_budget(self) -> int:
+        copies = self.hyper.stored_copies + 1 + self.has_reference  # with the gradient
+        return memory.memory_budget(self.plan, copies, self.hyper.max_memory)
+
+    def _build(self) -> tuple[Network, BatchLoss]:
+        plan, device = self.plan, self.plan.compute.device
+        among = f", shared among {distributed.count()} processes" if distributed.count() > 1 else ""
+        progress.say(
+            f"Training {self.hyper.steps} steps on {len(self.rows)} rows with {plan.description}"
+            f"{among}{', with sharded weights' if plan.sharded else ''}"
+        )
+        network = plan.build()
+        longest = max(int(part.lengths.max()) for part in (self.rows, self.held_out) if part)
+        tokens, network.recompute = memory.plan_micro_batches(
+            network.activation_bytes, self._memory_budget(), longest, device
+        )
+        if network.recompute:
+            progress.say("Activations are recomputed in the backward pass, to fit in memory")
+        if plan.sharded and network.takes_rows_singly:
+            tokens = 1  # each micro-batch must call each layer once, in every process
+        padded = plan.sharded or device.type != "cpu"
+        splitting = Splitting(tokens, padded=padded, lockstep=plan.sharded)
+        return network, BatchLoss(self.objective, network, splitting)
+
+    def _fit(self, network: Network, loss: BatchLoss) -> History:
+        hyper, compute, to, held_out = (
+            self.hyper,
+            self.plan.compute,
+            self.destination,
+            self.held_out,
+        )
+        validation = None
+        if held_out:
+            validation = Validation(
+                lambda _: loss.validate(held_out),
+                every=hyper.validate_every,
+                patience=hyper.patience,
+                keep_best=hyper.keep_best,
+            )
+        optimizer = optim.optimizer(
+            hyper.optimizer,
+            network,
+            lr=hyper.lr,
+            weight_decay=hyper.weight_decay,
+            lora_plus=hyper.lora_plus,
+        )
+        with ExitStack() as stack:
+            logs = []
+            if distributed.rank() == 0:
+                logs = [stack.enter_context(metrics.logging_to(to.folder / METRICS, to.board))]
+            return fit(
+                network,
+                batches(self.rows, hyper.batch_size, hyper.seed if hyper.shuffle else None),
+                lambda _, batch: loss.parts(batch),
+                optimizer=optimizer,
+                steps=hyper.steps,
+                schedule=hyper.schedule,
+                max_grad_norm=hyper.max_grad_norm,
+                seed=hyper.seed,
+                validation=validation,
+                checkpoints=self._checkpoints,
+                callbacks=logs,
+                scale_loss=compute.name == "float16",
+                count_tokens=lambda batch: int(batch.lengths.sum()),
+                sync_every=1 if compute.device.type == "cpu" else _GPU_STEPS_BETWEEN_READINGS,
+                metrics=self.objective.metrics,
+            )
+
+    def _write(
+        self, weights: Mapping[str, Tensor], files: Mapping[str, bytes], path: Path, force: bool
+    ) -> tuple[str, ...]:
+        made = self.plan.export(weights, self.settings)
+        made = replace(made, files=SideFiles({**made.files, **files}))
+        if self.plan.lora:
+            made = with_base(made, self.base, path)
+        saving.save(made, path, format=FOLDER, force=force, sync=self.destination.sync)
+        return made.warnings
+
+    def _rescue(self, trained: Iterable[str]) -> str:
+        """A resumed run would diverge again, so the checkpoint's weights are made a model."""
+        state = checkpoints.saved_state(replace(self._checkpoints, resume=True))
+        if state is None:
+            return ""
+        path = self.destination.folder / f"step-{state['step']}"
+        stored = checkpoints.stored_weights(self.destination.checkpoint)  # and buffers
+        self._write({name: stored[name] for name in trained}, {}, path, force=True)
+        how = "--adapter" if self.plan.lora else "the model"
+        return f" To go on from there, give {how} {path}."
+
+
+def _fingerprint(model: Checkpoint) -> str:
+    """A digest of the config and of each tensor's first row. Any tuning changes those."""
+    digest = hashlib.sha256(json.dumps(model.config, sort_keys=True).encode())
+    for name, tensor in model.items():
+        digest.update(name.encode() + tensor.stored(slice(0, min(1, tensor.height))).tobytes())
+    return digest.hexdigest()[:12]
