@@ -1,4 +1,4 @@
-"""LoRA of rank 16 on all linear layers of SmolLM2, on GSM8K rows.
+"""LoRA of rank 16 on all linear layers of SmolLM2, GPT-2 or a random Gemma 3, on GSM8K rows.
 
 The peers take bfloat16 where it is faster than float32. PEFT runs with both kinds of attention,
 since the faster one varies with the processor. `lora-settings` tries the other settings.
@@ -16,6 +16,7 @@ from benchmarks.harness import Contender, Setup
 from benchmarks.tools import AFINAR, ROOT, peer_program
 
 _FIGURES = ("tokens_per_second", "final_loss")
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCRIPTS = {"PEFT": "peft_lora.py", "TRL": "trl_lora.py"}
 
 
@@ -31,7 +32,8 @@ class Job:
     """Every contender takes its arguments, and writes an adapter to `setup.output`."""
 
     setup: Setup
-    size: str = "135M"
+    model: str | Path = _SMOL
+    """A folder, or a name on the hub."""
     steps: int = 8
     flags: tuple[str, ...] = ()
     data: Path | None = None
@@ -49,7 +51,7 @@ class Job:
             *(*self._arguments(), "--dtype", dtype, "--attention", attention),
             *("--rows-per-pass", str(rows), *flags),
         ]
-        label = " ".join([f"{name}, {dtype}, {attention}, {rows} a pass", *flags])
+        label = " ".join([f"{name}, {dtype}, {attention}, {rows} at a time", *flags])
         return Contender(label, [command], _FIGURES)
 
     def best(self, name: str, *flags: str, attention: str = "sdpa") -> Contender:
@@ -62,7 +64,7 @@ class Job:
 
     def _arguments(self) -> list[str | Path]:
         return [
-            self.setup.hub_model(f"HuggingFaceTB/SmolLM2-{self.size}-Instruct"),
+            self.model if isinstance(self.model, Path) else self.setup.hub_model(self.model),
             *("--data", self.data or self.setup.data_file("gsm8k-train.jsonl")),
             *("-o", self.setup.output / "adapter", "--steps", str(self.steps)),
             *("--device", self.setup.device, *self.flags),
@@ -83,7 +85,20 @@ def qlora(setup: Setup) -> list[Contender]:
 
 
 def lora_360m(setup: Setup) -> list[Contender]:
-    job = Job(setup, "360M", steps=3)
+    job = Job(setup, "HuggingFaceTB/SmolLM2-360M-Instruct", steps=3)
+    return [job.afinar(), *job.peft()]
+
+
+def lora_gpt2(setup: Setup) -> list[Contender]:
+    job = Job(setup, "openai-community/gpt2", steps=5)
+    return [job.afinar(), *job.peft()]
+
+
+def lora_gemma(setup: Setup) -> list[Contender]:
+    model, script = setup.work / "random-gemma3", ROOT / "benchmarks/scripts/random_gemma.py"
+    if not model.exists():
+        subprocess.run([sys.executable, script, setup.hub_model(_SMOL), model], check=True)
+    job = Job(setup, model, steps=5)
     return [job.afinar(), *job.peft()]
 
 
@@ -111,6 +126,8 @@ CASES = {
     "lora": lora,
     "qlora": qlora,
     "lora-360m": lora_360m,
+    "lora-gpt2": lora_gpt2,
+    "lora-gemma": lora_gemma,
     "lora-long": lora_long,
     "lora-settings": lora_settings,
 }

@@ -39,7 +39,9 @@ def encode(line):
     """A row's tokens, and where its answer starts."""
     row = json.loads(line)
     question = [{"role": "user", "content": row["question"]}]
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    prompt = row["question"]
+    if tokenizer.chat_template:
+        prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
     ids = tokenizer.encode(prompt + row["answer"] + tokenizer.eos_token)
     return ids[: options.max_length], len(tokenizer.encode(prompt))
 

@@ -1,7 +1,7 @@
 """The fastest transformers + PEFT loop that we can write for LoRA on question/answer rows.
 
 Logits are computed for the answer's positions only, the optimizer is fused, and nothing is padded
-when a pass holds one row. Rows, schedule and loss are those of `afinar train --no-shuffle`.
+when a micro-batch holds one row. Rows, schedule and loss are those of `afinar train --no-shuffle`.
 """
 
 import time
@@ -14,7 +14,7 @@ from lora_job import network, options, report, rows
 def summed_loss(part):
     tokens = [torch.tensor(ids, device=options.device) for ids, _ in part]
     inputs = torch.nn.utils.rnn.pad_sequence([ids[:-1] for ids in tokens], batch_first=True)
-    hidden = network.model(input_ids=inputs, use_cache=False).last_hidden_state
+    hidden = network.base_model(input_ids=inputs, use_cache=False).last_hidden_state
     answers = [hidden[i, start - 1 : len(ids) - 1] for i, (ids, start) in enumerate(part)]
     targets = torch.cat([ids[start:] for ids, (_, start) in zip(tokens, part, strict=True)])
     logits = network.lm_head(torch.cat(answers)).float()

@@ -185,7 +185,7 @@ def test_the_options_reach_pefts_config(cli, tmp_path, base):
         ({"full": True, "rank": 4}, "rank: is for training an adapter"),
         (
             {"full": True, "dtype": "int16"},
-            "frozen weights that are not sharded|only on a CPU with AVX2",
+            "with frozen weights|only on a CPU with AVX2",
         ),
         ({"adapter": "x", "dora": True}, "dora: is already settled"),
         ({"device": "cuda:99"}, "There is no device cuda:99"),
