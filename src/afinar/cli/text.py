@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
+from afinar.wording import size as size
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -28,14 +30,6 @@ def wrote(output: object, dry_run: bool, seconds: float | None = None) -> str:
     if dry_run:
         return f"Would write {printable(output)}"
     return f"Wrote {printable(output)}" + ("" if seconds is None else f" in {duration(seconds)}")
-
-
-def size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 1000:
-            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.1f} TB"
 
 
 def duration(seconds: float) -> str:

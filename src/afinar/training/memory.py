@@ -4,11 +4,7 @@ The plan follows from the device's size and not from what is free just now. The 
 changes the rounding, and a rerun or a resumed run should round in the same way.
 """
 
-import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -16,6 +12,7 @@ import torch
 from afinar import distributed
 from afinar.data.packing import MICRO_BATCH_TOKENS
 from afinar.errors import InputError
+from afinar.nn.memory import device_memory
 from afinar.training.plan import ModelPlan
 
 _GPU_TOKENS = 16_384
@@ -25,7 +22,6 @@ _USABLE = 0.8
 """The share of a device that is planned for. The rest is for the runtime and for estimates."""
 
 _REMEDY = "--quantize-base nf4 and --shard need less, and --max-memory sets the limit."
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class MicroBatches(NamedTuple):
@@ -60,7 +56,7 @@ def memory_budget(plan: ModelPlan, copies: int, limit: int | None) -> int:
     A trained weight has float32 `copies`: itself, its gradient and the optimizer's moments.
     """
     device, held = plan.compute.device, _held_bytes(plan, copies)
-    limit = min(distributed.gather(limit or _capacity(device)))
+    limit = min(distributed.gather(limit or int(_USABLE * device_memory(device).nbytes)))
     if held >= limit:
         raise InputError(
             f"The weights and the optimizer need about {held / 1e6:,.2f} MB, and a process may use "
@@ -81,18 +77,3 @@ def _held_bytes(plan: ModelPlan, copies: int) -> int:
     # The embedding and the head are gathered, through a buffer, and so are their gradients.
     gathered = 2 * max(tensor.size for tensor in weights) * (2 * size + (0 if plan.lora else 4))
     return total // distributed.count() + gathered
-
-
-def _capacity(device: torch.device) -> int:
-    """The bytes that this process may plan to use."""
-    if device.type == "cuda":
-        return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
-    if device.type == "mps":
-        return int(_USABLE * torch.mps.recommended_max_memory())
-    limits = [sys.maxsize]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
-    return int(_USABLE * min(limits) / distributed.count_on_this_machine())
