@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from afinar.autograd import attention, loss
 from afinar.autograd.lora import linear, lora_linear
-from afinar.autograd.pointwise import rms_norm, rotate, swiglu
+from afinar.autograd.pointwise import dropout, gelu, rms_norm, rotate, swiglu
 from afinar.kernels import backends, gpu
 from afinar.kernels.frozen import Dense
 from afinar.kernels.plain import attention as in_torch
@@ -206,3 +206,37 @@ def test_the_lora_kernel_drops_only_the_adapters_input():
     assert found.grad_fn.name().startswith("Fused")
     ours, wanted = ((y, *torch.autograd.grad(y, inputs, upstream)) for y in (found, expected))
     torch.testing.assert_close(ours, wanted, atol=1e-3, rtol=1e-4)
+
+
+def test_the_gelu_kernel_equals_torch():
+    x = torch.linspace(-12, 12, 5 * 37).view(5, 37).requires_grad_()
+    ours, theirs = gelu(x), F.gelu(x.double(), approximate="tanh").float()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, x.cos()) for y in (ours, theirs)))
+
+
+def test_dropout_keeps_the_mean_and_masks_the_gradient_alike():
+    x = torch.ones(300, 200, requires_grad=True)
+    y = seeded(dropout, x, 0.2)
+    assert y.unique().tolist() == [0, 1.25]
+    assert max((y.mean(axis) - 1).abs().max() for axis in (0, 1)) < 0.15  # about four deviations
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    assert torch.equal(seeded(dropout, x, 0.2), y)
+    assert not torch.equal(dropout(x, 0.2), y)
+
+
+@pytest.mark.parametrize("width", [48, 47], ids=["in the kernel", "in torch"])
+def test_attention_with_dropout_equals_its_formula(width):
+    q, k, v = (torch.randn(40, heads, width, requires_grad=True) for heads in (4, 2, 2))
+
+    def ours(values):
+        return seeded(attention.packed_attention, q, k, values, [0, 40], 0.1, dropout=0.25)
+
+    kept = ours(torch.eye(40, width)[:, None].repeat(1, 2, 1))[:, :, :40] > 0  # the weights
+    assert kept.sum() / (4 * 40 * 41 / 2) == pytest.approx(0.75, abs=0.03)
+    scores = 0.1 * torch.einsum("qhd,khd->qhk", q, k.repeat_interleave(2, 1))
+    weights = (scores + torch.full((40, 40), -torch.inf).triu(1)[:, None]).softmax(2) * kept / 0.75
+    found, expected = ours(v), torch.einsum("qhk,khd->qhd", weights, v.repeat_interleave(2, 1))
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(y, [q, k, v], q.cos()) for y in (found, expected))
+    torch.testing.assert_close(*gradients)

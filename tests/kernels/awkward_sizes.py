@@ -17,6 +17,7 @@ import afinar
 from afinar import autograd
 from afinar.adapters.low_rank import Update, updated
 from afinar.analysis import sums
+from afinar.autograd import pointwise
 from afinar.calibration.feedback import Feedback
 from afinar.checkpoint import Checkpoint, Tensor, jit
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32, narrow, widen
@@ -178,6 +179,8 @@ def integer_products():
 def pointwise_operations():
     for tokens, width in itertools.product((1, 3), SIZES):
         both_ways(autograd.rms_norm(leaf(tokens, width), torch.randn(width), 1e-5))
+        both_ways(pointwise.gelu(leaf(tokens, width)))
+        both_ways(pointwise.dropout(leaf(tokens, width), 0.5))
         both_ways(autograd.swiglu(leaf(tokens, 2 * width)))
         both_ways(autograd.rotate(leaf(tokens, 3, 2 * width), *torch.randn(2, tokens, 1, width)))
 
@@ -188,7 +191,7 @@ def attention():
     for (queries, keys, width), prefix, row in itertools.product(heads, (0, 1, 17), around(16, 18)):
         bounds = np.cumsum([prefix, row, 1, 37]).tolist()
         q, k, v = (leaf(bounds[-1], count, width) for count in (queries, keys, keys))
-        both_ways(autograd.packed_attention(q, k, v, bounds))
+        both_ways(autograd.packed_attention(q, k, v, bounds, dropout=row % 2 / 2))
 
 
 @case

@@ -9,13 +9,20 @@ from afinar.kernels.backends import backend_for
 
 
 def packed_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Sequence[int],
+    scale: float | None = None,
+    *,
+    dropout: float = 0.0,
 ) -> Tensor:
     """softmax(scale·Q·Kᵀ + causal mask)·V for each row (Vaswani et al., 2017).
 
     q and the result are [tokens, heads, d]. k and v are [tokens, KV heads, d], and neighbouring
     query heads share one of theirs (Ainslie et al., "GQA", 2023). `scale` is 1/√d by default.
     Row i is bounds[i]:bounds[i + 1], and every row also sees the prefix before bounds[0].
+    `dropout` is the share of the softmax's weights that are dropped.
     """
     scale = q.shape[2] ** -0.5 if scale is None else scale
     bounds = [operator.index(bound) for bound in bounds]  # they may be a tensor, as cu_seqlens is
@@ -26,7 +33,9 @@ def packed_attention(
         raise ValueError("q, k and v need one dtype, and each key head as many query heads")
     if edges != sorted(edges) or not edges[-1] == len(q) > 0:
         raise ValueError(f"bounds must rise to the {len(q)} tokens, and are {list(bounds)}")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, and is {dropout}")
     bounds = sorted(set(bounds))  # without empty rows
     if len(bounds) == 1:  # a prefix alone is a row
         bounds = [0, len(q)]
-    return backend_for(q, widths=[q.shape[2]]).attention(q, k, v, bounds, scale)
+    return backend_for(q, widths=[q.shape[2]]).attention(q, k, v, bounds, scale, dropout)

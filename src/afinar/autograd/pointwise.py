@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and rotary embedding."""
+"""RMSNorm, activations, dropout and rotary embedding."""
 
 from torch import Tensor
 
@@ -24,6 +24,16 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
     if both % 2:
         raise ValueError(f"{list(gate_and_up.shape)} has no two halves")
     return backend_for(gate_and_up).swiglu(_rows(gate_and_up)).view(*leading, both // 2)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """x/2 · (1 + tanh(√(2/π) · (x + 0.044715·x³))) (Hendrycks and Gimpel, 2016), for any shape."""
+    return backend_for(x).gelu(_rows(x)).view(x.shape)
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """Each value is 0 with this chance, and else divided by 1 − rate (Srivastava et al., 2014)."""
+    return backend_for(x).dropout(_rows(x), rate).view(x.shape)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

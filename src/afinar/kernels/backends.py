@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from afinar.kernels.cpu import cached_attention as cpu_cached
 from afinar.kernels.cpu import logits as cpu_logits
 from afinar.kernels.cpu import nf4 as cpu_nf4
 from afinar.kernels.cpu.attention import FusedAttention
+from afinar.kernels.cpu.dropout import FusedDropout
 from afinar.kernels.cpu.lora import FusedLoraLinear
-from afinar.kernels.cpu.pointwise import FusedRmsNorm, FusedRotate, FusedSwiGlu
+from afinar.kernels.cpu.pointwise import FusedGelu, FusedRmsNorm, FusedRotate, FusedSwiGlu
 from afinar.kernels.cpu.tiles import COLUMNS
 from afinar.kernels.frozen import Frozen
 from afinar.kernels.plain import logits, nf4
@@ -27,11 +29,13 @@ from afinar.kernels.plain.pointwise import RmsNorm, Rotate, SwiGlu
 class Backend:
     """An implementation of each operation. Its callers have checked the shapes."""
 
-    attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float], Tensor]
+    attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float, float], Tensor]
     cached_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Array, float, int], Tensor]
     lora_linear: Callable[[Tensor, Frozen, Tensor, Tensor, list[int], Tensor | None], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     swiglu: Callable[[Tensor], Tensor]
+    gelu: Callable[[Tensor], Tensor]
+    dropout: Callable[[Tensor, float], Tensor]
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     exponentiate: Callable[[Tensor], tuple[Tensor, Tensor]]
     decode_nf4: Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -41,12 +45,23 @@ class Backend:
     """How many logits to hold at once. As float32, the heap still recycles so many."""
 
 
+def _plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float, dropout: float
+) -> Tensor:
+    if dropout:
+        return gpu.padded_attention(q, k, v, bounds, scale, dropout)
+    out: Tensor = Attention.apply(q, k, v, bounds, scale)
+    return out
+
+
 PLAIN = Backend(
-    attention=Attention.apply,
+    attention=_plain_attention,
     cached_attention=cached_attention,
     lora_linear=LoraLinear.apply,
     rms_norm=RmsNorm.apply,
     swiglu=SwiGlu.apply,
+    gelu=partial(torch.nn.functional.gelu, approximate="tanh"),
+    dropout=torch.nn.functional.dropout,
     rotate=Rotate.apply,
     exponentiate=logits.exponentiate,
     decode_nf4=nf4.decode,
@@ -58,6 +73,8 @@ NUMBA = Backend(
     lora_linear=FusedLoraLinear.apply,
     rms_norm=FusedRmsNorm.apply,
     swiglu=FusedSwiGlu.apply,
+    gelu=FusedGelu.apply,
+    dropout=FusedDropout.apply,
     rotate=FusedRotate.apply,
     exponentiate=cpu_logits.exponentiate,
     decode_nf4=cpu_nf4.decode,

@@ -11,13 +11,15 @@ from afinar.kernels.devices import send
 
 
 def padded_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float
+    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float, dropout: float = 0.0
 ) -> Tensor:
     """Packed attention by torch's fused kernel. Rows are padded, and each gets its own prefix."""
     sources, places = _layout(tuple(bounds), q.device)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     q, k, v = (x[sources].transpose(1, 2) for x in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, dropout_p=dropout, is_causal=True, scale=scale
+    )
     return out.transpose(1, 2).flatten(0, 1)[places]
 
 

@@ -24,7 +24,7 @@ def drop(values: Array, first_index: int, stream: str, chances: Array | float) -
 
 
 @inline
-def _uniform(index: np.uint32, first_key: np.uint32, second_key: np.uint32) -> np.float32:
+def uniform(index: np.uint32, first_key: np.uint32, second_key: np.uint32) -> np.float32:
     """A number in [0, 1). Three multiply-xorshift rounds, in 32 bits so that they vectorise."""
     x = np.uint32(np.uint32(index ^ first_key) * np.uint32(0x9E3779B1))
     x = np.uint32(np.uint32((x ^ (x >> 16)) + second_key) * np.uint32(0x85EBCA6B))
@@ -37,7 +37,7 @@ def _drop_evenly(
     values: Array, chance: np.float32, first: np.uint32, a: np.uint32, b: np.uint32, out: Array
 ) -> None:
     for i in range(values.size):
-        out[i] = values[i] if _uniform(np.uint32(first + i), a, b) < chance else np.float32(0)
+        out[i] = values[i] if uniform(np.uint32(first + i), a, b) < chance else np.float32(0)
 
 
 @kernel
@@ -45,4 +45,4 @@ def _drop_unevenly(
     values: Array, chances: Array, first: np.uint32, a: np.uint32, b: np.uint32, out: Array
 ) -> None:
     for i in range(values.size):
-        out[i] = values[i] if _uniform(np.uint32(first + i), a, b) < chances[i] else np.float32(0)
+        out[i] = values[i] if uniform(np.uint32(first + i), a, b) < chances[i] else np.float32(0)

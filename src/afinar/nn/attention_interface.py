@@ -34,7 +34,7 @@ _attend: ContextVar[Attend | None] = ContextVar("attend", default=None)
 @dataclass(frozen=True)
 class _Packed:
     attend: Attend
-    window: int | None
+    window: int
 
 
 def install(module: Any, causal: bool) -> None:
@@ -72,7 +72,7 @@ def attending_with(attend: Attend) -> Iterator[None]:
 
 def _causal_mask(**settings: Any) -> Any:
     if attend := _attend.get():
-        return _Packed(attend, settings.get("local_size"))
+        return _Packed(attend, settings.get("local_size") or 0)
     # No token sees the padding after it. With no mask for it, the fastest kernel can be used.
     settings["attention_mask"] = None
     return sdpa_mask(**settings)
@@ -97,4 +97,5 @@ def _attention(
         raise NotImplementedError("this layer's attention is not ours")
     q, k, v = (x.squeeze(0).transpose(0, 1).to(v.dtype) for x in (q, k, v))
     scale = settings.get("scaling") or q.shape[2] ** -0.5
-    return mask.attend(q, k, v, scale, mask.window).contiguous()[None], None
+    out = mask.attend(q, k, v, scale, mask.window, settings.get("dropout", 0.0))
+    return out.contiguous()[None], None

@@ -97,7 +97,7 @@ class _Layer(torch.nn.Module):
             pairs = zip(qk.split(self.heads, dim=1), self.head_norms, strict=True)
             qk = torch.cat([rms_norm(part, gain, self.epsilon) for part, gain in pairs], dim=1)
         q, k = rotate(qk, cos, sin).split(self.heads, dim=1)
-        attended = attend(q, k, v, size**-0.5, None).flatten(1)
+        attended = attend(q, k, v, size**-0.5).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
         x = x + self.output(attended)

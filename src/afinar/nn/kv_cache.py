@@ -1,7 +1,7 @@
 """Attention over a pack, with or without the keys and values of earlier tokens."""
 
 import itertools
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -12,8 +12,12 @@ from afinar.kernels.cpu.launch import rounded_up
 from afinar.kernels.cpu.tiles import COLUMNS
 from afinar.nn.pack import Pack
 
-Attend = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
-"""From q, k and v as `packed_attention` takes them, a scale, and any sliding window."""
+
+class Attend(Protocol):
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0, dropout: float = 0.0
+    ) -> Tensor:
+        """As `packed_attention`. With a `window`, a token sees only so many, itself included."""
 
 
 class KvCache:
@@ -39,7 +43,10 @@ class KvCache:
             self._length = rounded_up(max(needed, self._length * 3 // 2), COLUMNS)
         order = itertools.count()
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        def attend(
+            q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0, dropout: float = 0.0
+        ) -> Tensor:
+            assert not dropout, "a cache is for evaluation mode"
             held, backend = self._layer(next(order), k), backend_for(q, widths=[q.shape[2]])
             return backend.cached_attention(q, k, v, held, spans, scale, window or self._length)
 
@@ -56,7 +63,10 @@ class KvCache:
 
 
 def attention_for(pack: Pack, cache: KvCache | None) -> Attend:
-    """Without a cache, no row may be longer than a window."""
-    if cache:
-        return cache.attention(pack)
-    return lambda q, k, v, scale, window: packed_attention(q, k, v, pack.bounds, scale)
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0, dropout: float = 0.0
+    ) -> Tensor:
+        assert not 0 < window < pack.longest, "without a cache, every row must fit the window"
+        return packed_attention(q, k, v, pack.bounds, scale, dropout=dropout)
+
+    return cache.attention(pack) if cache else attend

@@ -17,6 +17,7 @@ from afinar.nn.linear import SwappedLinear, with_update
 from afinar.nn.loading import load_module, skeleton_of, stored_names, to_torch
 from afinar.nn.lora import Lora, is_transposed, text_shapes
 from afinar.nn.precision import Compute
+from afinar.nn.swapped_pointwise import swap_pointwise
 from afinar.nn.weights import frozen, packed_scheme
 
 
@@ -37,6 +38,7 @@ def swapped_module(model: Checkpoint, compute: Compute, lora: Lora, whole: Colle
             held = frozen([weight], compute, transposed)
         module.set_submodule(name, SwappedLinear(old, held, lora.get(name), read))
     _finish(module, {name: lora[name] for name in lora if name not in weights}, whole)
+    swap_pointwise(module, compute)
     return module.to(compute.device)
 
 

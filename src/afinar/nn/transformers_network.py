@@ -65,7 +65,8 @@ class TransformersNetwork(Network):
         if isinstance(cache, OwnCache):
             return torch.cat([cache.extend(span, self._step) for span in pack.spans])
         window = getattr(self.config, "sliding_window", None) or math.inf
-        drops = self.training and has_dropout(self.config)
+        # In floats, dropout draws from torch as the model's own code does, which depends on layout.
+        drops = self.training and has_dropout(self.config) and not self.compute.integer_bits
         if cache or (self.packs and pack.longest <= window and not drops):
             return self._packed(pack, cache)
         return self._padded(pack)

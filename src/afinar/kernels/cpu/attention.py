@@ -18,6 +18,7 @@ from torch import Tensor
 
 from afinar.checkpoint import Array
 from afinar.checkpoint.jit import inline
+from afinar.kernels.cpu.dropout import drop, new_keys
 from afinar.kernels.cpu.launch import LOG2_E, arrays, parallel_kernel, rounded_up, strided_arrays
 from afinar.kernels.cpu.softmax import differentiate, exponentiate
 from afinar.kernels.cpu.tiles import COLUMNS, multiply
@@ -28,10 +29,17 @@ _QUERIES = 18
 class FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bounds: Sequence[int],
+        scale: float,
+        dropout: float,
     ) -> Tensor:
         jobs = _jobs(tuple(bounds), q.shape[1], k.shape[1], torch.get_num_threads())
-        ctx.work = *jobs, np.float32(scale)
+        mask = new_keys() if dropout else np.empty(0, np.uint32)
+        ctx.work = *jobs, np.float32(scale), np.float32(dropout), mask
         out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2])
         _forward(*ctx.work, *strided_arrays(q, k, v), *arrays(out, log_sums))
         ctx.save_for_backward(q, k, v, out, log_sums)
@@ -43,7 +51,7 @@ class FusedAttention(torch.autograd.Function):
         # Jobs share keys, so each thread sums its own gradient of them.
         dq, d_kv = q.new_empty(q.shape), q.new_zeros(len(ctx.work[0]) - 1, 2, *k.shape)
         _backward(*ctx.work, *strided_arrays(q, k, v), *arrays(*results, d_out, dq, d_kv))
-        return dq, *d_kv.sum(0), None, None
+        return dq, *d_kv.sum(0), None, None, None
 
 
 @functools.lru_cache(1)  # every layer asks for the same
@@ -87,11 +95,29 @@ def _turned(plain: Array, gain: np.float32) -> Array:
     return turned
 
 
+@inline
+def _drop_block(
+    scores: Array,
+    count: int,
+    seen: int,
+    q: Array,
+    first: int,
+    head: int,
+    rate: np.float32,
+    mask: Array,
+) -> None:
+    """Dropout on the weights of `count` queries, or on their gradients, if there is any."""
+    for i in range(count if rate else 0):
+        drop(scores[i][:seen], np.int64((first + i) * q.shape[1] + head) * len(q), rate, mask)
+
+
 @parallel_kernel
 def _forward(
     edges: Array,
     jobs: Array,
     scale: np.float32,
+    rate: np.float32,
+    mask: Array,
     q: Array,
     k: Array,
     v: Array,
@@ -100,12 +126,20 @@ def _forward(
 ) -> None:
     for share in numba.prange(len(edges) - 1):
         for job in jobs[edges[share] : edges[share + 1]]:
-            _forward_job(job, scale, q, k, v, out, log_sums)
+            _forward_job(job, scale, rate, mask, q, k, v, out, log_sums)
 
 
 @inline
 def _forward_job(
-    job: Array, scale: np.float32, q: Array, k: Array, v: Array, out: Array, log_sums: Array
+    job: Array,
+    scale: np.float32,
+    rate: np.float32,
+    mask: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    log_sums: Array,
 ) -> None:
     prefix, start, stop, kv_head = job[0], job[1], job[2], job[3] * k.shape[1] // q.shape[1]
     keys_turned = _turned(_gathered(k, kv_head, job, scale), LOG2_E)
@@ -121,6 +155,7 @@ def _forward_job(
         for head in range(job[3], job[4]):
             multiply(q[block, head], keys_turned, scores, False)
             exponentiate(scores, before, np.float32(1), tops, sums)
+            _drop_block(room, count, before + count, q, first, head, rate, mask)
             multiply(scores[:, : before + count], values, out[block, head], False)
             for i in range(count):
                 log_sums[first + i, head] = tops[i] + np.log2(sums[i])
@@ -134,6 +169,8 @@ def _backward(
     edges: Array,
     jobs: Array,
     scale: np.float32,
+    rate: np.float32,
+    mask: Array,
     q: Array,
     k: Array,
     v: Array,
@@ -145,13 +182,15 @@ def _backward(
 ) -> None:
     for share in numba.prange(len(edges) - 1):
         for job in jobs[edges[share] : edges[share + 1]]:
-            _backward_job(job, scale, q, k, v, out, log_sums, d_out, dq, d_kv[share])
+            _backward_job(job, scale, rate, mask, q, k, v, out, log_sums, d_out, dq, d_kv[share])
 
 
 @inline
 def _backward_job(
     job: Array,
     scale: np.float32,
+    rate: np.float32,
+    mask: Array,
     q: Array,
     k: Array,
     v: Array,
@@ -184,7 +223,9 @@ def _backward_job(
                 offsets[i] = offset
             multiply(queries, keys_turned, weights, False)
             multiply(d_answers, values_turned, d_scores, False)
+            _drop_block(room[1], count, seen, q, first, head, rate, mask)
             differentiate(weights, d_scores, before, log_sums[block, head], offsets)
+            _drop_block(room[0], count, seen, q, first, head, rate, mask)
             multiply(d_scores[:, :seen], keys, dq[block, head], False)
             multiply(d_scores.T, queries, d_keys[:seen], True)
             multiply(weights.T, d_answers, d_values[:seen], True)

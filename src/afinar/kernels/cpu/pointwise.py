@@ -1,5 +1,6 @@
-"""RMSNorm, SwiGLU and rotation as float32 kernels for the CPU: one pass over memory each way."""
+"""RMSNorm, activations and rotation as float32 kernels: one pass over memory each way."""
 
+import math
 from typing import Any
 
 import numba
@@ -17,6 +18,9 @@ from afinar.kernels.cpu.launch import (
     strict_parallel_kernel,
     strided_arrays,
 )
+
+_GELU_A = np.float32(2 * math.sqrt(2 / math.pi))
+_GELU_B = _GELU_A * np.float32(0.044715)
 
 
 class FusedRmsNorm(torch.autograd.Function):
@@ -50,6 +54,23 @@ class FusedSwiGlu(torch.autograd.Function):
         d_both = dy.new_empty(both.shape)
         _gate_backward(*arrays(both, dy, d_both))
         return d_both
+
+
+class FusedGelu(torch.autograd.Function):
+    """x·s, with s = sigmoid(u) and u = x·(a + b·x²):  dx = dy·s·(1 + x·(1 − s)·(a + 3b·x²))."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        y = x.new_empty(x.shape)
+        _gelu(*arrays(x, y))
+        ctx.save_for_backward(x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        dx = dy.new_empty(dy.shape)
+        _gelu_backward(*arrays(*ctx.saved_tensors, dy, dx))
+        return dx
 
 
 class FusedRotate(torch.autograd.Function):
@@ -127,3 +148,22 @@ def _gate_backward(both: Array, dy: Array, d_both: Array) -> None:
             s = _sigmoid(gate[i])
             passed = dy[row, i] * s
             d_gate[i], d_up[i] = passed * up[i] * (one + gate[i] * (one - s)), passed * gate[i]
+
+
+@parallel_kernel
+def _gelu(x: Array, y: Array) -> None:
+    for row in numba.prange(len(x)):
+        values, out = x[row], y[row]
+        for i in range(values.size):
+            out[i] = values[i] * _sigmoid(values[i] * (_GELU_A + _GELU_B * values[i] * values[i]))
+
+
+@parallel_kernel
+def _gelu_backward(x: Array, dy: Array, dx: Array) -> None:
+    one, three = np.float32(1), np.float32(3)
+    for row in numba.prange(len(x)):
+        values, upstream, out = x[row], dy[row], dx[row]
+        for i in range(values.size):
+            cubic = _GELU_B * values[i] * values[i]
+            s = _sigmoid(values[i] * (_GELU_A + cubic))
+            out[i] = upstream[i] * s * (one + values[i] * (one - s) * (_GELU_A + three * cubic))
