@@ -35,12 +35,19 @@ NESTING = Limit(100, "levels of nesting")
 YAML = Limit(2**20, "bytes of YAML, with its aliases written out")
 
 _EXPANSION, _ALWAYS_ALLOWED = 200, 2**28
+_ALWAYS_ALLOWED_CELLS = 2**23
 
 
 def expansion(stored_bytes: int) -> Limit:
     """For what compression, or a stride of zero, makes of a file."""
     most = max(_EXPANSION * stored_bytes, _ALWAYS_ALLOWED)
     return Limit(most, f"bytes unpacked from {stored_bytes:,}")
+
+
+def sheet(filled_cells: int) -> Limit:
+    """For the rows times the columns that hold anything, all of which are laid out in memory."""
+    most = max(_EXPANSION * filled_cells, _ALWAYS_ALLOWED_CELLS)
+    return Limit(most, f"cells laid out for {filled_cells:,} that are filled")
 
 
 def check_shape(shape: Sequence[int], what: object) -> None:

@@ -53,6 +53,12 @@ def test_each_token_of_a_text_is_a_target_once(text, has_bos, length):
     assert all((example.tokens[0] == BOS) == has_bos for example in data.examples)
 
 
+def test_a_text_that_spells_its_bos_gets_no_second_one():
+    model = reader("<|im_start|> $A <|im_end|>")
+    [example] = encode_rows(read_rows([{"text": "<|im_start|>dog"}]), model, 50).examples
+    assert model.tokenizer.decode(example.tokens) == "<|im_start|>dog<|im_end|>"
+
+
 def test_texts_in_a_column_stay_apart_and_end_once(tmp_path):
     model, texts = reader(), ["the dog", "red fox<|im_end|>"]
     rows = read_rows(write(tmp_path / "a.jsonl", [{"text": text} for text in texts]))

@@ -100,7 +100,35 @@ def read(tmp_path):
 def test_each_form_gives_the_same_rows(read, name):
     rows = read(name, FORMS[name])
     assert [row.messages for row in rows] == [chat(*pair) for pair in PAIRS]
-    assert (len(rows), len(rows.warnings)) == (3, name == "windows.csv")
+    assert (len(rows), len(rows.warnings)) == (3, name in ("windows.csv", "total.csv"))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "name"),
+    [
+        ("Qui a écrit cela ? «\xa0Il a créé\xa0»", "cp1252", "Windows-1252"),
+        ("naïve", "cp1252", "Windows-1252"),
+        ("perché la città è così", "cp1252", "Windows-1252"),
+        ("x² y³", "cp1252", "Windows-1252"),
+        ("Dziękuję; wszystko w porządku. Życzę miłego dnia", "cp1250", "Windows-1250"),
+        ("Привет. Как дела?", "cp1251", "Windows-1251"),
+        ("你好吗 我很好谢谢", "gbk", "GB18030"),
+    ],
+)
+@pytest.mark.parametrize("plain_rows", [0, 12])
+def test_another_encoding_is_found_and_named(read, text, encoding, name, plain_rows):
+    content = "text\n" + ("word " * 20_000 + "\n") * plain_rows + text
+    rows = read("a.csv", content.encode(encoding))
+    assert list(rows)[-1].text == text
+    [warning] = rows.warnings
+    assert f"read as {name}. See --encoding" in warning
+
+
+def test_an_encoding_that_is_named_is_obeyed(read):
+    rows = read("a.txt", "café".encode("mac_roman"), Columns(encoding="mac-roman"))
+    assert ([row.text for row in rows], rows.warnings) == (["café"], [])
+    with pytest.raises(InputError, match="is not all utf-8 text"):
+        read("a.txt", "café!".encode("cp1252"), Columns(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("block", [1, 7, 50])
@@ -171,6 +199,18 @@ def test_headings_among_the_rows_and_notes_beside_them_are_left_out(read):
     assert [row.messages for row in rows] == [chat("a", "b"), chat("c", "d")]
 
 
+@pytest.mark.parametrize("stray", ["Z1048576", "XFD1048576"])
+def test_a_stray_cell_far_from_the_rows_costs_nothing(tmp_path, stray):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    cells = {"B2": "prompt", "D2": "completion", "B5": "a", "D5": "b", "B900": "c", stray: " "}
+    for place, text in cells.items():
+        book.active[place] = text
+    book.active.merge_cells("D5:D901")
+    book.save(path)
+    found = [(row.place.rpartition(" ")[2], row.messages) for row in read_rows(path)]
+    assert found == [("5", chat("a", "b")), ("900", chat("c", "b"))]
+
+
 def test_a_spreadsheets_cells_lose_the_spaces_around_them(read):
     table = [TABLE[0], ("  a  b\xa0", " c \n"), ("\n d", "  if e:\n    f ")]
     rows = read("a.xlsx", workbook(data=table))
@@ -220,8 +260,6 @@ REFUSED = [
     ("a.csv", "q,a,type\nWho?,Me,text\nWhy?,So,text\n", r"line 1: no 'prompt' among.*'type'"),
     ("a.csv", "prompt,Prompt,completion\na,b,c\n", "line 1: each of .* could be the prompt"),
     ("a.csv", "question,answer,output\na,b,c\n", "could be the completion.*--completion-column"),
-    ("a.csv", b"text\nok\n" + "Люди".encode("cp1251"), "line 3: the text is not UTF-8"),
-    ("a.csv", "text\ncafé\n".encode("mac_roman"), "line 2: the text is not UTF-8"),
     ("a.csv", "text\ncafé\n".encode() + b"caf\xe9\n", "line 3: some bytes are not UTF-8"),
     ("a.csv", "prompt,completion\n", "has no rows"),
     ("a.jsonl", "", "has no rows"),

@@ -33,7 +33,8 @@ class FakeHub:
     def answer(self, request):
         if self.fault == "failing":  # as a careless proxy would
             return httpx2.Response(503, json={"error": f"No {request.headers['authorization']}"})
-        route = r"(?:/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
+        kind = "(?:/api/models|/api/datasets|/datasets)?"
+        route = kind + r"/(\w+/\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
         match = re.fullmatch(route, request.url.path)
         repository, action, revision, name = match.groups() if match else [None] * 4
         if repository == "owner/gated":

@@ -6,6 +6,9 @@ from tests.support import tiny
 
 COLOURS = [("sky", "blue"), ("fox", "red"), ("world", "green and blue"), ("dog", "brown")]
 
+CALL = {"type": "function", "function": {"name": "stock", "arguments": {"x": 1}}}
+TOOLS = [{"type": "function", "function": {"name": "stock", "description": "Counts lamps."}}]
+
 
 def write(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -1,19 +1,28 @@
-"""Rendering conversations with a model's chat template, and finding the answers in the result."""
+"""Conversations as one model's tokens: prompts to answer, and sequences to train on."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from afinar.checkpoint import Array, Checkpoint
-from afinar.data.contents import Message, Row, is_answer
+from afinar.data import literals
+from afinar.data.answers import Exchange, threads
+from afinar.data.contents import Row
+from afinar.data.prompting import Note, Prompter, Readied, Style
+from afinar.data.templates import Template, Tools
+from afinar.data.turns import Message, is_answer
 from afinar.errors import InputError
 from afinar.nn.loading import load_tokenizer
 
-_MARKER = "\ue000answer\ue001"  # private-use characters, which no template or row has
+Sequences = Iterator[tuple[Array, Array]]
+"""The tokens of each, and which of them the model must write."""
+
+
+def _unheard(note: str) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -22,111 +31,122 @@ class Chat:
 
     tokenizer: Any
     known_stops: list[int]
-    """An encoder has none, and needs none."""
+    """Those that the model declares. An encoder has none, and needs none."""
     vocabulary: int | None = None
     """How many tokens the model has an embedding for."""
+    style: Style = field(default_factory=Style)
 
     @staticmethod
-    def of(model: Checkpoint) -> "Chat":
+    def of(model: Checkpoint, style: Style | None = None) -> "Chat":
         tokenizer = load_tokenizer(model)
         stops = dict.fromkeys([tokenizer.eos_token_id, *model.files.stop_tokens])
         known = [token for token in stops if token is not None]
-        return Chat(tokenizer, known, model.config.get("vocab_size"))
+        chat = Chat(tokenizer, known, model.config.get("vocab_size"), style or Style())
+        for name in chat.style.arguments:
+            if not any(template.reads(name) for template, _ in chat.prompter.templates):
+                raise InputError(f"The chat template of {model.name} has no argument '{name}'.")
+        return chat
 
-    @property
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.tokenizer, self.known_stops, self.style)
+
+    @cached_property
     def stop_tokens(self) -> list[int]:
-        if not self.known_stops:
+        """Those that the model declares, and any others with which its template ends a turn."""
+        spelt = [token for _, stops in self.prompter.templates for token in stops.tokens]
+        found = [*self.known_stops, *self.tokenizer.convert_tokens_to_ids(spelt)]
+        if not found:
             raise InputError("The model has no end token in its tokenizer or its config.")
-        return self.known_stops
+        return list(dict.fromkeys(found))
 
     @cached_property
     def start_tokens(self) -> list[int]:
-        """The BOS, if the tokenizer puts one before a text."""
-        first = self.tokenizer.encode("a")[:1]
-        return first if first == [self.tokenizer.bos_token_id] else []
+        """What the tokenizer puts before a text: the BOS, if anything."""
+        found = self.tokenizer("a", return_special_tokens_mask=True)
+        return list(found["input_ids"][: [*found["special_tokens_mask"], 0].index(0)])
 
-    def prompt(self, messages: list[Message]) -> list[int]:
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Tools = (),
+        arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The tokens from which the model is to write the next answer."""
-        return list(self._tokenize([self._render(messages, opening_answer=True)])["input_ids"][0])
+        row = Row(list(messages), "", tools=tools, arguments=arguments or {})
+        template, _, [turns] = self._ready(row, _unheard, may_turn_thinking_on=False)
+        return self._prompt(template, turns)
 
-    def encode(self, rows: Sequence[Row]) -> Iterator[tuple[Array, Array]]:
-        """Each row's tokens, and which are supervised: the answers and their end tokens."""
-        drafts = [self._draft(row) for row in rows]
-        found = self._tokenize([text for text, _ in drafts])
-        for row, (text, spans), tokens, offsets in zip(
-            rows, drafts, found["input_ids"], found["offset_mapping"], strict=True
-        ):
-            begins, ends = np.fromiter(chain.from_iterable(offsets), np.int64).reshape(-1, 2).T
-            supervised = np.zeros(len(tokens) + 1, np.bool_)
-            for turn, (start, stop) in spans.items():
-                # A token may reach back into the space before an answer, but not into other text.
-                reach = len(text[:start].rstrip())
-                inside = (begins >= start) | ((begins >= reach) & (ends > start))
-                if not (own := np.flatnonzero(inside & (begins < stop))).size:
-                    continue
-                last = self._end_of_turn(tokens, own[-1])
-                if last is None and turn == len(row.messages) - 1:
-                    tokens[own[-1] + 1 :] = self.stop_tokens[:1]
-                    last = own[-1] + 1
-                supervised[own[0] : (last or own[-1]) + 1] = True
-            supervised[0] = False  # nothing predicts the first token
-            yield np.array(tokens, np.int32), supervised[: len(tokens)]
+    def question(self, row: Row) -> list[int]:
+        """The prompt of a row's last answer, as it is in training."""
+        template, _, [turns, *_] = self._ready(row, _unheard)
+        last = max(turn for turn, message in enumerate(turns) if is_answer(message))
+        return self._prompt(template, turns[:last])
 
-    def _draft(self, row: Row) -> tuple[str, dict[int, tuple[int, int]]]:
-        """A conversation's text, and the span in it of each turn that is an answer."""
-        turns = [turn for turn, message in enumerate(row.messages) if is_answer(message)]
-        try:
-            text = self._render(row.messages)
-            return text, {turn: self._answer_span(row.messages, turn, text) for turn in turns}
-        except InputError as error:
-            raise InputError(f"{row.place}: {error}") from None
+    def encode(self, row: Row, note: Note = _unheard) -> list[Sequences]:
+        """The sequences that each of a row's alternatives needs, or that its conversation does."""
+        template, stops, conversations = self._ready(row, note)
 
-    def _answer_span(self, messages: list[Message], turn: int, text: str) -> tuple[int, int]:
-        """Where an answer is in the final text, even if the template trims or rewrites it."""
-        marked = [*messages[:turn], {**messages[turn], "content": _MARKER}, *messages[turn + 1 :]]
-        before, marker, after = self._render(marked).partition(_MARKER)
-        if not marker:
-            return 0, 0  # the template leaves this turn out
-        start = _common_length(before, text)
-        stop = len(text) - _common_length(after[::-1], text[start:][::-1])
-        # Whatever the template puts between its prompt and the answer, the model has to write.
-        prompt = self._render(messages[:turn], opening_answer=True) if turn else ""
-        return (len(prompt) if prompt and before.startswith(prompt) else start), stop
+        def sequences(turns: list[Message]) -> Sequences:
+            for thread in threads(template, stops, turns):
+                if any(each.loses_text for each in thread):
+                    note("the chat template leaves out the text beside a call.")
+                texts = (self._meant(each.prompt + each.written) for each in thread)
+                if any(map(literals.is_broken, texts)):
+                    note("a special token that a turn spells stays text. See --parse-special.")
+                yield from self._sequences(thread, self._opening(template))
 
-    def _end_of_turn(self, tokens: list[int], last: int) -> int | None:
-        """The index of the special token that closes an answer, perhaps after some space."""
-        for index in range(last + 1, len(tokens)):
-            if tokens[index] in self.closers:
-                return index
-            if self.tokenizer.decode(tokens[index]).strip():
-                break
-        return None
+        return [sequences(turns) for turns in conversations]
 
-    @cached_property
-    def closers(self) -> set[int]:
-        added = self.tokenizer.added_tokens_decoder
-        return {*self.stop_tokens, *(index for index, token in added.items() if token.special)}
+    def _ready(self, row: Row, note: Note, may_turn_thinking_on: bool = True) -> Readied:
+        readied = self.prompter.ready(row, note, may_turn_thinking_on)
+        if not (opening := self._opening(readied.template)):
+            return readied
+        # A prompt that spells the BOS gets no second one.
+        spelt = self.prompter.as_text(self.tokenizer.decode(opening))
+        conversations = [
+            [first | {"content": first["content"].removeprefix(spelt)}, *others]
+            for first, *others in readied.conversations
+        ]
+        return readied._replace(conversations=conversations)
 
-    def _render(self, messages: list[Message], opening_answer: bool = False) -> str:
-        if not self.tokenizer.chat_template:
-            return "".join(message["content"] for message in messages)
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=opening_answer
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(f"the chat template refuses this conversation: {error}") from None
-        return text
+    def _prompt(self, template: Template, turns: list[Message]) -> list[int]:
+        text = self._meant(template.render(turns, opening_answer=True))
+        return self._opening(template) + literals.tokenize(self.tokenizer, [text])[0]
 
-    def _tokenize(self, texts: list[str]) -> Any:
-        # A template writes its own BOS, so the tokenizer must not add a second one.
-        plain = not self.tokenizer.chat_template
-        return self.tokenizer(texts, add_special_tokens=plain, return_offsets_mapping=True)
+    def _opening(self, template: Template) -> list[int]:
+        """A template writes its own BOS. An end token that the tokenizer adds is left out."""
+        return self.start_tokens if template.is_absent else []
+
+    def _meant(self, text: str) -> str:
+        return literals.mended(text) if self.style.parse_special else text
+
+    def _sequences(self, thread: list[Exchange], opening: list[int]) -> Sequences:
+        """Each answer follows the very tokens that its prompt has when it is tokenized alone.
+
+        Where one token would span the two, later prompts hold that token, so the sequence ends.
+        """
+        tokens, supervised, stop = list(opening), [False] * len(opening), ""
+        for each in thread:
+            # After the stop token before it, a prompt is tokenized as it is in the whole text.
+            prompt, written = stop + self._meant(each.prompt), self._meant(each.written)
+            old, asked, whole = literals.tokenize(self.tokenizer, [stop, prompt, prompt + written])
+            asked, whole, stop = asked[len(old) :], whole[len(old) :], each.stop
+            answer = whole[len(asked) :]
+            if asked + answer != whole:
+                answer = literals.tokenize_following(self.tokenizer, written)
+            if not answer or answer[-1] not in self.stop_tokens:
+                answer = [*answer, self.stop_tokens[0]]
+            supervised += [False] * len(asked) + [True] * len(answer)
+            if asked + answer != whole:
+                yield _arrays(tokens + asked + answer, supervised)
+                supervised = [False] * (len(tokens) + len(whole))
+            tokens += whole
+        if any(supervised):
+            yield _arrays(tokens, supervised)
 
 
-def _common_length(first: str, second: str) -> int:
-    """How many characters two texts begin with in common."""
-    if second.startswith(first):
-        return len(first)
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+def _arrays(tokens: list[int], supervised: list[bool]) -> tuple[Array, Array]:
+    flags = np.array(supervised, np.bool_)
+    flags[0] = False  # nothing predicts the first token
+    return np.array(tokens, np.int32), flags

@@ -1,22 +1,20 @@
 """The row that a record's values make: a conversation, or a text with any label."""
 
 import itertools
-import json
-import re
 import unicodedata
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from afinar.data.layouts import Columns, find_layout, plain
+from afinar.data.choices import with_choices
+from afinar.data.layouts import MEDIA, Columns, find_layout
+from afinar.data.turns import REASONING, ROLES, Message, is_answer, read_tools, read_turns
+from afinar.data.values import as_json, as_text, as_truth, filled, is_blank, parsed
 from afinar.errors import InputError
 
-Message = dict[str, Any]
-
-_ROLES = ("system", "user", "assistant", "tool")
 _ROLE_KEYS = {"role", "from"}
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_KWARGS = "chat_template_kwargs"
+_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -33,51 +31,108 @@ class Row:
     """All of its columns, as the file has them."""
     alternatives: tuple[list[Message], ...] = ()
     """The conversation with each of several answers to one prompt. `messages` is the first."""
-
-
-def is_answer(message: Message) -> bool:
-    """An assistant's turn with a `weight` of 0 is only context."""
-    return message.get("role") == "assistant" and message.get("weight") != 0
+    tools: Sequence[Mapping[str, Any]] = ()
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template, such as `enable_thinking`."""
+    pair: str | None = None
+    """The second text of a pair to classify."""
 
 
 def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
-    layout = find_layout(tuple(record), columns)
-    parts = {part: record[name] for part, name in layout.items()}
-    if columns.alternatives:
-        each = _alternatives(parts, columns.alternatives)
-        return Row(each[0], place, record=record, alternatives=each)
-    if "text" not in parts:
-        return Row(_checked(_conversation(parts)), place, record=record)
-    label = "" if _is_blank(parts.get("label")) else _text(parts["label"], "the label")
+    parts = {part: record[name] for part, name in find_layout(tuple(record), columns).items()}
+    if "text" in parts:
+        return _text_row(parts, columns, Row([], place, record=record))
+    if media := [part for part in MEDIA if parsed(parts.get(part)) not in (None, "", [])]:
+        raise InputError(
+            f"the model would not see its {media[0]}, since afinar reads only text. If the answers "
+            "do not depend on that column, remove it"
+        )
+    parts |= _request(parts.get("prompt"))
+    if columns.alternatives or "chosen" in parts:
+        conversations = _alternatives(parts, columns.alternatives or ("chosen",))
+    else:
+        conversations = (_checked(_conversation(with_choices(parts))),)
+    return Row(
+        conversations[0],
+        place,
+        label=None if is_blank(parts.get("label")) else str(parts["label"]),
+        record=record,
+        alternatives=conversations if columns.alternatives else (),
+        tools=read_tools(parts.get("tools")),
+        arguments=_arguments(parts),
+    )
+
+
+def _text_row(parts: dict[str, Any], columns: Columns, row: Row) -> Row:
+    label = "" if is_blank(parts.get("label")) else as_text(parts["label"], "the label")
     label = unicodedata.normalize("NFC", " ".join(label.split()))
     if not label and columns.task == "classify":
         raise InputError("the label is empty")
-    may_be_blank = columns.task == "predict"  # its output has a line for every row
-    text = "" if may_be_blank and _is_blank(parts["text"]) else _filled(parts["text"], "the text")
-    return Row([], place, text, label or None, record=record)
+    texts = [parts[part] for part in ("text", "pair") if part in parts]
+    if columns.task == "predict" and any(map(is_blank, texts)):  # it too has a line in the output
+        return replace(row, label=label or None)
+    pair = filled(parts["pair"], "the second text") if "pair" in parts else None
+    return replace(row, text=filled(parts["text"], "the text"), label=label or None, pair=pair)
+
+
+def _request(prompt: Any) -> dict[str, Any]:
+    """OpenAI's preference files have a whole request in the place of a prompt."""
+    if not (isinstance(prompt, dict) and "messages" in prompt):
+        return {}
+    return {"prompt": prompt["messages"]} | {key: prompt[key] for key in prompt.keys() & {"tools"}}
+
+
+def _arguments(parts: dict[str, Any]) -> dict[str, Any]:
+    arguments: dict[str, Any] = as_json(parts.get(_KWARGS), dict, _KWARGS)
+    if is_blank(switch := parts.get("enable_thinking")):
+        return arguments
+    if as_truth(switch) is None:
+        raise InputError(f"enable_thinking is {switch!r}, not true or false")
+    return arguments | {"enable_thinking": as_truth(switch)}
 
 
 def _conversation(parts: dict[str, Any]) -> list[Message]:
     if "messages" in parts:
-        turns = _turns(_parsed(parts["messages"]))
+        turns = read_turns(parsed(parts["messages"]))
     else:
-        prompt, completion = parts["prompt"], parts["completion"]
+        prompt, completion = (_listed(parts[part]) for part in ("prompt", "completion"))
         if not isinstance(prompt, list):
             texts = [prompt, parts.get("input")]
-            given = [_text(text, "the prompt") for text in texts if not _is_blank(text)]
-            prompt = [{"role": "user", "content": _filled("\n\n".join(given), "the prompt")}]
+            given = [as_text(text, "the prompt") for text in texts if not is_blank(text)]
+            prompt = [{"role": "user", "content": filled("\n\n".join(given), "the prompt")}]
         if not isinstance(completion, list):
             completion = [{"role": "assistant", "content": completion}]
-        context = map(_as_context, _turns(prompt))
-        turns = [*_history(parts.get("history")), *context, *_turns(completion)]
-    if _is_blank(parts.get("system")) or any(turn["role"] == "system" for turn in turns):
+        context = map(_as_context, read_turns(prompt))
+        turns = [*_history(parts.get("history")), *context, *read_turns(completion)]
+    if not is_blank(parts.get("reasoning")):
+        turns = _with_reasoning(turns, as_text(parts["reasoning"], "the reasoning"))
+    if is_blank(parts.get("system")) or any(turn["role"] in _SYSTEM_ROLES for turn in turns):
         return turns
-    return [*_turns([{"role": "system", "content": parts["system"]}]), *turns]
+    return [*read_turns([{"role": "system", "content": parts["system"]}]), *turns]
+
+
+def _listed(value: Any) -> Any:
+    """The turns that a table's cell holds as JSON. Any other JSON is text."""
+    found = parsed(value) if isinstance(value, str) and value.startswith("[") else None
+    turns = found if isinstance(found, list) else ()
+    roles = [turn.get("role") if isinstance(turn, dict) else None for turn in turns]
+    return turns if roles and all(role in ROLES for role in roles) else value
+
+
+def _with_reasoning(turns: list[Message], reasoning: str) -> list[Message]:
+    """A column's reasoning is that of the last answer, unless the answer holds it already."""
+    if reasoning.isalpha() and as_truth(reasoning) is not None:
+        raise InputError(f"the reasoning is only '{reasoning}'. Name a switch enable_thinking")
+    if not turns or not is_answer(last := turns[-1]):
+        raise InputError("it has reasoning, and does not end with an answer")
+    if REASONING in last or "</think>" in last["content"]:
+        return turns
+    return [*turns[:-1], last | {REASONING: reasoning}]
 
 
 def _alternatives(parts: dict[str, Any], names: tuple[str, ...]) -> tuple[list[Message], ...]:
     """Each answer is a text, a turn, a list of turns, or a conversation that repeats the prompt."""
-    prompt = _parsed(parts["messages"]) if "messages" in parts else parts.get("prompt")
+    prompt = parsed(parts["messages"]) if "messages" in parts else _listed(parts.get("prompt"))
     answers = [_answer_turns(parts[name], name) for name in names]
     if not all(answer[0]["role"] == "assistant" for answer in answers):
         shared = _shared_turns(answers)
@@ -96,12 +151,12 @@ def _alternatives(parts: dict[str, Any], names: tuple[str, ...]) -> tuple[list[M
 
 
 def _answer_turns(value: Any, name: str) -> list[Message]:
-    given = _parsed(value)
+    given = parsed(value)
     given = [given] if isinstance(given, dict) else given
     first = given[0] if isinstance(given, list) and given else None
     if isinstance(value, list | dict) or (isinstance(first, dict) and first.keys() & _ROLE_KEYS):
-        return _turns(given) or _answer_turns(None, name)
-    return [{"role": "assistant", "content": _filled(value, f"the {name} answer")}]
+        return read_turns(given) or _answer_turns(None, name)
+    return [{"role": "assistant", "content": filled(value, f"the {name} answer")}]
 
 
 def _shared_turns(conversations: list[list[Message]]) -> list[Message]:
@@ -112,7 +167,7 @@ def _shared_turns(conversations: list[list[Message]]) -> list[Message]:
 
 
 def _after_system(earlier: list[Message], turns: list[Message]) -> list[Message]:
-    start = int(turns[0]["role"] == "system")
+    start = int(turns[0]["role"] in _SYSTEM_ROLES)
     return [*turns[:start], *earlier, *turns[start:]]
 
 
@@ -122,73 +177,21 @@ def _as_context(turn: Message) -> Message:
 
 def _history(value: Any) -> list[Message]:
     """Alpaca's earlier exchanges."""
-    pairs = [] if _is_blank(value) else _parsed(value)
+    pairs = [] if is_blank(value) else parsed(value)
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         raise InputError("the history is not a list of [prompt, answer] pairs")
     roles = ("user", "assistant")
-    return _turns([{"role": roles[i], "content": pair[i]} for pair in pairs for i in (0, 1)])
-
-
-def _parsed(value: Any) -> Any:
-    """A table's cell can hold a list only as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def _turns(value: Any) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise InputError("the conversation is not a list of objects with a role and a content")
-    return [_turn(turn) for turn in value]
-
-
-def _turn(given: Mapping[str, Any]) -> Message:
-    # Parquet gives every turn the keys that any of them has.
-    turn = {key.strip().lower(): value for key, value in given.items() if value is not None}
-    name = turn.pop("role", None) or turn.pop("from", None)
-    role = _SHAREGPT_ROLES.get(plain(str(name)), plain(str(name)))
-    if role not in _ROLES:
-        raise InputError(f"role {name!r} is not one of {', '.join([*_ROLES, *_SHAREGPT_ROLES])}")
-    if turn.get("weight", 1) not in (0, 1):
-        raise InputError(f"a turn's weight is {turn['weight']!r}, and can be only 0 or 1")
-    content = turn.pop("content" if "content" in turn else "value", None)
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "".join(part["text"] for part in content)
-    return {"role": role, "content": _text(content, f"the {role}'s text"), **turn}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+    return read_turns([{"role": roles[i], "content": pair[i]} for pair in pairs for i in (0, 1)])
 
 
 def _checked(messages: list[Message]) -> list[Message]:
-    if any(is_answer(message) and _is_blank(message["content"]) for message in messages):
+    """An assistant's turn that opens a conversation answers nothing, and is only context."""
+    messages = [*map(_as_context, messages[:1]), *messages[1:]]
+    answers = [message for message in messages if is_answer(message)]
+    if any(is_blank(answer["content"]) and "tool_calls" not in answer for answer in answers):
         raise InputError("an answer is empty")
-    if not any(map(is_answer, messages[1:])):
+    if not answers:
         raise InputError("it has no assistant answer that follows a prompt")
-    if all(is_answer(message) or _is_blank(message["content"]) for message in messages):
+    if all(is_answer(message) or is_blank(message["content"]) for message in messages):
         raise InputError("the prompt is empty")
     return messages
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _filled(value: Any, what: str) -> str:
-    if _is_blank(value):
-        raise InputError(f"{what} is empty")
-    return _text(value, what)
-
-
-def _text(value: Any, what: str) -> str:
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, int | float) and value == value:
-        return str(value)
-    if not isinstance(value, str):
-        raise InputError(f"{what} is {json.dumps(value, default=repr)[:40]}, not a string")
-    if not value.isascii() and _LONE_SURROGATE.search(value):
-        raise InputError(f"{what} has half of a character, such as a cut emoji")
-    return value

@@ -9,7 +9,7 @@ from typing import Any
 from afinar.data import tables
 from afinar.data.decoding import TextFile
 from afinar.data.layouts import Columns
-from afinar.data.records import Source
+from afinar.data.records import Records
 from afinar.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -26,7 +26,7 @@ class _QuoteError(InputError):
         )
 
 
-def open_delimited(source: TextFile, columns: Columns) -> Source:
+def open_delimited(source: TextFile, columns: Columns) -> Records:
     """The delimiter is the one that makes the best header, which no count of commas can mislead."""
     delimiters = "\t" + _DELIMITERS if ".tsv" in source.path.suffixes else _DELIMITERS
     readings = {mark: partial(_split, source, mark) for mark in delimiters}
@@ -41,7 +41,7 @@ def open_delimited(source: TextFile, columns: Columns) -> Source:
         warnings = (
             f'{source.path} does not quote its cells (see line {line}), so each " is text.',
         )
-    return Source(
+    return Records(
         lambda: tables.records(_split(source, mark, **settings), place, columns), warnings
     )
 

@@ -30,7 +30,7 @@ def check_end_tokens(model: Checkpoint, chat: Chat, examples: Examples) -> None:
     if name is None:
         return
     used = {int(t) for example in examples[:_SAMPLE] for t in example.tokens[example.supervised]}
-    for token in sorted(used & chat.closers):
+    for token in sorted(used & set(chat.stop_tokens)):
         least = _ALIKE_IF_DECLARED if token in model.files.stop_tokens else _ALIKE
         if _distinctness(model[name], token, chat) < least:
             raise InputError(

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from afinar import progress
 from afinar.checkpoint import Array
-from afinar.data.chat import Chat
+from afinar.data.chat import Chat, Sequences
 from afinar.data.labels import class_of
 from afinar.data.rows import Row, Rows
 from afinar.data.store import UNLABELLED, Example, Examples, Groups
@@ -21,7 +21,12 @@ __all__ = ["Dataset", "Example", "Examples", "encode_rows", "length_limit", "tex
 
 _DEFAULT_MAX_LENGTH = 2048
 _BATCH_CHARACTERS = 1 << 18
+_ROWS_A_REPORT = 64
 _WORD = "a"
+_NO_TEMPLATE = (
+    "the model has no chat template, so the turns of a conversation are run together. "
+    "Give it one with --chat-template."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Dataset:
     """Rows that lost the end of an answer, or of a text to classify, to the length limit."""
     dropped: int
     """Rows that lost all of their answer, and are not among the examples."""
+    notes: Sequence[str] = ()
+    """What else a user should know of how the rows were written."""
 
     @property
     def examples(self) -> Examples:
@@ -40,10 +47,29 @@ class Dataset:
     def warnings(self, name: object, max_length: int) -> list[str]:
         end = "answer" if self.examples[0].label is None else "text"
         losses = {f"lose the end of their {end}": self.cut, "were dropped": self.dropped}
-        return [
+        too_long = [
             f"{name}: {count} rows are longer than {max_length} tokens and {fate}."
             for fate, count in losses.items()
             if count
+        ]
+        return [*self.notes, *too_long]
+
+
+@dataclass
+class _Tally:
+    cut: int = 0
+    dropped: int = 0
+    notes: Counter[str] = field(default_factory=Counter)
+    first_places: dict[str, str] = field(default_factory=dict)
+
+    def note(self, place: str, note: str) -> None:
+        self.notes[note] += 1
+        self.first_places.setdefault(note, place)
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{self.first_places[note]}{f' and {count - 1:,} more' if count > 1 else ''}: {note}"
+            for note, count in self.notes.items()
         ]
 
 
@@ -64,17 +90,20 @@ def encode_rows(
     limit: int | None = None,
 ) -> Dataset:
     """The first `limit` groups. `labels` names the classes, if they are not just the rows'."""
-    lost: Counter[str] = Counter()
-    if max_length < (least := max(2, chat.tokenizer.num_special_tokens_to_add() + 1)):
+    tally = _Tally()
+    if max_length < (
+        least := max(2, chat.tokenizer.num_special_tokens_to_add("pair" in rows.parts) + 1)
+    ):
         raise InputError(f"--max-length must be at least {least} for this model.")
     made: Iterator[Sequence[Example]]
     if rows.kind == "chat":
-        made = _conversations(rows, chat, max_length, lost)
+        made = _conversations(rows, chat, max_length, tally)
     elif rows.kind == "text":
-        made = zip(_texts(rows, chat, max_length))
+        windows = _texts(rows, chat, max_length)
+        made = _filling(max_length, windows) if rows.are_documents else zip(windows)
     else:
         names = rows.labels if labels is None else labels
-        made = zip(_classified(rows, chat, max_length, names, lost))
+        made = zip(_classified(rows, chat, max_length, names, tally))
     checked = (list(_embedded(group, rows, chat)) for group in made)
     groups = Groups.of(itertools.islice(checked, limit))
     if not groups:
@@ -82,7 +111,7 @@ def encode_rows(
             f"No row of {rows.path} has any answer within its first {max_length} tokens. "
             "Raise --max-length."
         )
-    return Dataset(groups, lost["cut"], lost["dropped"])
+    return Dataset(groups, tally.cut, tally.dropped, tally.sentences())
 
 
 def text_windows(
@@ -129,20 +158,40 @@ def _embedded(examples: Iterable[Example], rows: Rows, chat: Chat) -> Iterator[E
         yield example
 
 
-def _conversations(
-    rows: Rows, chat: Chat, limit: int, lost: Counter[str]
-) -> Iterator[list[Example]]:
-    """A sequence for each of a row's alternatives. A row is dropped if any loses all its answer."""
-    for batch in _batches(rows):
-        each = [[replace(row, messages=m) for m in row.alternatives] or [row] for row in batch]
-        encoded = chat.encode(list(itertools.chain.from_iterable(each)))
-        for alternatives in each:
-            fitted = [_fitted(*next(encoded), limit) for _ in alternatives]
-            if len(group := [example for example in fitted if example]) == len(fitted):
-                lost["cut"] += any(example.cut for example in group)
-                yield group
-            else:
-                lost["dropped"] += 1
+def _conversations(rows: Rows, chat: Chat, limit: int, tally: _Tally) -> Iterator[list[Example]]:
+    """The sequences of each row. One with alternatives has exactly one for each, or is dropped."""
+    is_dialogue = "messages" in rows.parts
+    for row in _counted(rows):
+        notes: set[str] = set()
+        if not chat.tokenizer.chat_template and (is_dialogue or len(row.messages) > 2):
+            notes.add(_NO_TEMPLATE)
+        try:
+            fitted = [_within(limit, each) for each in chat.encode(row, notes.add)]
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}.") from None
+        if row.alternatives and max(map(len, fitted)) > 1:
+            raise InputError(
+                f"{row.place}: an alternative has several answers, and the chat template rewrites "
+                "the earlier ones, so they make no one sequence. Move those into the prompt."
+            )
+        for note in sorted(notes):
+            tally.note(row.place, note)
+        if all(fitted):
+            group = list(itertools.chain.from_iterable(fitted))
+            tally.cut += any(example.cut for example in group)
+            yield group
+        else:
+            tally.dropped += 1
+
+
+def _within(limit: int, sequences: Sequences) -> list[Example]:
+    """Prompts grow, so the first that fills the limit is the last to be made."""
+    kept: list[Example] = []
+    for tokens, supervised in sequences:
+        if not (example := _fitted(tokens, supervised, limit)):
+            return [*kept[:-1], *(replace(last, cut=True) for last in kept[-1:])]
+        kept.append(example)
+    return kept
 
 
 def _fitted(tokens: Array, supervised: Array, limit: int) -> Example | None:
@@ -158,9 +207,11 @@ def _texts(rows: Rows, chat: Chat, limit: int) -> Iterator[Example]:
     Each opens with the BOS or, for a model that has none, with the last token of the one before.
     """
     start = chat.start_tokens
-    tokens = np.array(start, np.int32)
+    tokens, is_new = np.array(start, np.int32), True
     for row, more in _tokenized(rows, chat):
-        tokens = np.concatenate([tokens, more])
+        if is_new and more[: len(start)].tolist() == start:  # a text may spell its BOS
+            more = more[len(start) :]
+        tokens, is_new = np.concatenate([tokens, more]), not row.continued
         if not row.continued and not (len(more) and more[-1] == chat.stop_tokens[0]):
             tokens = _joined(tokens, [chat.stop_tokens[0]])
         while len(tokens) > (limit if row.continued else max(len(start), 1)):
@@ -171,17 +222,34 @@ def _texts(rows: Rows, chat: Chat, limit: int) -> Iterator[Example]:
             tokens = np.array(start, np.int32)
 
 
+def _filling(limit: int, windows: Iterable[Example]) -> Iterator[list[Example]]:
+    """Short texts share a row. Each stays a sequence of its own, so none sees another."""
+    group: list[Example] = []
+    room = limit
+    for window in windows:
+        if len(window.tokens) > room:
+            yield group
+            group, room = [], limit
+        group.append(window)
+        room -= len(window.tokens)
+    if group:
+        yield group
+
+
 def _classified(
-    rows: Rows, chat: Chat, limit: int, labels: Sequence[str], lost: Counter[str]
+    rows: Rows, chat: Chat, limit: int, labels: Sequence[str], tally: _Tally
 ) -> Iterator[Example]:
     index_of = cache(partial(class_of, names=labels))
     for batch in _batches(rows):
         # One token over the limit tells a text that was cut from one that just fits.
-        found = chat.tokenizer([row.text for row in batch], truncation=True, max_length=limit + 1)
+        texts = [row.text if row.pair is None else (row.text, row.pair) for row in batch]
+        found = chat.tokenizer(texts, truncation=True, max_length=limit + 1)
         for row, tokens in zip(batch, found["input_ids"], strict=True):
             if len(tokens) > limit:
-                lost["cut"] += 1
-                tokens = chat.tokenizer.encode(row.text, truncation=True, max_length=limit)
+                tally.cut += 1
+                tokens = chat.tokenizer.encode(
+                    row.text, row.pair, truncation=True, max_length=limit
+                )
             try:
                 label = index_of(row.label) if labels and row.label is not None else UNLABELLED
             except InputError as error:
@@ -208,18 +276,24 @@ def _tokenized(rows: Rows, chat: Chat, **settings: bool) -> Iterator[tuple[Row, 
 
 
 def _batches(rows: Rows) -> Iterator[list[Row]]:
-    """Enough rows at a time to occupy the tokenizer's threads."""
+    """Enough texts at a time to occupy the tokenizer's threads."""
     batch, size = [], 0
-    with progress.task("Tokenizing", len(rows), "rows") as task:
-        for row in rows:
-            batch.append(row)
-            size += len(row.text) + sum(len(message["content"]) for message in row.messages)
-            if size >= _BATCH_CHARACTERS:
-                yield batch
-                task.advance(len(batch))
-                batch, size = [], 0
-        if batch:
+    for row in _counted(rows):
+        batch.append(row)
+        size += len(row.text) + len(row.pair or "")
+        if size >= _BATCH_CHARACTERS:
             yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _counted(rows: Rows) -> Iterator[Row]:
+    with progress.task("Tokenizing", len(rows), "rows") as task:
+        for count, row in enumerate(rows, 1):
+            yield row
+            if count % _ROWS_A_REPORT == 0:
+                task.advance(_ROWS_A_REPORT)
 
 
 def _joined(*parts: Sequence[int] | Array) -> Array:

@@ -1,8 +1,10 @@
 """Which columns of a record hold what."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from string import ascii_uppercase
 from typing import Literal
 
 from afinar.errors import InputError, suggestion
@@ -20,13 +22,35 @@ _USUAL_NAMES = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "text": ("text", "sentence"),
-    "label": ("label",),
+    "label": ("label", "kto_tag"),
+    "chosen": ("chosen", "preferred_output", "chosen_response"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response"),
+    "tools": ("tools", "functions"),
+    "reasoning": ("reasoning_content", "thinking"),
+    "choices": ("options",),
 }
+_PAIRS = (
+    ("text", "text_pair"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    *(
+        (stem + first, stem + second)
+        for stem in ("text", "sentence", "question")
+        for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
+    ),
+)
+"""The two texts that a classifier is to compare."""
+
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_OF_ANY_CONVERSATION = ("tools", "chat_template_kwargs", "enable_thinking", *MEDIA)
+
+LETTERS = tuple(ascii_uppercase)
+"""The names of columns that each hold one of a question's choices."""
 
 
 @dataclass(frozen=True)
 class Columns:
-    """What is wanted of a file, and the columns and sheet that the user named."""
+    """What is wanted of a file, and the columns, sheet and encoding that the user named."""
 
     task: Literal["generate", "classify", "predict"] = "generate"
     """Rows to predict for may come without labels."""
@@ -37,51 +61,101 @@ class Columns:
     sheet: str | None = None
     alternatives: tuple[str, ...] = ()
     """The columns of several answers to one prompt, such as a chosen and a rejected one."""
+    pair: str | None = None
+    encoding: str | None = None
 
 
 class _MissingColumnError(InputError):
     """The names make no layout at all, so they may not be a header."""
 
 
-@lru_cache(maxsize=64)
-def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
-    def find(*parts: str) -> dict[str, str]:
-        found = {part: _column(part, names, getattr(columns, part, None)) for part in parts}
+@dataclass(frozen=True)
+class _Header:
+    names: tuple[str, ...]
+    columns: Columns
+
+    def find(self, *parts: str) -> dict[str, str]:
+        found = {
+            part: _column(part, self.names, getattr(self.columns, part, None)) for part in parts
+        }
         return {part: name for part, name in found.items() if name is not None}
 
-    def needs(*parts: str) -> dict[str, str]:
-        found = find(*parts)
+    def needs(self, *parts: str) -> dict[str, str]:
+        found = self.find(*parts)
         for part in parts:
             if part not in found:
-                flag = f"--{part}-column" if hasattr(columns, part) else "--objective"
-                raise _missing(getattr(columns, part, None) or part, names, flag)
+                flag = f"--{part}-column" if hasattr(self.columns, part) else "--objective"
+                raise _missing(getattr(self.columns, part, None) or part, self.names, flag)
         return found
 
-    def prompt() -> dict[str, str]:
-        found = find("prompt")
+    def prompt(self) -> dict[str, str]:
+        found = self.find("prompt")
         if plain(found.get("prompt", "")) != "prompt":  # a column of that name holds any input
-            found |= find("input")
+            found |= self.find("input")
         return {"prompt": found["input"]} if found.keys() == {"input"} else found
 
-    if columns.alternatives:  # which may be whole conversations, and then need no prompt
-        asked = needs("prompt") if columns.prompt else prompt() or find("messages")
-        return needs(*columns.alternatives) | asked | find("system", "history")
+
+@lru_cache(maxsize=64)
+def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
+    header = _Header(names, columns)
     if columns.task != "generate":
         labelled = columns.task == "classify" or columns.label
-        return needs("text", "label") if labelled else needs("text") | find("label")
+        return _texts(header) | (header.needs if labelled else header.find)("label")
+    if columns.alternatives:
+        return header.needs(*columns.alternatives) | _before_alternatives(header)
+    if len(preference := header.find("chosen", "rejected")) == 2 and not columns.text:
+        if not columns.completion:
+            raise InputError(
+                "these rows are preferences. Train on them with --objective dpo, or on the better "
+                f"answers alone with --completion-column {preference['chosen']}"
+            )
+        if header.needs("completion")["completion"] == preference["chosen"]:
+            return header.find("chosen") | _before_alternatives(header)
+    layout = _to_write(header)
+    if "text" in layout:
+        return layout
+    further = header.find("reasoning", "label", *_OF_ANY_CONVERSATION)
+    if "completion" in layout:
+        lettered = itertools.takewhile(names.__contains__, LETTERS if "B" in names else ())
+        further |= header.find("choices") or {letter: letter for letter in lettered}
+    return layout | {part: name for part, name in further.items() if name not in layout.values()}
+
+
+def _before_alternatives(header: _Header) -> dict[str, str]:
+    """Alternatives that are whole conversations need no prompt."""
+    asked = header.needs("prompt") if header.columns.prompt else header.prompt()
+    further = header.find("system", "history", *_OF_ANY_CONVERSATION)
+    return (asked or header.find("messages")) | further
+
+
+def _texts(header: _Header) -> dict[str, str]:
+    """The text to classify, and the second one of a pair."""
+    if header.columns.pair:
+        return header.needs("text", "pair")
+    by_name = {plain(name): name for name in header.names}
+    for first, second in ((plain(first), plain(second)) for first, second in _PAIRS):
+        if first in by_name and second in by_name and plain(header.columns.text or first) == first:
+            return {"text": by_name[first], "pair": by_name[second]}
+    return header.needs("text")
+
+
+def _to_write(header: _Header) -> dict[str, str]:
+    """A text, a conversation, or a prompt and its answer."""
+    columns = header.columns
     if columns.text:
-        return needs("text")
+        return header.needs("text")
     if columns.prompt or columns.completion:
-        return needs("prompt", "completion")
-    if find("messages"):
-        return find("messages", "system")
-    pair = prompt() | find("completion")
+        return header.needs("prompt", "completion")
+    if header.find("messages"):
+        return header.find("messages", "system")
+    pair = header.prompt() | header.find("completion")
     if "prompt" in pair and "completion" in pair:
-        return pair | find("system", "history")
-    if not pair and find("text"):
-        return find("text")
+        return pair | header.find("system", "history")
+    if not pair and header.find("text"):
+        return header.find("text")
     wanted = "completion" if "prompt" in pair else "prompt"
-    raise _missing(wanted, names, "--prompt-column and --completion-column, or --text-column")
+    flags = "--prompt-column and --completion-column, or --text-column"
+    raise _missing(wanted, header.names, flags)
 
 
 def parts_found(names: Iterable[str], columns: Columns) -> int:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from afinar.data import tables
+from afinar.data.in_memory import from_arrow
 from afinar.data.layouts import Columns
-from afinar.data.records import Record, Source, reading_with
+from afinar.data.records import Record, Records, reading_with
 
 _BATCH_ROWS = 256
 
 
-def open_parquet(path: Path, columns: Columns) -> Source:
-    return Source(lambda: _records(path, columns))
+def open_parquet(path: Path, columns: Columns) -> Records:
+    return Records(lambda: _records(path, columns))
 
 
 def _records(path: Path, columns: Columns) -> Iterator[Record]:
@@ -26,4 +27,4 @@ def _records(path: Path, columns: Columns) -> Iterator[Record]:
         batches = file.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False)
         values = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, row in enumerate(values, 1):
-            yield Record(f"row {number}", dict.fromkeys(names) | row)
+            yield Record(f"row {number}", dict.fromkeys(names) | from_arrow(row))

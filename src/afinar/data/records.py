@@ -17,8 +17,8 @@ class Record(NamedTuple):
     """Why it could not be read, if it could not."""
 
 
-class Source(NamedTuple):
-    records: Callable[[], Iterator[Record]]
+class Records(NamedTuple):
+    read: Callable[[], Iterator[Record]]
     """Each call starts again from the first."""
     warnings: tuple[str, ...] = ()
 

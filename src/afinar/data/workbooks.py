@@ -1,6 +1,7 @@
 """Records from spreadsheets: xlsx, xls and ods."""
 
 import datetime
+import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from typing import Any
 
 from afinar.data import tables
 from afinar.data.layouts import Columns, plain
-from afinar.data.records import Source, reading_with
+from afinar.data.records import Records, reading_with
+from afinar.data.sparse_sheets import compacted
 from afinar.errors import InputError, suggestion
 from afinar.formats.archive import Archive
 
@@ -23,10 +25,13 @@ class _Sheet:
     name: str
     cells: list[list[str]]
     merged: list[tuple[_Corner, _Corner]]
+    numbers: Sequence[int]
+    """Of its rows, as the user sees them."""
 
     def lines(self) -> Iterator[tables.Line]:
-        for number, cells in enumerate(self.cells, 1):
-            yield tables.Line(f"sheet '{self.name}', row {number}", cells)
+        for number, cells in zip(self.numbers, self.cells, strict=False):
+            if cells:
+                yield tables.Line(f"sheet '{self.name}', row {number}", cells)
 
     def unmerge(self, header: tables.Line, read: Sequence[int]) -> None:
         """A cell that is merged down belongs to each of its rows. One that is merged across the
@@ -55,7 +60,7 @@ class _Sheet:
         return sum(tables.width(cells) > 1 for cells in self.cells) > 2
 
 
-def open_workbook(path: Path, columns: Columns) -> Source:
+def open_workbook(path: Path, columns: Columns) -> Records:
     """The sheet that was named, or else the one visible sheet that has the columns."""
     sheets = _sheets(path, columns.sheet)
     headers = tables.find_headers({name: sheets[name].lines for name in sheets}, columns, path)
@@ -73,7 +78,7 @@ def open_workbook(path: Path, columns: Columns) -> Source:
             f"{path}: the rows are those of the sheet '{name}', which has the columns, and not of "
             f"{others}. --sheet names one.",
         )
-    return Source(lambda: tables.records(sheet.lines(), header.place, columns), warnings)
+    return Records(lambda: tables.records(sheet.lines(), header.place, columns), warnings)
 
 
 def _sheets(path: Path, named: str | None) -> dict[str, _Sheet]:
@@ -81,9 +86,9 @@ def _sheets(path: Path, named: str | None) -> dict[str, _Sheet]:
         reading_with("python_calamine", path, "a spreadsheet") as calamine,
         path.open("rb") as file,
     ):
-        if zipfile.is_zipfile(path):
-            Archive(path)  # refuses one that unpacks to far more than it should
-        book = calamine.CalamineWorkbook.from_filelike(file)
+        smaller = compacted(Archive(path)) if zipfile.is_zipfile(path) else None
+        content, numbers = smaller or (file, range(1, sys.maxsize))
+        book = calamine.CalamineWorkbook.from_filelike(content)
         visible = calamine.SheetVisibleEnum.Visible
         if named is None:
             names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
@@ -94,12 +99,13 @@ def _sheets(path: Path, named: str | None) -> dict[str, _Sheet]:
             )
         elif named in names:
             names = [named]
-        return {name: _read(book.get_sheet_by_name(name)) for name in names}
+        return {name: _read(book.get_sheet_by_name(name), numbers) for name in names}
 
 
-def _read(sheet: Any) -> _Sheet:
-    cells = [list(map(_as_typed, values)) for values in sheet.to_python(skip_empty_area=False)]
-    return _Sheet(sheet.name, cells, sheet.merged_cell_ranges or [])
+def _read(sheet: Any, numbers: Sequence[int]) -> _Sheet:
+    rows = sheet.to_python(skip_empty_area=False)
+    cells = [[*map(_as_typed, row)] if row.count("") < len(row) else [] for row in rows]
+    return _Sheet(sheet.name, cells, sheet.merged_cell_ranges or [], numbers)
 
 
 def _as_typed(value: Any) -> str:

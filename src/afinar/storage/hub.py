@@ -28,7 +28,7 @@ def fetch(repository: str, revision: str | None) -> Path:
     """The model's folder in the hub's cache, named after the commit that `revision` stands for."""
     from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
-    with _talking_to_hub(repository, revision):
+    with talking_to_hub(repository, revision):
         cached = None
         with suppress(errors.LocalEntryNotFoundError, InputError):
             cached = _snapshot(repository, revision, offline=True)
@@ -84,7 +84,7 @@ def _snapshot(repository: str, revision: str | None, *, offline: bool = False) -
 
 
 @contextmanager
-def _talking_to_hub(repository: str, revision: str | None) -> Iterator[None]:
+def talking_to_hub(repository: str, revision: str | None, kind: str = "model") -> Iterator[None]:
     """Keep the hub client quiet, and turn its exceptions into ours."""
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -103,8 +103,8 @@ def _talking_to_hub(repository: str, revision: str | None) -> Iterator[None]:
         raise InputError(f"{repository} has no revision '{revision}'.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
-            f"{repository} is neither a path here nor a model on the Hugging Face Hub. "
-            "Check the spelling; for a private model, run `hf auth login`."
+            f"{repository} is neither a path here nor a {kind} on the Hugging Face Hub. "
+            f"Check the spelling; for a private {kind}, run `hf auth login`."
         ) from None
     except AfinarError:
         raise

@@ -1,0 +1,55 @@
+"""A multiple-choice question as a prompt and an answer."""
+
+from typing import Any
+
+from afinar.data.layouts import LETTERS
+from afinar.data.values import as_json, filled, is_blank, parsed, shown
+from afinar.errors import InputError
+
+
+def with_choices(parts: dict[str, Any]) -> dict[str, Any]:
+    """The choices go below the prompt, lettered. An answer that is an index becomes its letter."""
+    listed = parts.get("choices")  # a text that is not JSON lists them in a way of its own
+    if choices := _choices(parts):
+        listed = "\n".join(f"{letter}. {choice}" for letter, choice in choices.items())
+        parts = parts | {"completion": _answer(parts["completion"], choices)}
+    elif is_blank(listed) or not isinstance(parsed(listed), str):
+        return parts
+    if not isinstance(parts["prompt"], str):
+        raise InputError("it has choices, and its prompt is not a text to put them below")
+    given = [text for text in (parts.get("input"), listed) if not is_blank(text)]
+    return parts | {"input": "\n\n".join(filled(text, "the input") for text in given)}
+
+
+def _choices(parts: dict[str, Any]) -> dict[str, str]:
+    """From a column for each letter, or from one that has a list, or an object by letter."""
+    given = parsed(parts.get("choices"))
+    if given is None or isinstance(given, str):
+        given = {letter: parts[letter] for letter in LETTERS if not is_blank(parts.get(letter))}
+    elif not isinstance(given, dict):
+        texts = as_json(given, list, "the choices")
+        if len(texts) > len(LETTERS):
+            raise InputError(f"it has {len(texts)} choices, and there are only 26 letters")
+        given = dict(zip(LETTERS, texts, strict=False))
+    elif given.keys() == {"label", "text"}:  # as ARC and CommonsenseQA have them
+        labels, texts = (as_json(given[key], list, "the choices") for key in ("label", "text"))
+        given = dict(zip(labels, texts, strict=False))
+    return {str(letter): filled(text, f"choice {letter}") for letter, text in given.items()}
+
+
+def _answer(value: Any, choices: dict[str, str]) -> str:
+    answer = filled(value, "the answer")
+    index = answer.strip().removesuffix(".0")
+    if not (index.isascii() and index.isdigit()) or index in choices:
+        return answer
+    letters = dict(zip(map(str, range(len(choices))), choices, strict=True))
+    if index in choices.values():
+        if index in letters and choices[letters[index]] != index:
+            raise InputError(f"the answer {index} is both a choice and an index. Give its letter")
+        return answer
+    if index not in letters:
+        raise InputError(
+            f"the answer {shown(value)} is no index of {len(choices)} choices, which count from 0. "
+            "Give its letter"
+        )
+    return letters[index]
