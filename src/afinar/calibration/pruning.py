@@ -110,7 +110,7 @@ def _changed(
     def weights() -> dict[str, Tensor]:
         spill, found = Spill(sum(decoded[name].nbytes for name in names)), {}
         for linear in walk(model, calibration):
-            if linear.name in names:
+            if linear.name in decoded:
                 linear.weight, original = change(linear), model[linear.name]
                 array = (linear.weight.T if linear.transposed else linear.weight).cpu().numpy()
                 stored = Tensor.of(array, original.label).astype(original.dtype)

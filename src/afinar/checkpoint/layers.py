@@ -53,6 +53,15 @@ def main_stack(model: Checkpoint) -> tuple[str, int]:
     return stack, depths[stack]
 
 
+def layers_of(model: Checkpoint, stack: str, depth: int) -> list[dict[str, Tensor]]:
+    """Each layer's tensors, by what follows its number in their names: ".mlp.up_proj.weight"."""
+    layers: list[dict[str, Tensor]] = [{} for _ in range(depth)]
+    for name, tensor in model.items():
+        if (part := split_layer(name)) and part[0] == stack and part[1] < depth:
+            layers[part[1]][part[2]] = tensor
+    return layers
+
+
 def stated_depth(config: Json) -> int | None:
     """The number of layers according to a config."""
     return next(filter(None, map(text_config(config).get, _COUNT_KEYS)), None)

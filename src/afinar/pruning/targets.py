@@ -36,7 +36,7 @@ def choose_targets(
 ) -> list[str]:
     """The matrices of the model's layers, with exceptions as regular expressions."""
     floats = [name for name, tensor in model.items() if is_float(tensor.dtype) and tensor.size]
-    usual = [name for name in floats if _is_usual(name, model)]
+    usual = {name for name in floats if _is_usual(name, model)}
     spared = [name for name in floats if name not in usual]
     chosen = {*usual, *_matching(include, spared, "that is spared")}
     chosen -= _matching(exclude, [name for name in floats if name in chosen], "that is pruned")

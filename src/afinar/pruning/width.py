@@ -1,12 +1,12 @@
 """Narrowing MLPs: removing hidden neurons, the same number from every layer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from afinar.checkpoint import Array, Checkpoint, SideFiles, Tensor
-from afinar.checkpoint.layers import is_conv1d, main_stack
+from afinar.checkpoint.layers import is_conv1d, layers_of, main_stack
 from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.side_files import text_config, with_setting
 from afinar.checkpoint.views import gather
@@ -44,7 +44,8 @@ class Mlp:
 def find_mlps(model: Checkpoint, width: int) -> list[Mlp]:
     """One for each layer. Refuses a model whose MLPs cannot be narrowed to `width`."""
     stack, depth = main_stack(model)
-    mlps = [_mlp(model, f"{stack}{index}.") for index in range(depth)]
+    layers = enumerate(layers_of(model, stack, depth))
+    mlps = [_mlp(model, f"{stack}{index}.", parts) for index, parts in layers]
     if len(widths := {mlp.width for mlp in mlps}) > 1:
         raise InputError(f"The MLPs of {model.name} differ in width: {sorted(widths)}.")
     if width >= mlps[0].width:
@@ -52,7 +53,7 @@ def find_mlps(model: Checkpoint, width: int) -> list[Mlp]:
     return mlps
 
 
-def _mlp(model: Checkpoint, layer: str) -> Mlp:
+def _mlp(model: Checkpoint, layer: str, parts: Iterable[str]) -> Mlp:
     fitting = (
         (makers, reader)
         for makers, reader in _LAYOUTS
@@ -67,9 +68,9 @@ def _mlp(model: Checkpoint, layer: str) -> Mlp:
     along_rows |= {bias: False for maker in makers if (bias := f"{layer}{maker}.bias") in model}
     width = model[reader].shape[0 if is_across else 1]
     known = {*along_rows, f"{layer}{layout[1]}.bias"}
-    others = (name for name in model if name.startswith(f"{layer}mlp.") and name not in known)
+    inside = (layer + part[1:] for part in parts if part.startswith(".mlp."))
     refuse_any(
-        [name for name in others if width in model[name].shape],
+        [name for name in inside if name not in known and width in model[name].shape],
         f"The MLPs of {model.name} have parts that afinar cannot narrow",
     )
     return Mlp(width, reader, along_rows)
