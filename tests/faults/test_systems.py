@@ -2,6 +2,7 @@
 
 import contextvars
 import errno
+import ntpath
 import os
 import sys
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import pytest
 import afinar
 from afinar.storage import atomic
 from tests.faults.disks import contents
+from tests.support import rows, tiny
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -81,3 +83,21 @@ def test_without_locks_the_late_run_neither_disturbs_nor_replaces(tmp_path, monk
     with pytest.raises(afinar.InputError, match="already exists"):
         late_run()
     assert contents(tmp_path) == {"out": b"first"}
+
+
+@pytest.mark.parametrize("command", ["train", "extract"])
+def test_an_adapter_finds_its_base_on_another_drive(
+    command, base, fine_tunes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os.path, "relpath", lambda *_: ntpath.relpath("C:/base", "D:/out"))
+    monkeypatch.chdir(base.parent)
+    adapter, data = tmp_path / "adapter", rows.uneven(tmp_path / "rows.jsonl", 2)
+    if command == "train":
+        afinar.train(base.name, data=data, steps=1, rank=2, output=adapter)
+    else:
+        afinar.extract(fine_tunes[0], base=base.name, rank=2, output=adapter)
+    monkeypatch.chdir(tmp_path)
+    afinar.convert(adapter, "copy", as_adapter=True)
+    norm = "model.norm.weight"
+    for name in ("adapter", "copy"):
+        assert afinar.load(name)[norm].numpy().tolist() == tiny.weights(base)[norm].tolist()

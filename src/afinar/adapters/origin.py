@@ -18,8 +18,7 @@ def with_base(adapter: Checkpoint, base: Checkpoint, output: Path) -> Checkpoint
     named = {"base_model_name_or_path": name, "revision": origin.get("revision")}
     adapter = replace(adapter, files=adapter.files.updating(ADAPTER_CONFIG, named))
     if local:
-        way = os.path.relpath(local.resolve(), output.resolve())
-        return replace(adapter, provenance=adapter.provenance | {"base_path": way})
+        return replace(adapter, provenance=adapter.provenance | {"base_path": _way(output, local)})
     if name is None:
         warning = f"The adapter cannot record its base: use it as MODEL+{output}."
         return replace(adapter, warnings=(*adapter.warnings, warning))
@@ -33,5 +32,13 @@ def record_for_copy(adapter: Checkpoint, output: Path) -> Json:
     for source in adapter.sources if record.base_path else ():
         folder = source if source.is_dir() else source.parent
         if os.path.exists(base := folder.resolve() / record.base_path):  # noqa: PTH110  (never raises)
-            kept["base_path"] = os.path.relpath(base.resolve(), output.resolve())
+            kept["base_path"] = _way(output, base)
     return kept
+
+
+def _way(output: Path, base: Path) -> str:
+    """Relative, so that the two can move together."""
+    try:
+        return os.path.relpath(base.resolve(), output.resolve())
+    except ValueError:  # on Windows, no relative path leads to another drive
+        return str(base.resolve())
