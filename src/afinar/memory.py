@@ -3,6 +3,7 @@
 These are limits, and not what is free just now: the same command gets the same answer each time.
 """
 
+import errno
 import os
 import re
 import sys
@@ -15,6 +16,11 @@ from afinar.errors import InputError
 from afinar.wording import size
 
 _ROOT = Path("/")
+_EXHAUSTED = re.compile(
+    "can't allocate memory|not enough memory|bad_alloc|Allocation failed"
+    "|can't start new thread|failed to map segment"
+)
+"""How torch, Numba, a thread and an import each say it."""
 
 
 class MemoryLimit(NamedTuple):
@@ -22,19 +28,25 @@ class MemoryLimit(NamedTuple):
     source: str
     """What sets it, as words that the amount can follow: "this machine has"."""
 
+    def __str__(self) -> str:
+        return f"{self.source} {size(self.nbytes)}"
+
     def require(self, needed: int, what: str, remedy: str) -> None:
         """`what` is the subject of a sentence, such as "Calibrating my-model"."""
         if needed > self.nbytes:
-            raise InputError(
-                f"{what} needs about {size(needed)} of memory, and {self.source} "
-                f"{size(self.nbytes)}. {remedy}"
-            )
+            raise InputError(f"{what} needs about {size(needed)} of memory, and {self}. {remedy}")
 
 
 def memory_limit(processes: int = 1) -> MemoryLimit:
     """The tightest limit on one of `processes` that share this machine and its cgroups."""
     shared = min([_machine(), *_cgroups()])
     return min([shared._replace(nbytes=shared.nbytes // processes), *_ulimits()])
+
+
+def is_exhaustion(error: BaseException) -> bool:
+    """Whether an error means that the host's memory ran out."""
+    is_typed = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return is_typed or bool(_EXHAUSTED.search(str(error)))
 
 
 def _machine() -> MemoryLimit:

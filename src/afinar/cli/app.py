@@ -2,12 +2,13 @@
 
 import gc
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
 from afinar.api.commands import COMMANDS
+from afinar.cli import terminal
 from afinar.errors import AfinarError, InputError, choose, without_secrets
+from afinar.memory import is_exhaustion, memory_limit
 from afinar.version import __version__
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
@@ -21,6 +22,7 @@ def program() -> int:
     """
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # the search reads every package
     gc.set_threshold(200_000)
+    terminal.open_closed_streams()
     status = main(sys.argv[1:])
     gc.freeze()
     return status
@@ -34,26 +36,31 @@ def main(arguments: Sequence[str]) -> int:
     if words[0] == "--version":
         print(f"afinar {__version__}")
         return 0
-    # A polite kill unwinds as Ctrl-C does, so that temporary files are removed.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        return _dispatch(words[0], words[1:])
-    except KeyboardInterrupt:
-        return _fail("interrupted.", _INTERRUPTED)
-    except BrokenPipeError:  # whoever reads the output, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _FAILED
-    except InputError as error:
-        return _fail(error, _BAD_INPUT)
-    except (AfinarError, OSError) as error:
-        return _fail(error, _FAILED)
-    except Exception as error:
-        if os.environ.get("AFINAR_TRACEBACK"):
-            raise
-        remedy = "This is probably a bug in afinar. AFINAR_TRACEBACK=1 shows where."
-        return _fail(f"{type(error).__name__}: {error}\n{remedy}", _FAILED)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with terminal.outliving_the_terminal():
+        try:
+            return _dispatch(words[0], words[1:])
+        except KeyboardInterrupt:
+            return _fail("interrupted.", _INTERRUPTED)
+        except BrokenPipeError:  # whoever reads the output, such as `head`, has had enough
+            terminal.discard(sys.stdout)
+            return _FAILED
+        except AfinarError as error:
+            return _fail(error, _BAD_INPUT if isinstance(error, InputError) else _FAILED)
+        except Exception as error:
+            return _fail(_explained(error), _FAILED)
+
+
+def _explained(error: Exception) -> object:
+    """A failure that afinar did not word."""
+    if is_exhaustion(error):
+        remedy = "Allow it more, or use a smaller model or fewer --threads."
+        return f"ran out of memory, and {memory_limit()}. {remedy}"
+    if isinstance(error, OSError):
+        return error
+    if os.environ.get("AFINAR_TRACEBACK"):
+        raise error
+    remedy = "This is probably a bug in afinar. AFINAR_TRACEBACK=1 shows where."
+    return f"{type(error).__name__}: {error}\n{remedy}"
 
 
 def _dispatch(name: str, words: list[str]) -> int:

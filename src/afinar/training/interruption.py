@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until a step has ended and been saved."""
+"""Putting off Ctrl-C, SIGTERM and SIGHUP until a step has ended and been saved."""
 
 import signal
 import threading
@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from afinar import progress
+
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+"""Windows lacks the last."""
 
 
 @contextmanager
@@ -26,7 +29,7 @@ def deferred_interruption() -> Iterator[list[int]]:
     is_main = threading.current_thread() is threading.main_thread()
     previous = {
         number: signal.signal(number, note)
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in _SIGNALS
         if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None)
     }
     try:

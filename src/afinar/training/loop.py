@@ -79,8 +79,8 @@ def fit(
 
     `scale_loss` is for float16, where small gradients would vanish. The loop reads its figures
     from the device every `sync_every` steps, and then calls each callback with the history; one
-    that returns True ends the run. With `checkpoints`, Ctrl-C and SIGTERM save one before they
-    raise KeyboardInterrupt.
+    that returns True ends the run. With `checkpoints`, Ctrl-C, SIGTERM and SIGHUP save one before
+    they raise KeyboardInterrupt, and so does a callback before its exception is passed on.
     """
     if steps < 1 or sync_every < 1:
         raise InputError(f"steps and sync_every must be at least 1, not {steps} and {sync_every}.")
@@ -215,7 +215,13 @@ class _Run:
         if self._tokens:
             shown.append(f"{self._tokens / history.seconds:.0f} tokens/s")
         task.advance(history.steps - task.done, ", ".join(shown))
-        stops = [callback(history) is True for callback in self._callbacks]
+        try:
+            stops = [callback(history) is True for callback in self._callbacks]
+        except Exception:  # such as a print to a pipe that is gone
+            if self._saver and distributed.count() == 1:  # other processes would not join in
+                self._saver.save()
+                self._saver.approve()
+            raise
         self.has_stopped |= distributed.anywhere([any(stops)])[0]
 
     def save_if_needed(self, saver: Saver, step: int, signalled: bool, *, is_last: bool) -> None:
