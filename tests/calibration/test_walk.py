@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -81,9 +83,27 @@ def test_watching_gives_transformers_hidden_states(base):
     torch.testing.assert_close(seen[1][0], states[1])
 
 
-def test_only_one_layer_is_in_memory(base):
-    layered = Layered(afinar.load(base), CALIBRATION.compute)
-    for stage in layered.stages:
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"model_type": "mixtral", "num_local_experts": 3},
+        {"model_type": "qwen3_moe", "num_experts": 11, "moe_intermediate_size": 24},
+    ],
+    ids=["llama", "mixtral", "qwen3_moe"],
+)
+def test_only_one_layer_is_in_memory(settings, tmp_path):
+    built, read = tiny.model(**settings), set()
+    built.save_pretrained(tmp_path)
+    model = afinar.load(tmp_path)
+    watched = {
+        name: replace(t, read=lambda rows, name=name, t=t: read.add(name) or t.read(rows))
+        for name, t in model.items()
+    }
+    layered = Layered(replace(model, tensors=watched), CALIBRATION.compute)
+    assert read == {"model.norm.weight"}
+    for stage, original in zip(layered.stages[1:], built.model.layers, strict=True):
         layered.load(stage)
-        held = {id(p) for p in layered.module.parameters() if p.ndim == 2 and not p.is_meta}
-        assert held == {id(p) for p in stage.parameters() if p.ndim == 2}
+        held = {id(p) for p in layered.module.parameters() if p.ndim > 1 and not p.is_meta}
+        assert held == {id(p) for p in stage.parameters() if p.ndim > 1}
+        torch.testing.assert_close(stage.state_dict(), original.state_dict(), atol=0, rtol=0)

@@ -1,11 +1,15 @@
 """The way into the half of afinar that needs torch and transformers."""
 
 import importlib.util
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from afinar import progress
 from afinar.errors import InputError, install_hint
+
+_IMPORTING = threading.Lock()
+"""Of two threads that import transformers at once, one may find it half made."""
 
 
 @contextmanager
@@ -14,7 +18,7 @@ def require_torch() -> Iterator[None]:
     for package in ("torch", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise InputError(f"This needs {package}. {install_hint('train')}")
-    with progress.waiting("Importing torch and transformers"):
+    with progress.waiting("Importing torch and transformers"), _IMPORTING:
         from afinar.nn.loading import running_models
 
     with running_models():

@@ -1,5 +1,6 @@
 """A transformers model that has the weights of only one decoder layer in memory."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
@@ -10,7 +11,14 @@ from torch.nn import Module, Parameter
 from transformers.pytorch_utils import Conv1D
 
 from afinar.checkpoint import Checkpoint
-from afinar.nn.loading import load_module, skeleton_of, stored_names, to_torch
+from afinar.nn.loading import (
+    converted_names,
+    load_converted,
+    load_module,
+    skeleton_of,
+    stored_names,
+    to_torch,
+)
 from afinar.nn.precision import Compute
 
 _LINEAR = (torch.nn.Linear, Conv1D)
@@ -18,10 +26,7 @@ _PLAIN = [kind.forward for kind in _LINEAR]
 
 
 class Layered:
-    """Activations are float32, and only the linear layers' products take `compute`'s arithmetic.
-
-    What transformers fuses on loading, such as a mixture's experts, stays in memory throughout.
-    """
+    """Activations are float32, and only the linear layers' products take `compute`'s arithmetic."""
 
     def __init__(self, model: Checkpoint, compute: Compute) -> None:
         self._model, self.compute = model, compute
@@ -30,7 +35,7 @@ class Layered:
         late = [*_stages(skeleton), skeleton.get_output_embeddings()]
         staged = {id(weight) for stage in late for weight in stage.parameters()}
         places = skeleton.named_parameters(remove_duplicate=False)
-        hollow = [name for name, weight in places if id(weight) in staged and name in stored]
+        hollow = {name for name, weight in places if id(weight) in staged}
         model.prepare()
         self.module = load_module(model, hollow=hollow)
         self.stages = _stages(self.module)
@@ -38,6 +43,11 @@ class Layered:
         self.head = self.module.get_output_embeddings()
 
         self._sources = _sources(self.module, stored)
+        self._converted: dict[Module, list[str]] = defaultdict(list)
+        """The tensors that transformers fuses or splits for each module, such as its experts."""
+        for source, name in converted_names(model, skeleton).items():
+            if name in hollow:
+                self._converted[self.module.get_submodule(name.rpartition(".")[0])].append(source)
         self.linears: dict[Any, str] = {
             owner: name
             for (owner, key), name in self._sources.items()
@@ -67,8 +77,12 @@ class Layered:
             for key, weight in owner.named_parameters(recurse=False)
             if weight.is_meta
         }
+        if parts := [name for owner in stage.modules() for name in self._converted.get(owner, ())]:
+            load_converted(self.module, self._model, parts)
         for owner, key in self._hollows:
-            setattr(owner, key, Parameter(self.read(self._sources[owner, key]), False))
+            source = self._sources.get((owner, key))
+            weight = self.read(source) if source else getattr(owner, key).to(self.compute.device)
+            setattr(owner, key, Parameter(weight, False))
 
     def use(self, linear: Module, weight: Tensor) -> None:
         """Have a linear layer multiply by a weight of [outputs, inputs], until the next call."""

@@ -17,6 +17,7 @@ from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.layers import is_conv1d, is_linear
 from afinar.checkpoint.names import embedding_name, split_layer
+from afinar.checkpoint.overlapping import overlapping
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.checkpoint.tying import HEAD, is_tied
 from afinar.checkpoint.views import equal
@@ -26,6 +27,9 @@ from afinar.extraction.svd import Factors, factorize
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", CLASSIFIER_SUFFIX: "SEQ_CLS"}
 _FUSED_ON_LOAD = ".experts."
 """transformers joins these into one parameter, so PEFT finds no module of theirs."""
+
+_one_blas_thread = overlapping(lambda: threadpool_limits(1, "blas"))
+"""Threads of BLAS's own would crowd ours, and make the bytes depend on their number."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +102,7 @@ def measure(
 
     model.prepare()
     base.prepare()
-    # Threads of BLAS's own would crowd ours, and make the bytes depend on their number.
-    with threadpool_limits(1, "blas"), progress.task("Factorizing", model.nbytes, "bytes") as task:
+    with _one_blas_thread(), progress.task("Factorizing", model.nbytes, "bytes") as task:
         changes = parallel_map(counted, list(model))
     return {name: change for name, change in zip(model, changes, strict=True) if change}
 

@@ -1,8 +1,10 @@
 """From a checkpoint to transformers' config, tokenizer and model."""
 
 import json
+import logging
 import re
 import tempfile
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -12,40 +14,63 @@ import numpy as np
 import torch
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    convert_and_load_state_dict_in_model,
+    rename_source_key,
+)
+from transformers.modeling_utils import LoadStateDictConfig
 
 from afinar import progress
 from afinar.adapters.classifiers import is_classifier
 from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT32
+from afinar.checkpoint.overlapping import overlapping
 from afinar.checkpoint.scheduler import chosen_threads
 from afinar.checkpoint.side_files import TOKENIZER_CONFIG, TOKENIZER_FILES, dump_json
 from afinar.errors import InputError, refuse_any
+from afinar.kernels.cpu.launch import on_threads
+from afinar.memory import is_exhaustion
 
 CLASSIFIERS: Any = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 _CAUSAL_MODELS: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _MASKED_MODELS: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING
 _MULTIMODAL_MODELS: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+_ENCODER = "an encoder"
 _OF_KERNELS = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _OF_PATHS = re.compile(r"vocab|merges|init_inputs|.*_(files?|path|dir|spm|kwargs)")
+
+_BUILDING = threading.RLock()
+"""transformers builds a model with its own classes and torch's patched for the whole process, and
+imports on first use. Two threads at that would leave weights untied for good. No tensor is read
+under this lock, since a read may start a calibration."""
 
 
 @contextmanager
 def running_models() -> Iterator[None]:
     """Give torch the chosen number of threads, and keep transformers' own messages back."""
-    logging = transformers.logging
-    threads, verbosity = torch.get_num_threads(), logging.get_verbosity()
-    bars = logging.is_progress_bar_enabled()
-    torch.set_num_threads(chosen_threads() or threads)
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
+    with _borrowed_settings() as threads, on_threads(chosen_threads() or threads):
         yield
+
+
+@overlapping
+@contextmanager
+def _borrowed_settings() -> Iterator[int]:
+    """Gives the host's number of threads."""
+    logger, threads = transformers.logging.get_logger(), torch.get_num_threads()
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    # Its switch for progress bars would also overwrite those of huggingface_hub.
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, given, named: bar(*given, **named | {"disable": True})
+    )
+    try:
+        yield threads
     finally:
+        transformers.logging.set_tqdm_hook(hook)
+        logger.setLevel(level)
         torch.set_num_threads(threads)
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def load_config(model: Checkpoint) -> Any:
@@ -54,7 +79,7 @@ def load_config(model: Checkpoint) -> Any:
         raise InputError(f"{model.name} has no config.json, so its architecture is unknown.")
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know {model.name}'s architecture, {model_type}.")
-    with _blaming(f"{model.name}'s config"):
+    with _BUILDING, _blaming(f"{model.name}'s config"):
         settings = json.loads(json.dumps(model.config), object_hook=_decoded)
         return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
 
@@ -65,7 +90,7 @@ def load_tokenizer(model: Checkpoint) -> Any:
     with _loading(model), tempfile.TemporaryDirectory() as folder:
         for name in model.files:
             (Path(folder) / name).write_bytes(_harmless(model.files, name))
-        with _blaming(f"{model.name}'s tokenizer"):
+        with _BUILDING, _blaming(f"{model.name}'s tokenizer"):
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
@@ -92,9 +117,9 @@ def _loading(model: Checkpoint) -> AbstractContextManager[object]:
 def _blaming(culprit: str) -> Iterator[None]:
     try:
         yield
-    except InputError:
-        raise
     except Exception as error:  # a bad file can end in any type of exception
+        if isinstance(error, InputError) or is_exhaustion(error):
+            raise
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"transformers cannot load {culprit}: {cause}") from None
 
@@ -102,19 +127,19 @@ def _blaming(culprit: str) -> Iterator[None]:
 def skeleton_of(model: Checkpoint) -> Any:
     """The model's modules and shapes, with no memory behind them."""
     config = load_config(model)
-    with _loading(model), torch.device("meta"), _blaming(f"{model.name}'s config"):
-        return _model_class(model, config)(config)
+    with _loading(model), _BUILDING, _blaming(f"{model.name}'s config"):
+        chosen = _model_class(model, config)
+        with torch.device("meta"):
+            return chosen(config)
 
 
 def _model_class(model: Checkpoint, config: Any) -> Any:
     classes = CLASSIFIERS if is_classifier(model) else _CAUSAL_MODELS
-    # transformers can run BERT as a decoder too, but then each token would see its own target.
-    is_encoder = type(config) in _MASKED_MODELS and not getattr(config, "is_decoder", False)
-    if type(config) not in classes or (is_encoder and classes is _CAUSAL_MODELS):
-        hint = " Train it with --task classify." if type(config) in CLASSIFIERS else ""
+    if kind := _other_kind(config, classes):
         raise InputError(
-            f"{model.name} is a {config.model_type}, and neither a causal language model nor a "
-            f"sequence classifier.{hint}"
+            f"{model.name} is {kind} ({config.model_type}), and this command needs a causal "
+            "language model or a sequence classifier."
+            + (" Train it with --task classify." if kind == _ENCODER else "")
         )
     # Some multimodal families' causal class is their language model alone, with its own config.
     chosen = classes[type(config)]
@@ -122,23 +147,43 @@ def _model_class(model: Checkpoint, config: Any) -> Any:
     return _MULTIMODAL_MODELS.get(type(config), chosen) if is_a_part else chosen
 
 
+def _other_kind(config: Any, classes: Any) -> str | None:
+    """What the model is, if `classes` would not run it as it was trained."""
+    if classes is _CAUSAL_MODELS:
+        # Whisper and BART have a causal class, which is their decoder with nothing to attend to.
+        if getattr(config, "is_encoder_decoder", False):
+            return "an encoder-decoder model"
+        # transformers can run BERT as a decoder too, but then each token would see its own target.
+        if type(config) in _MASKED_MODELS and not getattr(config, "is_decoder", False):
+            return _ENCODER
+    return None if type(config) in classes else "another kind of model"
+
+
 def stored_names(model: Checkpoint, skeleton: Any) -> dict[str, str]:
     """The checkpoint's name for each parameter that transformers' loader at most renames.
 
     Left out are those that it fuses or reshapes, and a tied head that is not stored.
     """
+    return {name: stored for stored, name, converted in _places(model, skeleton) if not converted}
+
+
+def converted_names(model: Checkpoint, skeleton: Any) -> dict[str, str]:
+    """The other tensors, such as single experts, each with the first parameter that it goes to."""
+    return {stored: name for stored, name, converted in _places(model, skeleton) if converted}
+
+
+def _places(model: Checkpoint, skeleton: Any) -> Iterator[tuple[str, str, bool]]:
     places, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-    transforms = get_model_conversion_mapping(skeleton)
+    with _BUILDING:
+        transforms = get_model_conversion_mapping(skeleton)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    names = {}
     for stored in model:
         name, converted = rename_source_key(stored, renamings, converters, prefix, places)
-        if name in places and not converted:
-            names[name] = stored
-        elif name not in places and stored in places:
-            names[stored] = stored
-    return names
+        if name in places:
+            yield stored, name, bool(converted)
+        elif stored in places:
+            yield stored, stored, False
 
 
 def load_module(
@@ -146,25 +191,27 @@ def load_module(
 ) -> Any:
     """The transformers model, through its own loader, which renames and ties as it needs.
 
-    The parameters named in `hollow` are not read, and are left on the meta device. They must be
-    among the `stored_names`.
+    The parameters named in `hollow` are not read, and are left on the meta device.
     """
-    config = load_config(model)
-    stored = stored_names(model, skeleton_of(model)) if hollow else {}
-    unread = {stored[name] for name in hollow}
+    config, hollow = load_config(model), set(hollow)
+    places = _places(model, skeleton_of(model)) if hollow else ()
+    unread = {
+        stored: _stand_in(model[stored], dtype, converted)
+        for stored, name, converted in places
+        if name in hollow
+    }
     with _loading(model):
-        module, found = _model_class(model, config).from_pretrained(
-            None,
-            config=config,
-            state_dict={
-                name: _stand_in(tensor, dtype) if name in unread else to_torch(tensor, dtype)
-                for name, tensor in model.items()
-            },
-            dtype=dtype,
-            ignore_mismatched_sizes=True,  # to list them below with the rest
-            output_loading_info=True,
-            use_kernels=False,  # on a GPU the default would fetch code from the hub, and run it
-        )
+        read = {name: to_torch(model[name], dtype) for name in model if name not in unread}
+        with _BUILDING:
+            module, found = _model_class(model, config).from_pretrained(
+                None,
+                config=config,
+                state_dict=read | unread,
+                dtype=dtype,
+                ignore_mismatched_sizes=True,  # to list them below with the rest
+                output_loading_info=True,
+                use_kernels=False,  # on a GPU the default would fetch code from the hub, and run it
+            )
     # RoBERTa's checkpoints have a pooler, which its classifier does not use.
     strays = sorted(name for name in found["unexpected_keys"] if ".pooler." not in name)
     refuse_any(
@@ -189,8 +236,31 @@ def _read_wide_again(model: Checkpoint, module: Any) -> None:
             held[name].copy_(to_torch(model[stored], torch.float32))
 
 
-def _stand_in(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """One element in the tensor's shape, which is enough for the loader's checks."""
+def load_converted(module: Any, model: Checkpoint, names: Collection[str]) -> None:
+    """Fill the hollow parameters that these tensors are fused or split into, in float32."""
+    read = {name: to_torch(model[name], torch.float32) for name in names}
+    with running_models(), _BUILDING:
+        mapping: Any = get_model_conversion_mapping(module)
+        settings = LoadStateDictConfig(dtype=torch.float32, weight_mapping=mapping)
+        found, _ = convert_and_load_state_dict_in_model(module, read, settings)
+    if found.conversion_errors:  # the shapes have been checked, so this is a lack of memory
+        raise RuntimeError(next(iter(found.conversion_errors.values())))
+
+
+class _Hollow(torch.Tensor):
+    """A tensor on the meta device, which stays there when the loader moves it."""
+
+    def to(self, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> torch.Tensor:
+        return super().to(dtype or self.dtype)
+
+
+def _stand_in(tensor: Tensor, dtype: torch.dtype, converted: bool) -> torch.Tensor:
+    """The tensor's shape, which is enough for the loader's checks.
+
+    The loader may compare tied weights, so most get one element. Fusing would copy that out.
+    """
+    if converted:
+        return torch.empty(tensor.shape, dtype=dtype, device="meta").as_subclass(_Hollow)
     return torch.zeros((), dtype=dtype).expand(tensor.shape)
 
 

@@ -2,12 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ParamSpec
 
 import numba
 import numpy as np
 import torch
+from numba.np.ufunc.parallel import threading_layer
 
 from afinar.checkpoint import Array
 from afinar.checkpoint.dtypes import float_of
@@ -24,6 +27,7 @@ _config: Any = numba.config  # its settings are made at import, where mypy canno
 
 # With OpenMP, Numba and torch share one pool. Two pools would spin against each other.
 _config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def arrays(*tensors: torch.Tensor) -> list[Array]:
@@ -66,11 +70,30 @@ def _threaded(function: Callable[P, None], **options: Any) -> Callable[P, None]:
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, _config.NUMBA_NUM_THREADS))
-        compiled(*args, **kwargs)
+        with _turn():
+            compiled(*args, **kwargs)
         if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's count
             torch.set_num_threads(threads)
 
     return call
+
+
+@functools.cache
+def _turn() -> AbstractContextManager[object]:
+    """Numba's own pool, which it uses where there is no OpenMP, aborts if two threads enter it."""
+    return _ONE_AT_A_TIME if threading_layer() == "workqueue" else nullcontext()
+
+
+@contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    """Run this thread's torch operations, and so its kernels, on `count` threads."""
+    of_torch, of_numba = torch.get_num_threads(), numba.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        numba.set_num_threads(of_numba)
+        torch.set_num_threads(of_torch)
 
 
 @inline
