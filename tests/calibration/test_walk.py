@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import afinar
+from afinar.calibration.journal import Journal
 from afinar.calibration.layered import Layered
 from afinar.calibration.walk import walk
 from afinar.calibration.windows import Calibration
@@ -21,6 +22,11 @@ MODELS = {
     "mixtral": {"num_local_experts": 3},
     "falcon": {},
 }
+
+
+def walked(path, calibration=CALIBRATION, **settings):
+    model = afinar.load(path)
+    return walk(model, calibration, Journal(model, calibration, "test", 0), **settings)
 
 
 def inputs_of(built):
@@ -45,7 +51,7 @@ def test_each_layer_sees_the_inputs_of_the_changed_model(model_type, tmp_path):
     built = tiny.model(model_type, **MODELS[model_type])
     built.save_pretrained(tmp_path)
     originals, found = inputs_of(built), {}
-    for linear in walk(afinar.load(tmp_path), CALIBRATION, with_original=True):
+    for linear in walked(tmp_path, with_original=True):
         found[linear.name] = linear.inputs.hessian, linear.inputs.squares, linear.inputs.drift
         own = built.get_parameter(linear.name).data
         assert torch.equal(linear.weight, own.T if linear.transposed else own)
@@ -63,19 +69,19 @@ def test_each_layer_sees_the_inputs_of_the_changed_model(model_type, tmp_path):
 
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
 def test_products_take_the_chosen_arithmetic(base):
-    *_, exact = walk(afinar.load(base), CALIBRATION)
-    *_, rounded = walk(afinar.load(base), Calibration(WINDOWS, choose_compute("cpu", "int16")))
+    *_, exact = walked(base)
+    *_, rounded = walked(base, Calibration(WINDOWS, choose_compute("cpu", "int16")))
     assert 1e-5 < (exact.inputs.windows[0] - rounded.inputs.windows[0]).abs().max() < 1e-2
 
 
 def test_projections_of_one_input_share_its_statistics(base):
-    inputs = {linear.name: linear.inputs for linear in walk(afinar.load(base), CALIBRATION)}
+    inputs = {linear.name: linear.inputs for linear in walked(base)}
     assert len({id(each) for each in inputs.values()}) == 2 * 4 + 1
 
 
 def test_watching_gives_transformers_hidden_states(base):
     seen = {}
-    for _ in walk(afinar.load(base), CALIBRATION, watch=lambda i, *pair: seen.setdefault(i, pair)):
+    for _ in walked(base, watch=lambda i, *pair: seen.setdefault(i, pair)):
         pass
     with torch.no_grad():
         states = tiny.model()(WINDOWS[0][None], output_hidden_states=True).hidden_states

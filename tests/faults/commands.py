@@ -42,6 +42,7 @@ WRITERS = {
     "quantize": Writer(
         f"quantize <base --type q8_0 {_CALIBRATE} --save-imatrix --modelfile -o >out.gguf",
         ("out.gguf", "out.imatrix.gguf", "Modelfile"),
+        keeps="out.gguf.afinar-calibration",
     ),
     "prune": Writer("prune <base --sparsity 0.5 -o >out.safetensors", ("out.safetensors",)),
     "extract": Writer("extract <tuned --base <base --rank 2 -o >out"),

@@ -16,6 +16,7 @@ from afinar.formats.loading import load
 from afinar.formats.reports import SaveReport
 from afinar.formats.table import FOLDER, output_format
 from afinar.storage import atomic
+from afinar.storage.run_dir import calibrating_for
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,6 +33,8 @@ def claiming_output(function: Callable[[T], R]) -> Callable[[T], R]:
             for name in ("output", "html"):
                 if writes and given.get(name):
                     stack.enter_context(atomic.claim(given[name]))
+            if writes and given.get("output"):
+                stack.enter_context(calibrating_for(given["output"]))
             return function(options)
 
     return claimed

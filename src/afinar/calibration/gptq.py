@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 import torch
 
 from afinar.calibration.feedback import Feedback
+from afinar.calibration.journal import Journal, Parts
 from afinar.calibration.layered import weights_by_use
-from afinar.calibration.spill import Spill
 from afinar.calibration.walk import Linear, walk
 from afinar.calibration.windows import Calibration
 from afinar.checkpoint import Checkpoint, Tensor
@@ -25,12 +25,15 @@ from afinar.errors import refuse_any
 from afinar.nn.loading import to_torch
 from afinar.quantization.engine import Calibrated
 
+_IMPORTANCE = "importance"
+"""Among a weight's parts in the journal, the mean square of each of its inputs."""
+
 
 def linear_weights(model: Checkpoint, quantized: Collection[str]) -> frozenset[str]:
     """The weights that calibration reaches. Of the others, only lookup tables may be quantized."""
-    linears, tables = weights_by_use(model)
-    _refuse_unreached(set(quantized) - linears - tables)
-    return linears
+    uses = weights_by_use(model)
+    _refuse_unreached(set(quantized) - uses.linears - uses.tables)
+    return uses.linears
 
 
 def _refuse_unreached(names: Collection[str]) -> None:
@@ -45,28 +48,46 @@ def gptq(
     model: Checkpoint, calibration: Calibration, codecs: Mapping[str, BlockType | Grid]
 ) -> Calibrated:
     expected = sum(model[name].size * _bits(codec) / 8 for name, codec in codecs.items())
-    spill, result = Spill(int(expected)), Calibrated({}, {})
+    types = {name: c.name if isinstance(c, BlockType) else repr(c) for name, c in codecs.items()}
+    journal = Journal(model, calibration, ["gptq", types], int(expected))
+
+    def matrix_of(name: str) -> Tensor:
+        """A quantized weight, as [outputs, inputs]."""
+        parts, like = dict(journal.results[name]), model[name]
+        inputs = parts.pop(_IMPORTANCE).size
+        return schemes.decode(
+            parts, (like.size // inputs, inputs), like.dtype, codecs[name], like.label
+        )
+
     hessian = None
-    for linear in walk(model, calibration, with_original=bool(codecs)):
+    for linear in walk(model, calibration, journal, with_original=bool(codecs)):
         name, inputs = linear.name, linear.inputs
-        if name not in codecs:
-            result.importance[name] = inputs.squares.cpu().numpy()
-            continue
-        if inputs.hessian is not hessian:
-            hessian, feedback = inputs.hessian, Feedback.of(inputs.hessian)
-        importance = result.importance[name] = hessian.diagonal().clone().cpu().numpy()
-        target = _target(linear, feedback)
-        matrix = Tensor.of(target.cpu().numpy(), model[name].label).astype(model[name].dtype)
-        levels = levels_for(matrix, codecs[name], importance)
-        parts = levels.parts(feedback.codes(target, levels))
-        kept = {key: spill.keep(part) for key, part in parts.items()}
-        encoded = schemes.decode(kept, matrix.shape, matrix.dtype, codecs[name], matrix.label)
-        result.tensors[name] = transposed(encoded) if linear.transposed else encoded
-        if not linear.is_head:
-            linear.weight = to_torch(encoded, torch.float32).to(target.device)
-    _, tables = weights_by_use(model)
-    _refuse_unreached(codecs.keys() - result.tensors.keys() - tables)
-    return result
+        if name in codecs:
+            if name not in journal.results:
+                if inputs.hessian is not hessian:
+                    hessian, feedback = inputs.hessian, Feedback.of(inputs.hessian)
+                journal.keep(name, _rounded(linear, feedback, model[name], codecs[name]))
+            if not linear.is_head:
+                linear.weight = to_torch(matrix_of(name), torch.float32).to(linear.weight.device)
+        elif name not in journal.results:
+            journal.keep(name, {_IMPORTANCE: Tensor.of(inputs.squares.cpu().numpy(), name)})
+
+    uses = weights_by_use(model)
+    _refuse_unreached(codecs.keys() - journal.results.keys() - uses.tables)
+    matrices = {name: matrix_of(name) for name in journal.results if name in codecs}
+    return Calibrated(
+        {name: transposed(m) if name in uses.transposed else m for name, m in matrices.items()},
+        {name: parts[_IMPORTANCE].numpy() for name, parts in journal.results.items()},
+    )
+
+
+def _rounded(linear: Linear, feedback: Feedback, like: Tensor, codec: BlockType | Grid) -> Parts:
+    importance = linear.inputs.hessian.diagonal().clone().cpu().numpy()
+    target = _target(linear, feedback)
+    matrix = Tensor.of(target.cpu().numpy(), like.label).astype(like.dtype)
+    levels = levels_for(matrix, codec, importance)
+    parts = levels.parts(feedback.codes(target, levels))
+    return {**parts, _IMPORTANCE: Tensor.of(importance, like.label)}
 
 
 def _bits(codec: BlockType | Grid) -> float:

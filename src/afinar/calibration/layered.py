@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -32,13 +32,13 @@ class Layered:
         self._model, self.compute = model, compute
         skeleton = skeleton_of(model)
         stored = stored_names(model, skeleton)
-        late = [*_stages(skeleton), skeleton.get_output_embeddings()]
+        late = [*stages_of(skeleton), skeleton.get_output_embeddings()]
         staged = {id(weight) for stage in late for weight in stage.parameters()}
         places = skeleton.named_parameters(remove_duplicate=False)
         hollow = {name for name, weight in places if id(weight) in staged}
         model.prepare()
         self.module = load_module(model, hollow=hollow)
-        self.stages = _stages(self.module)
+        self.stages = stages_of(self.module)
         """The embedding and then each decoder layer, whose weights `load` reads."""
         self.head = self.module.get_output_embeddings()
 
@@ -106,16 +106,25 @@ class Layered:
         return logits[0]
 
 
-def weights_by_use(model: Checkpoint) -> tuple[frozenset[str], frozenset[str]]:
-    """The checkpoint's names of the language model's linear layers, and of its lookup tables."""
+class Uses(NamedTuple):
+    """The checkpoint's names of the language model's weights."""
+
+    linears: frozenset[str]
+    transposed: frozenset[str]
+    """Those of the linear layers that are [inputs, outputs]."""
+    tables: frozenset[str]
+
+
+def weights_by_use(model: Checkpoint) -> Uses:
     skeleton = skeleton_of(model)
     sources = _sources(skeleton, stored_names(model, skeleton))
     owners = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
     weights = {owner: sources[owner, "weight"] for owner in owners if (owner, "weight") in sources}
-    return (
-        frozenset(name for owner, name in weights.items() if isinstance(owner, _LINEAR)),
-        frozenset(name for owner, name in weights.items() if isinstance(owner, torch.nn.Embedding)),
-    )
+
+    def of(kind: Any) -> frozenset[str]:
+        return frozenset(name for owner, name in weights.items() if isinstance(owner, kind))
+
+    return Uses(of(_LINEAR), of(Conv1D), of(torch.nn.Embedding))
 
 
 def _sources(module: Module, stored: Mapping[str, str]) -> dict[tuple[Module, str], str]:
@@ -133,7 +142,7 @@ def _sources(module: Module, stored: Mapping[str, str]) -> dict[tuple[Module, st
     }
 
 
-def _stages(module: Any) -> list[Module]:
+def stages_of(module: Any) -> list[Module]:
     stacks = [each for each in module.get_decoder().modules() if type(each) is torch.nn.ModuleList]
     layers = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=())
     return [module.get_input_embeddings(), *layers]

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from afinar.calibration import neurons, sparsity
+from afinar.calibration.journal import Journal, Parts
 from afinar.calibration.layered import weights_by_use
-from afinar.calibration.spill import Spill
+from afinar.calibration.memory import check_memory
 from afinar.calibration.walk import Linear, walk
 from afinar.calibration.windows import Calibration
 from afinar.checkpoint import Array, Checkpoint, Tensor
@@ -18,11 +20,14 @@ from afinar.checkpoint.layers import main_stack
 from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.views import deferred
 from afinar.errors import InputError, refuse_any
-from afinar.nn.loading import running_models
+from afinar.nn.loading import running_models, to_torch
 from afinar.pruning.depth import layers_are_alike, without_layers
 from afinar.pruning.engine import Calibrated
 from afinar.pruning.targets import Amount
 from afinar.pruning.width import find_mlps, narrowed
+
+_Change = Mapping[str, torch.Tensor]
+"""A linear layer's new `weight`, as [outputs, inputs], and whatever else is to be kept."""
 
 
 def pruners(calibration: Calibration, data: Path) -> Calibrated:
@@ -46,17 +51,23 @@ def shallower(
     _, present = main_stack(model)
     if depth >= present:
         raise InputError(f"{model.name} has {present} layers. Choose a smaller depth.")
+    with running_models():
+        check_memory(model, calibration, hessians=0)
 
     @once
     @running_models()
     def dropped() -> list[int]:
-        similarity: dict[int, float] = defaultdict(float)
+        journal, sums = Journal(model, calibration, "depth", 0), defaultdict[int, float](float)
 
         def watch(layer: int, before: torch.Tensor, after: torch.Tensor) -> None:
-            similarity[layer] += float(torch.cosine_similarity(before, after, dim=-1).sum())
+            sums[layer] += float(torch.cosine_similarity(before, after, dim=-1).sum())
+            journal.keep(str(layer), {"similarity": Tensor.of(np.array([sums[layer]]), "A sum")})
 
-        deque(walk(model, calibration, watch=watch), maxlen=0)
-        return sorted(sorted(range(present), key=lambda layer: similarity[layer])[depth:])
+        def similarity(layer: int) -> float:
+            return float(journal.results[str(layer)]["similarity"].numpy()[0])
+
+        deque(walk(model, calibration, journal, watch=watch), maxlen=0)
+        return sorted(sorted(range(present), key=similarity)[depth:])
 
     result = once(lambda: without_layers(model, dropped()))
     if not layers_are_alike(model):  # then not even the config is known until the choice is made
@@ -67,18 +78,18 @@ def shallower(
 
 def narrower(calibration: Calibration, model: Checkpoint, width: int) -> Checkpoint:
     mlps = find_mlps(model, width)
-    kept: dict[str, Array] = {}
 
-    def refit(linear: Linear) -> torch.Tensor:
-        indices, weight = neurons.refit(linear.weight, linear.inputs, width)
-        kept[linear.name] = indices.cpu().numpy()
-        return weight
+    def refit(linear: Linear) -> _Change:
+        neurons_kept, weight = neurons.refit(linear.weight, linear.inputs, width)
+        return {"weight": weight, "kept": neurons_kept}
 
     def kept_by(reader: str) -> Array:
-        refitted.preparations[-1]()
-        return kept[reader]
+        return changes()[reader]["kept"].numpy()
 
-    refitted = _changed(model, calibration, [mlp.reader for mlp in mlps], refit)
+    with running_models():
+        check_memory(model, calibration, hessians=4)
+    readers = [mlp.reader for mlp in mlps]
+    refitted, changes = _changed(model, calibration, readers, refit, f"width {width}")
     return narrowed(refitted, [(mlp, partial(kept_by, mlp.reader)) for mlp in mlps], width)
 
 
@@ -86,38 +97,52 @@ def sparser(
     calibration: Calibration, model: Checkpoint, names: Sequence[str], method: str, amount: Amount
 ) -> Checkpoint:
     with running_models():
-        linears, tables = weights_by_use(model)
+        check_memory(model, calibration, hessians=0 if method == "wanda" else 4)
+        uses = weights_by_use(model)
     refuse_any(
-        [name for name in names if name not in linears or name in tables],
+        [name for name in names if name not in uses.linears or name in uses.tables],
         "Calibration cannot reach these, which are not linear layers of the language model",
         "Spare them with --exclude, or use --method magnitude.",
     )
-    prune = sparsity.METHODS[method]
-    return _changed(model, calibration, names, lambda at: prune(at.weight, at.inputs, amount))
+
+    def prune(linear: Linear) -> _Change:
+        return {"weight": sparsity.METHODS[method](linear.weight, linear.inputs, amount)}
+
+    return _changed(model, calibration, names, prune, f"{method} {amount}")[0]
 
 
 def _changed(
     model: Checkpoint,
     calibration: Calibration,
     names: Sequence[str],
-    change: Callable[[Linear], torch.Tensor],
-) -> Checkpoint:
-    """The model with these weights changed in turn, each on inputs that come through the last."""
+    change: Callable[[Linear], _Change],
+    purpose: str,
+) -> tuple[Checkpoint, Callable[[], Mapping[str, Parts]]]:
+    """The model with these weights changed in turn, each on inputs that come through the last.
+    Also a function that gives all of each change."""
     decoded = {name: replace(model[name], encoding=None) for name in names}
+
+    def as_stored(linear: Linear) -> Parts:
+        arrays = {key: value.cpu().numpy() for key, value in change(linear).items()}
+        weight, like = arrays.pop("weight"), model[linear.name]
+        stored = Tensor.of(weight.T if linear.transposed else weight, like.label).astype(like.dtype)
+        return {"weight": stored} | {key: Tensor.of(array, key) for key, array in arrays.items()}
 
     @once
     @running_models()
-    def weights() -> dict[str, Tensor]:
-        spill, found = Spill(sum(decoded[name].nbytes for name in names)), {}
-        for linear in walk(model, calibration):
+    def changes() -> Mapping[str, Parts]:
+        expected = sum(tensor.nbytes for tensor in decoded.values())
+        journal = Journal(model, calibration, [purpose, names], expected)
+        for linear in walk(model, calibration, journal):
             if linear.name in decoded:
-                linear.weight, original = change(linear), model[linear.name]
-                array = (linear.weight.T if linear.transposed else linear.weight).cpu().numpy()
-                stored = Tensor.of(array, original.label).astype(original.dtype)
-                found[linear.name] = spill.keep(stored)
-        return found
+                kept = journal.results.get(linear.name)
+                kept = kept or journal.keep(linear.name, as_stored(linear))
+                weight = to_torch(kept["weight"], torch.float32).to(linear.weight.device)
+                linear.weight = weight.T if linear.transposed else weight
+        return journal.results
 
-    return _awaiting(replace(model, tensors={**model, **decoded}), names, weights)
+    weights = once(lambda: {name: parts["weight"] for name, parts in changes().items()})
+    return _awaiting(replace(model, tensors={**model, **decoded}), names, weights), changes
 
 
 def _awaiting(

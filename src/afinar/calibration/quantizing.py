@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from afinar.calibration import gptq, sensitivity
+from afinar.calibration.memory import check_memory
+from afinar.calibration.statistics import STRIDE
 from afinar.calibration.windows import Calibration
 from afinar.checkpoint import Checkpoint
 from afinar.codecs.ggml import BlockType
@@ -26,6 +28,7 @@ def calibrating(
 ) -> tuple[Job, Measure]:
     """The job with GPTQ in it, and the measure for a budget. `model` is the job's, as written."""
     linears = gptq.linear_weights(model, codecs)
+    check_memory(model, calibration, hessians=4 if codecs else 0, runs=1 + 1 / STRIDE)
     header = imatrix.Header(
         data.name, len(calibration.windows), calibration.length, calibration.tokens, linears
     )

@@ -11,9 +11,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
 from afinar import progress
+from afinar.calibration import skipping
+from afinar.calibration.journal import Journal
 from afinar.calibration.layered import Layered
 from afinar.calibration.lockstep import Lockstep, wait
 from afinar.calibration.statistics import STRIDE, Inputs
@@ -47,18 +50,25 @@ class Linear:
 def walk(
     model: Checkpoint,
     calibration: Calibration,
+    journal: Journal,
     *,
     watch: Watcher | None = None,
     with_original: bool = False,
 ) -> Iterator[Linear]:
     """The linear layers in the order that they run, with the head last.
 
+    Of those that the `journal` has finished, some may come again, to be given their kept weights.
     `with_original` runs the unchanged model too, for `Inputs.drift`. The matrices that
     transformers fuses on loading, such as a mixture's experts, are passed over.
     """
     layered = Layered(model, calibration.compute)
+    layers = layered.stages[1:]
+    if finished := journal.layers:
+        progress.say(f"Resuming calibration after layer {min(finished, len(layers))}")
+    if finished > len(layers):
+        return
     if watch:
-        for index, layer in enumerate(layered.stages[1:]):
+        for index, layer in enumerate(layers[finished:], finished):
             layer.register_forward_hook(partial(_show, watch, index))
     runs = [partial(layered.run, window) for window in calibration.windows]
     with (
@@ -66,30 +76,47 @@ def walk(
         Lockstep(runs[::STRIDE] if with_original else []) as original,
         Lockstep(runs) as changed,
     ):
-        yield from _up_to_the_head(layered, original, changed)
+        yield from _up_to_the_head(layered, journal, original, changed)
         if changed.place is not layered.head:
             raise InputError(
                 f"{model.name} cannot be calibrated: it does not take every window through each "
                 "of its linear layers once."
             )
+    journal.finish(len(layers))
     # The head is the largest matrix, so it waits until the runs have let go of their memory.
     name = layered.linears[layered.head]
     inputs = Inputs(changed.values, original.values, calibration.compute, name)
     yield Linear(name, inputs, False, True, partial(layered.read, name))
+    journal.finish(len(layers) + 1)
 
 
-def _up_to_the_head(layered: Layered, original: Lockstep, changed: Lockstep) -> Iterator[Linear]:
+def _up_to_the_head(
+    layered: Layered, journal: Journal, original: Lockstep, changed: Lockstep
+) -> Iterator[Linear]:
     stages, unseen, inputs = layered.stages, dict(layered.linears), None
     for stop in {*stages, *unseen}:
         stop.register_forward_pre_hook(lambda module, given: wait(module, *given[:1]))
     del unseen[layered.head]
-    with progress.task("Calibrating", len(stages) - 1, "layers") as task:
+    layers, (skipped, states) = stages[1:], journal.states()
+    chain = skipping.Chain(layers)
+    skipping.skip(layers[:skipped])
+
+    def enter(stage: Module) -> None:
+        done, waiting = stages.index(stage) - 1, [*changed.values, *original.values]
+        if skipped and done == skipped:
+            skipping.restore(waiting, states)
+        elif done > skipped:
+            journal.finish(done, waiting if chain.is_plain else ())
+            task.advance(journal.layers - task.done)
+        if stage not in layers[:skipped]:
+            layered.load(stage)
+
+    with progress.task("Calibrating", len(layers), "layers", journal.layers) as task:
         original.advance()
         changed.advance()
         while (stop := changed.place) in stages or stop in unseen:
             if stop in stages:
-                task.advance(stop in stages[2:])
-                layered.load(stop)
+                enter(stop)
                 original.advance()
                 changed.advance()
                 continue
@@ -103,7 +130,7 @@ def _up_to_the_head(layered: Layered, original: Lockstep, changed: Lockstep) -> 
                 if windows.values:
                     layered.use(stop, weight)
                     windows.advance()
-        task.advance()
+        task.advance(len(layers) - task.done)
 
 
 def _show(watch: Watcher, index: int, _: Any, given: tuple[Tensor, ...], result: Any) -> None:

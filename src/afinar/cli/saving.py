@@ -1,6 +1,7 @@
 """Commands that make a checkpoint and write it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from afinar.api.options import validate
@@ -9,6 +10,7 @@ from afinar.checkpoint import Checkpoint
 from afinar.cli.command import Command, take
 from afinar.cli.text import size, wrote
 from afinar.formats.reports import SaveReport
+from afinar.storage.run_dir import calibrating_for
 
 
 def saving_command(
@@ -16,8 +18,10 @@ def saving_command(
 ) -> Command[SaveReport]:
     def call(**values: Any) -> SaveReport:
         making = take(values, options)
-        validate(SaveOptions, {"model": {}, **values})  # a bad name should not wait for a download
-        return save(make(**making), **values)
+        # A bad name should not wait for a download.
+        saving = validate(SaveOptions, {"model": {}, **values})
+        with nullcontext() if saving.dry_run else calibrating_for(saving.output):
+            return save(make(**making), **values)
 
     return Command(options, call, render, {SaveOptions: ("model",)})
 
