@@ -13,7 +13,10 @@ _HOMES = {
     "AfinarError": "errors",
     "InputError": "errors",
     "Checkpoint": "checkpoint",
-    "load": "formats.loading",
+    "load": "api.models",
+    "to_state_dict": "api.models",
+    "to_transformers": "api.models",
+    "show_progress": "cli.display",
     "save": "api.save",
     "use_threads": "checkpoint.scheduler",
     "vote": "merging.voting",
@@ -26,12 +29,15 @@ if TYPE_CHECKING:
     from afinar import quantization as quantization
     from afinar import training as training
     from afinar.api.commands import *  # noqa: F403
+    from afinar.api.models import load as load
+    from afinar.api.models import to_state_dict as to_state_dict
+    from afinar.api.models import to_transformers as to_transformers
     from afinar.api.save import save as save
     from afinar.checkpoint import Checkpoint as Checkpoint
     from afinar.checkpoint.scheduler import use_threads as use_threads
+    from afinar.cli.display import show_progress as show_progress
     from afinar.errors import AfinarError as AfinarError
     from afinar.errors import InputError as InputError
-    from afinar.formats.loading import load as load
     from afinar.merging.voting import vote as vote
     from afinar.recipe.runner import run as run
 else:

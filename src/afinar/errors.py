@@ -6,9 +6,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from afinar.wording import shortened
+
 T = TypeVar("T")
 
 _MOST_LISTED = 12
+_LONGEST_LINE, _MOST_LINES = 1200, 60
+"""Only a message that repeats some huge input has more."""
 _SHORTEST_TOKEN = 8
 _SECRETS = re.compile(
     r"\bhf_[A-Za-z0-9]{30,}"  # a token of the hub's
@@ -22,7 +26,7 @@ class AfinarError(Exception):
     """A failure whose message names the culprit, the cause and, where there is one, the remedy."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(without_secrets(message))
+        super().__init__(_within_bounds(without_secrets(message)))
 
 
 class InputError(AfinarError, ValueError):
@@ -38,6 +42,17 @@ class OptionError(InputError):
 
     def lines(self, spell: Callable[[str], str]) -> list[str]:
         return [f"{spell(name)}: {text}" if name else text for name, text in self.problems.items()]
+
+
+class DivergenceError(AfinarError):
+    """A loss or a gradient is not finite."""
+
+
+def _within_bounds(message: str) -> str:
+    lines = message.split("\n")
+    if len(lines) > _MOST_LINES:
+        lines[4:-4] = [f"  ... {len(lines) - 8:,} more lines"]
+    return "\n".join(shortened(line, _LONGEST_LINE) for line in lines)
 
 
 def without_secrets(text: str, token: str | None = None) -> str:

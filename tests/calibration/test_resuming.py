@@ -1,4 +1,4 @@
-"""A stopped calibration goes on from its last finished layer, and one that cannot fit is refused."""
+"""A stopped calibration goes on from its last finished layer. One that cannot fit is refused."""
 
 import os
 import re

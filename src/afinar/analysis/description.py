@@ -10,6 +10,7 @@ from afinar.analysis import sums
 from afinar.analysis.identity import Identity
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.names import natural_order
+from afinar.printing import Printable
 
 # A Keras 3 name ends in the number of a variable, which is no layer's.
 _INDEX = re.compile(r"(?<![^./])\d+(?=[./])")
@@ -50,7 +51,7 @@ class TypeUsage:
 
 
 @dataclass(frozen=True)
-class InspectReport(Identity):
+class InspectReport(Identity, Printable):
     model: str
     format: str
     parameters: int

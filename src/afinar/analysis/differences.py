@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from afinar.printing import Printable
+
 
 @dataclass(frozen=True)
 class ShapeDifference:
@@ -62,7 +64,7 @@ class VocabularyDifference:
 
 
 @dataclass(frozen=True)
-class DiffReport:
+class DiffReport(Printable):
     """How two models differ. Each pair is (first, second)."""
 
     models: tuple[str, str]

@@ -4,7 +4,10 @@ import time
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
+import pydantic
+
 from afinar.adapters.origin import record_for_copy
+from afinar.api.models import as_source
 from afinar.api.options import Model, command, option_names, options
 from afinar.api.save import SaveOptions, claiming_output, save
 from afinar.checkpoint.dtypes import parse_float
@@ -29,6 +32,13 @@ class ConvertOptions(SaveOptions):
     """Write an adapter by itself, to a .gguf file or a folder, and do not fold it into its base."""
     base: Model | None = None
     """The adapter's base, for --as-adapter to a .gguf file. The default is the recorded one."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _unfolded(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("as_adapter") is True and "model" in values:
+            return values | {"model": as_source(values["model"], adapter_alone=True)}
+        return values
 
     def __post_init__(self) -> None:
         super().__post_init__()

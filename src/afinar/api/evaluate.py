@@ -19,6 +19,7 @@ from afinar.errors import InputError, OptionError
 from afinar.evaluation.metrics import summarise
 from afinar.evaluation.records import Score
 from afinar.formats.loading import load
+from afinar.printing import Printable
 
 if TYPE_CHECKING:
     from afinar.data.chat import Chat
@@ -77,7 +78,7 @@ class ModelResult:
 
 
 @dataclass(frozen=True)
-class EvaluateReport:
+class EvaluateReport(Printable):
     models: list[ModelResult]
     reference: ModelResult | None
     questions: list[Question]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from afinar.api.models import remembering_base
 from afinar.api.options import Model, command, options
 from afinar.api.save import WriteOptions, claiming_output
 from afinar.errors import OptionError
@@ -41,7 +42,7 @@ class ExtractOptions(WriteOptions):
 @claiming_output
 def extract(options: ExtractOptions) -> ExtractReport:
     """Write the LoRA adapter that best turns a base into its fine-tune, in PEFT's format."""
-    return write_adapter(
+    report = write_adapter(
         load(options.model),
         load(options.base),
         options.output,
@@ -52,3 +53,4 @@ def extract(options: ExtractOptions) -> ExtractReport:
         force=options.force,
         sync=options.sync,
     )
+    return remembering_base(report, options.base)

@@ -13,6 +13,7 @@ from afinar.api.options import Model, command, options
 from afinar.api.require_torch import require_torch
 from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load
+from afinar.printing import Printable
 
 
 @options
@@ -54,7 +55,7 @@ class _StreamOptions(GenerateOptions):
 
 
 @dataclass(frozen=True)
-class GenerateReport:
+class GenerateReport(Printable):
     prompt: str
     text: str
     tokens: int

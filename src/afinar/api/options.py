@@ -18,7 +18,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, cast, data
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
-from afinar.errors import OptionError, suggestion
+from afinar.api.hints import hint
+from afinar.api.models import as_source, is_model
+from afinar.errors import OptionError
+from afinar.wording import brief, shortened
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,12 +45,12 @@ class Resolver:
 
 
 def _model(value: Any, info: ValidationInfo) -> Any:
-    if not isinstance(value, str | os.PathLike | Mapping):
-        raise ValueError(f"{value!r} is not a path, a hub id or a mapping of tensors")
+    # An adapter that is to be trained further must not be folded into its base.
+    is_adapter = info.field_name == "adapter"
+    value = as_source(value, adapter_alone=is_adapter)
     if not info.context:
         return value
-    # An adapter that is to be trained further must not be folded into its base.
-    return (info.context.adapter if info.field_name == "adapter" else info.context.model)(value)
+    return (info.context.adapter if is_adapter else info.context.model)(value)
 
 
 def _existing_file(path: Path, info: ValidationInfo) -> Path:
@@ -64,12 +67,12 @@ def parse_size(size: int | str) -> int:
     except pydantic.ValidationError:
         count = 0
     if count <= 0:
-        raise ValueError(f"{size!r} is not a size such as 500MB or 2GiB.")
+        raise ValueError(f"{brief(size)} is not a size such as 500MB or 2GiB.")
     return count
 
 
 def _one_or_more(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike | Mapping) else value
+    return [value] if is_model(value) else value
 
 
 def _split_commas(value: Any) -> Any:
@@ -82,9 +85,7 @@ SEVERAL = BeforeValidator(_one_or_more)
 COMMA_SEPARATED = BeforeValidator(_split_commas)
 
 if TYPE_CHECKING:
-    from afinar.formats.loading import ModelSource
-
-    Model = ModelSource
+    Model = Any  # anything that `api.models` takes, and once checked a `ModelSource`
     Models = Sequence[Model]
 else:
     Model = Annotated[Any, AfterValidator(_model)]
@@ -115,16 +116,18 @@ def option_names(cls: Any) -> list[str]:
 
 
 def _explain(problem: Mapping[str, Any], valid: Sequence[str]) -> str:
+    given = problem["input"]
     match problem["type"]:
         case "missing":
             return "is required."
         case "unexpected_keyword_argument":
-            return f"is not an option here.{suggestion(str(problem['loc'][0]), valid)}"
+            return f"is not an option here.{hint(str(problem['loc'][0]), valid)}"
         case "is_instance_of" if problem["ctx"]["class"] == "Sequence":
-            return f"should be one value or a list, and is {problem['input']!r}."
+            return f"should be one value or a list, and is {brief(given)}."
         case "value_error":
-            return str(problem["ctx"]["error"])
-    return f"{problem['msg'].removeprefix('Input ')}, and is {problem['input']!r}."
+            text = str(problem["ctx"]["error"])
+            return text.replace(given, shortened(given)) if isinstance(given, str) else text
+    return f"{problem['msg'].removeprefix('Input ')}, and is {brief(given)}."
 
 
 def command(cls: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]:

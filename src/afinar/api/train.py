@@ -2,15 +2,17 @@
 
 import importlib.util
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from afinar import distributed, progress
 from afinar.adapters.classifiers import is_classifier, labels_of
 from afinar.adapters.config import read_config
 from afinar.adapters.method import Method
 from afinar.api.data_options import TaskOptions
+from afinar.api.models import remembering_base
 from afinar.api.options import InputPath, Model, command, option_names, options
 from afinar.api.preview import Preview, preview
 from afinar.api.require_torch import require_torch
@@ -24,6 +26,7 @@ from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load
 from afinar.formats.table import has_model_suffix
 from afinar.objectives.table import Entry
+from afinar.printing import Written
 
 if TYPE_CHECKING:
     from afinar.training import History
@@ -32,7 +35,7 @@ if TYPE_CHECKING:
 _UNRECORDED = (
     *option_names(WriteOptions),
     *("model", "adapter", "output", "preview", "resume", "checkpoint_every", "tensorboard"),
-    *("max_memory", "shard", "device", "check_end_token"),
+    *("max_memory", "shard", "device", "check_end_token", "report_to", "callbacks"),
 )
 """Models are recorded in another way. The rest change at most the rounding of the result."""
 
@@ -63,12 +66,22 @@ class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions, Object
             raise OptionError({"output": f"must be a folder, not a {self.output.suffix} file."})
         if self.shard and not distributed.launched():
             raise OptionError({"shard": "needs several processes: start afinar with torchrun."})
-        if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
-            raise OptionError({"tensorboard": "needs its package. Run: pip install tensorboard"})
+        packages = {"tensorboard": self.tensorboard and "tensorboard", "report_to": self.report_to}
+        for name, package in packages.items():
+            if package and importlib.util.find_spec(package) is None:
+                raise OptionError({name: f"needs its package. Run: pip install {package}"})
+
+
+@options
+class _PythonOptions(TrainOptions):
+    """With what only Python can give."""
+
+    _: KW_ONLY
+    callbacks: Sequence[Callable[[Any], object]] = ()
 
 
 @dataclass(frozen=True)
-class TrainReport:
+class TrainReport(Written):
     output: str
     dry_run: bool
     rows: int
@@ -101,10 +114,14 @@ class TrainReport:
     """The same at each validation."""
 
 
-@command(TrainOptions)
+@command(_PythonOptions)
 @claiming_output
-def train(options: TrainOptions) -> TrainReport:
-    """Fine-tune a model: a LoRA adapter in PEFT's format or, with `full`, all of its weights."""
+def train(options: _PythonOptions) -> TrainReport:
+    """Fine-tune a model: a LoRA adapter in PEFT's format or, with `full`, all of its weights.
+
+    Each of the `callbacks` gets the `training.History` after a step. One that returns True ends
+    the run, and the output is written.
+    """
     model, method = load(options.model), options.method()
     entry, files = _read(options, model, method)
     rows = files[options.data]
@@ -179,6 +196,7 @@ def train(options: TrainOptions) -> TrainReport:
             hyper=hyper,
             destination=destination,
             settings=_settings(options, method) | {"dtype": report.dtype},
+            callbacks=options.callbacks,
         )
         run.check()
         if options.dry_run:
@@ -186,7 +204,8 @@ def train(options: TrainOptions) -> TrainReport:
         for warning in warnings:  # while there is time to stop
             progress.say(f"warning: {warning}")
         history, about_output = run.perform()
-    return _completed(report, history, options.keep_best, about_output)
+    report = _completed(report, history, options.keep_best, about_output)
+    return remembering_base(report, options.model)
 
 
 def _destination(options: TrainOptions) -> "Destination | None":

@@ -69,6 +69,8 @@ class LoopOptions:
     """Go on from the checkpoint in OUTPUT.run, if there is one."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, in OUTPUT.tensorboard."""
+    report_to: Literal["wandb", "mlflow", "trackio"] | None = None
+    """Also give the options and the metrics to this tracker, as a run named after the output."""
     max_memory: ByteCount | None = None
     """Plan for each process to use this much of its device, such as 6GB. The default is 80%."""
     shard: bool = False

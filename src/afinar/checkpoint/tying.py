@@ -1,6 +1,8 @@
 """Models whose head is their embedding, stored once."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from afinar.checkpoint.mapping import Checkpoint
 from afinar.checkpoint.names import embedding_name, head_name
@@ -37,3 +39,15 @@ def untie(model: Checkpoint, head: str = HEAD) -> Checkpoint:
     if CONFIG in files:
         files = files.updating(CONFIG, {"tie_word_embeddings": False})
     return replace(model, tensors={**model, head: model[embedding]}, files=files)
+
+
+def shared_storage(state: Mapping[str, Any]) -> dict[str, str]:
+    """The ties of a torch state dict: each further name of some memory, with the first."""
+    owners: dict[object, str] = {}
+    ties = {}
+    for name, tensor in state.items():
+        if hasattr(tensor, "data_ptr") and tensor.data_ptr():  # an empty one has no memory
+            view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if owners.setdefault(view, name) != name:
+                ties[name] = owners[view]
+    return ties

@@ -78,13 +78,17 @@ def execute(name: str, summary: str, words: list[str]) -> int:
 
     if distributed.rank():
         return command.status(report)
-    for warning in getattr(report, "warnings", ()):
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+    for line in warning_lines(report):
+        print(line, file=sys.stderr)
     if common.json:
         print(json.dumps({"schema": JSON_SCHEMA, **_as_json(report)}, indent=2))
     elif not stream:
         command.render(report)
     return command.status(report)
+
+
+def warning_lines(report: object) -> list[str]:
+    return [f"warning: {printable(warning)}" for warning in getattr(report, "warnings", ())]
 
 
 def _as_json(report: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Progress on standard error: bars on a terminal, sparse lines in a log.
+"""Progress on standard error: bars on a terminal, lines in a log, a line in a notebook.
 
-Both keep their own time, so that work which cannot report as it goes still shows signs of life.
+The first two keep their own time, so that work which cannot report as it goes still shows signs of life.
 """
 
 import os
@@ -8,12 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from afinar import distributed
+from afinar.cli.terminal import forgiving
 from afinar.cli.text import duration, printable, size
-from afinar.progress import Event, Listener, Task
+from afinar.progress import Event, Listener, Task, listening
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_BEFORE_SHOWN = 0.2
@@ -22,11 +23,23 @@ _SECONDS_BETWEEN_LINES = 10
 _BAR_WIDTH = 20
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
+_shown = ExitStack()
+
+
+def show_progress(on: bool = True) -> None:
+    """From now on, show how long work is going, on standard error, as the command line does."""
+    _shown.close()
+    if on:
+        _shown.enter_context(listening(_shown.enter_context(display())))
+
 
 @contextmanager
 def display() -> Iterator[Listener]:
     if distributed.rank():
         yield lambda event: None
+        return
+    if type(sys.stderr).__module__.startswith("ipykernel") or "google.colab" in sys.modules:
+        yield Cell().listen
         return
     can_redraw = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     view, over = Bars() if can_redraw else Log(), threading.Event()
@@ -74,7 +87,7 @@ class _View:
                 self.show(time.monotonic())
 
     def say(self, news: str) -> None:
-        print(news, file=sys.stderr)
+        print(news, file=forgiving(sys.stderr))
 
     def show(self, now: float) -> None:
         raise NotImplementedError
@@ -121,7 +134,7 @@ class Bars(_View):
         from rich.live import Live
 
         if not self._live:
-            console = Console(stderr=True)
+            console = Console(file=forgiving(sys.stderr))
             self._live = Live(
                 console=console, auto_refresh=False, transient=True, redirect_stdout=False
             )
@@ -137,7 +150,7 @@ class Bars(_View):
         bar_width = min(self._live.console.width - len(label) - len(status) - 1, _BAR_WIDTH)
         line = Text(label, no_wrap=True, overflow="ellipsis")
         if task.total and bar_width > 0:
-            filled = bar_width * min(task.done, task.total) // task.total
+            filled = _filled(task, bar_width)
             line.append("━" * filled, "bar.complete").append(
                 "─" * (bar_width - filled) + " ", "dim"
             )
@@ -147,6 +160,46 @@ class Bars(_View):
         if self._live:
             live, self._live = self._live, None
             live.stop()
+
+
+class Cell(_View):
+    """A notebook can redraw only its last line. It puts what a thread prints in the cell that
+    started that thread, so this view has no clock, and looks when there is news."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._width, self._last_look = 0, 0.0
+
+    def listen(self, event: Event) -> None:
+        with self._lock:
+            tasks = len(self.tasks)
+            super().listen(event)
+            is_due = time.monotonic() - self._last_look >= _SECONDS_BEFORE_SHOWN
+            if is_due or len(self.tasks) != tasks:
+                self.look()
+
+    def say(self, news: str) -> None:
+        self.clear()
+        super().say(news)
+
+    def show(self, now: float) -> None:
+        task, status = [*self.tasks.items()][-1]
+        filled = _filled(task, _BAR_WIDTH)
+        bar = f" {'━' * filled:─<{_BAR_WIDTH}} " if task.total else "..."
+        self._draw(printable(f"{task.label}{bar}{status}"))
+        self._last_look = now
+
+    def clear(self) -> None:
+        if self._width:
+            self._draw("")
+
+    def _draw(self, line: str) -> None:
+        print(f"\r{line:<{self._width}}", end="" if line else "\r", file=sys.stderr)
+        self._width = len(line)
+
+
+def _filled(task: Task, width: int) -> int:
+    return width * min(task.done, task.total) // task.total if task.total else 0
 
 
 def _status(task: Task) -> str:

@@ -6,6 +6,7 @@ judged the same way here, in a recipe and in Python.
 
 import argparse
 import inspect
+import itertools
 import re
 import typing
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
+from afinar.api.hints import hint
 from afinar.api.options import SEVERAL, descriptions
-from afinar.errors import InputError, suggestion
+from afinar.errors import InputError
+from afinar.wording import shortened
 
 _SHORT = {"output": "-o"}
 _ALWAYS_FLAGS = ("output", "type")
@@ -82,12 +85,29 @@ def parse(
     parser = _Parser(program, f"{program} {bare} [options]", summary, allow_abbrev=False)
     for argument in sorted(arguments, key=_is_minor):
         add(parser, argument)
+    if strangers := _unknown_flags(words, parser):  # before any complaint of what they stand for
+        parser.error("\n".join(_unexpected(flag, arguments) for flag in strangers))
     parsed, unknown = parser.parse_known_intermixed_args(_join_negative_values(words))
     if unknown:
         word = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
-        near = suggestion(word, (argument.spelling for argument in arguments))
-        parser.error(f"{word} is not expected here.{near}")
+        parser.error(f"{shortened(word)} is not expected here.")
     return {name: value for name, value in vars(parsed).items() if value is not None}
+
+
+def _unknown_flags(words: list[str], parser: argparse.ArgumentParser) -> list[str]:
+    """As for argparse, a word with a space in it is a value, and so is all after a bare --."""
+    before = itertools.takewhile("--".__ne__, words)
+    found = (re.fullmatch(r"(--\w[\w-]*)(=.*)?", word, re.DOTALL) for word in before)
+    flags = dict.fromkeys(match[1] for match in found if match and " " not in match[0])
+    return [flag for flag in flags if flag not in parser._option_string_actions]
+
+
+def _unexpected(flag: str, arguments: list[Argument]) -> str:
+    spellings = {argument.name: argument.spelling for argument in arguments}
+    advice = hint(flag, spellings, spellings.__getitem__)
+    if bare := [a.spelling for a in arguments if a.positional and f"'{a.spelling}'" in advice]:
+        advice = f" Give {bare[0]} with no flag."
+    return f"{flag} is not expected here.{advice}"
 
 
 def add(parser: argparse.ArgumentParser, argument: Argument) -> argparse.Action:

@@ -50,6 +50,14 @@ def file_titles(files: Sequence[str]) -> Sequence[str]:
     return stems if len(set(stems)) == len(stems) else files
 
 
+class Table(str):
+    """A table as it is printed, which still has its cells for whoever makes HTML of it."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left: int
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
     """A table whose first `left` columns are text, and whose others are numbers."""
     titles = [printable(title).split("\n") for title in header]
@@ -66,4 +74,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int 
         return "  ".join(padded).rstrip()
 
     rule = "─" * (sum(widths) + 2 * (len(widths) - 1))
-    print(*map(line, heading), rule, *map(line, body), sep="\n")
+    table = Table("\n".join([*map(line, heading), rule, *map(line, body), ""]))
+    table.header, table.rows, table.left = ["\n".join(lines) for lines in titles], body, left
+    sys.stdout.write(table)

@@ -34,7 +34,12 @@ def render(report: TrainReport) -> None:
         shown = ", ".join(f"{name} {value:.3f}" for name, value in report.metrics.items())
         print(f"  {shown} at the last step")
     if report.stopped_early:
-        print("  stopped early: the validation loss was no longer falling")
+        best = min(report.validation_losses, key=report.validation_losses.__getitem__, default=None)
+        is_stalled = best not in (None, report.steps)  # or else a callback stopped it
+        print(
+            "  stopped early"
+            + (": the validation loss was no longer falling" if is_stalled else "")
+        )
     if report.losses and report.kept_step != report.steps:
         print(f"  kept the weights of step {report.kept_step}, whose validation loss was lowest")
 

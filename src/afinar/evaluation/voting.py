@@ -17,6 +17,7 @@ from afinar.errors import InputError, OptionError
 from afinar.evaluation import estimates
 from afinar.evaluation.estimates import Estimate
 from afinar.merging.voting import Voting, vote
+from afinar.printing import Printable
 from afinar.storage import atomic
 from afinar.storage.disk_space import check_disk_space
 
@@ -64,7 +65,7 @@ class Voter:
 
 
 @dataclass(frozen=True)
-class PredictReport:
+class PredictReport(Printable):
     output: str
     dry_run: bool
     rows: int

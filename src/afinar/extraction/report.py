@@ -6,6 +6,7 @@ from typing import Literal
 
 from afinar.checkpoint.names import split_layer
 from afinar.extraction.changes import Change
+from afinar.printing import Written
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class ExtractedTensor:
 
 
 @dataclass(frozen=True)
-class ExtractReport:
+class ExtractReport(Written):
     output: str
     dry_run: bool
     rank: int

@@ -15,8 +15,10 @@ from afinar.adapters.qlora import quantized_base
 from afinar.adapters.record import read_record
 from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
+from afinar.checkpoint.tying import shared_storage
 from afinar.errors import InputError
 from afinar.formats import table
+from afinar.formats.huggingface import ties
 from afinar.formats.references import as_path, exists, locate, split_reference
 from afinar.storage import hub
 
@@ -100,8 +102,12 @@ def recorded_base(source: str, adapter: Checkpoint) -> str:
 
 
 def _from_mapping(values: Mapping[str, Any]) -> Checkpoint:
-    tensors = {name: _as_tensor(name, value) for name, value in values.items()}
-    return Checkpoint(tensors, name="a state dict", provenance={"path": None})
+    shared = shared_storage(values)
+    tensors = {
+        name: _as_tensor(name, value) for name, value in values.items() if name not in shared
+    }
+    model = Checkpoint(tensors, name="a state dict", provenance={"path": None}, ties=shared)
+    return ties.owned_by_embedding(model)
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Protocol
 
 from afinar.checkpoint import Checkpoint, Tensor
+from afinar.printing import Written
 from afinar.storage.disk import FilePlan
 
 
 @dataclass(frozen=True)
-class SaveReport:
+class SaveReport(Written):
     """What was written or, in a dry run, what would be."""
 
     output: str

@@ -39,6 +39,8 @@ _MASKED_MODELS: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING
 _MULTIMODAL_MODELS: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 _ENCODER = "an encoder"
 _OF_KERNELS = re.compile(r"_?(attn|experts)_implementation(_internal)?")
+_OF_PRETRAINING = re.compile(r"\.(pooler|seq_relationship)\.")
+"""Parts that BERT's and RoBERTa's checkpoints have, and most of their classes do not use."""
 _OF_PATHS = re.compile(r"vocab|merges|init_inputs|.*_(files?|path|dir|spm|kwargs)")
 
 _BUILDING = threading.RLock()
@@ -86,7 +88,8 @@ def load_config(model: Checkpoint) -> Any:
 
 def load_tokenizer(model: Checkpoint) -> Any:
     if not any(name in model.files for name in TOKENIZER_FILES):
-        raise InputError(f"{model.name} has no tokenizer files.")
+        remedy = "" if model.sources else " Give it one: afinar.load(model, tokenizer=tokenizer)."
+        raise InputError(f"{model.name} has no tokenizer files.{remedy}")
     with _loading(model), tempfile.TemporaryDirectory() as folder:
         for name in model.files:
             (Path(folder) / name).write_bytes(_harmless(model.files, name))
@@ -187,7 +190,11 @@ def _places(model: Checkpoint, skeleton: Any) -> Iterator[tuple[str, str, bool]]
 
 
 def load_module(
-    model: Checkpoint, dtype: torch.dtype = torch.float32, *, hollow: Collection[str] = ()
+    model: Checkpoint,
+    dtype: torch.dtype = torch.float32,
+    *,
+    hollow: Collection[str] = (),
+    model_class: Any = None,
 ) -> Any:
     """The transformers model, through its own loader, which renames and ties as it needs.
 
@@ -203,7 +210,7 @@ def load_module(
     with _loading(model):
         read = {name: to_torch(model[name], dtype) for name in model if name not in unread}
         with _BUILDING:
-            module, found = _model_class(model, config).from_pretrained(
+            module, found = (model_class or _model_class(model, config)).from_pretrained(
                 None,
                 config=config,
                 state_dict=read | unread,
@@ -212,8 +219,7 @@ def load_module(
                 output_loading_info=True,
                 use_kernels=False,  # on a GPU the default would fetch code from the hub, and run it
             )
-    # RoBERTa's checkpoints have a pooler, which its classifier does not use.
-    strays = sorted(name for name in found["unexpected_keys"] if ".pooler." not in name)
+    strays = sorted(name for name in found["unexpected_keys"] if not _OF_PRETRAINING.search(name))
     refuse_any(
         [
             *(f"{name} is missing" for name in sorted(found["missing_keys"])),

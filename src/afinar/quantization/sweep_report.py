@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.errors import InputError, choose
+from afinar.printing import Printable
 from afinar.quantization import planning
 from afinar.quantization.presets import Preset
 from afinar.quantization.sweeping import Candidate, SweepResult, candidates, measure
 
 
 @dataclass(frozen=True)
-class SweepReport:
+class SweepReport(Printable):
     model: str
     original_size_bytes: int
     results: list[SweepResult]

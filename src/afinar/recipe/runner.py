@@ -16,6 +16,7 @@ from afinar.errors import AfinarError, InputError
 from afinar.formats.loading import load, open_source, recorded_base
 from afinar.formats.references import as_path, locate, split_reference
 from afinar.formats.table import FOLDER, output_format
+from afinar.printing import Printable
 from afinar.recipe.parsing import Step, read_recipe
 from afinar.recipe.step_cache import Inputs, StepCache, fingerprint
 from afinar.storage import atomic
@@ -44,7 +45,7 @@ class StepResult:
 
 
 @dataclass(frozen=True)
-class RunReport:
+class RunReport(Printable):
     steps: list[StepResult]
     warnings: list[str]
 

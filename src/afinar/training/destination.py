@@ -1,16 +1,18 @@
 """A run's output, and the folder beside it that holds the run's checkpoint and log."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from afinar.checkpoint import Json
 from afinar.checkpoint.side_files import METRICS
 from afinar.errors import InputError
 from afinar.storage import atomic
 from afinar.storage.disk_space import check_disk_space
 from afinar.storage.run_dir import run_dir
-from afinar.training import checkpoints
+from afinar.training import checkpoints, metrics, trackers
+from afinar.training.history import History
 
 _FLOATS = ("float32", "bfloat16", "float16")
 
@@ -25,6 +27,7 @@ class Destination:
     resume: bool
     checkpoint_every: int | None
     tensorboard: bool
+    report_to: str | None
 
     @property
     def folder(self) -> Path:
@@ -39,9 +42,17 @@ class Destination:
         """Sharded weights reach the output by way of this file."""
         return self.folder / "weights.safetensors"
 
-    @property
-    def board(self) -> Path | None:
-        return run_dir(self.output, "tensorboard") if self.tensorboard else None
+    @contextmanager
+    def logging(self, settings: Json) -> Iterator[Callable[[History], None]]:
+        """A callback for `fit`, which writes the metrics wherever they are wanted."""
+        wanted = []
+        if self.report_to:
+            wanted.append(trackers.tracking(self.report_to, self.output.resolve().name, settings))
+        if self.tensorboard:
+            wanted.append(trackers.tensorboard(run_dir(self.output, "tensorboard")))
+        with ExitStack() as stack:
+            logs = [stack.enter_context(tracker) for tracker in wanted]
+            yield stack.enter_context(metrics.logging_to(self.folder / METRICS, logs))
 
     def check(self, inputs: Iterable[Path]) -> None:
         atomic.check_destination(self.output, inputs, is_folder=True, force=self.force)

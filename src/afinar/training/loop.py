@@ -14,7 +14,7 @@ from torch import Tensor
 
 from afinar import distributed, progress
 from afinar.checkpoint.heap import keeping_freed_memory, returning_freed_memory
-from afinar.errors import AfinarError, InputError
+from afinar.errors import DivergenceError, InputError
 from afinar.objectives.protocol import Loss
 from afinar.optim.schedules import Schedule, set_rate
 from afinar.training.checkpoints import Checkpoints, Saver
@@ -45,10 +45,6 @@ class Validation:
     def __post_init__(self) -> None:
         if self.every < 1 or (self.patience is not None and self.patience < 1):
             raise InputError("A validation's `every` and `patience` must be at least 1.")
-
-
-class DivergenceError(AfinarError):
-    """A loss or a gradient is not finite."""
 
 
 def fit(

@@ -1,14 +1,15 @@
-"""A run's history as JSON Lines and for TensorBoard."""
+"""A run's history as JSON Lines and for trackers."""
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from afinar.checkpoint import Json
 from afinar.storage.disk_space import writing
 from afinar.training.history import History
+from afinar.training.trackers import Log
 
 
 def records(history: History, first: int = 0) -> Iterator[Json]:
@@ -38,29 +39,23 @@ def json_lines(history: History, first: int = 0) -> bytes:
 
 
 @contextmanager
-def logging_to(path: Path, tensorboard: Path | None) -> Iterator[Callable[[History], None]]:
+def logging_to(path: Path, trackers: Sequence[Log]) -> Iterator[Callable[[History], None]]:
     """A callback for `fit`. It starts from step 0, and so drops what a killed run had not saved."""
-    with ExitStack() as stack:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file, written = path.open("ab", buffering=0), 0
+
+    def log(history: History) -> None:
+        nonlocal written
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file, board, written = stack.enter_context(path.open("ab", buffering=0)), None, 0
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+            if not written:
+                file.truncate(0)
+            file.write(json_lines(history, written))
+        for tracker in trackers:
+            for record in records(history, written):
+                step = record.pop("step")
+                tracker({name: value for name, value in record.items() if value is not None}, step)
+        written = history.steps + 1
 
-            board = stack.enter_context(SummaryWriter(tensorboard, purge_step=0, flush_secs=10))
-
-        def log(history: History) -> None:
-            nonlocal written
-            with writing(path):
-                if not written:
-                    file.truncate(0)
-                file.write(json_lines(history, written))
-            if board:
-                for record in records(history, written):
-                    step = record.pop("step")
-                    for name, value in record.items():
-                        if value is not None:
-                            board.add_scalar(name, value, step)
-            written = history.steps + 1
-
+    with file:
         yield log

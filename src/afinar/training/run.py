@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,7 +15,7 @@ from afinar.adapters.origin import with_base
 from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.side_files import METRICS
 from afinar.data.store import Groups
-from afinar.errors import AfinarError, refuse_any
+from afinar.errors import AfinarError, DivergenceError, refuse_any
 from afinar.formats import saving
 from afinar.formats.table import FOLDER
 from afinar.nn.network import Network
@@ -25,7 +25,7 @@ from afinar.training.batches import BatchLoss, Splitting, batches
 from afinar.training.checkpoints import Checkpoints
 from afinar.training.destination import Destination
 from afinar.training.history import History
-from afinar.training.loop import DivergenceError, Validation, fit
+from afinar.training.loop import Validation, fit
 from afinar.training.plan import ModelPlan
 
 _GPU_STEPS_BETWEEN_READINGS = 10
@@ -70,6 +70,7 @@ class Run:
     destination: Destination
     settings: Json
     """What the output records of the options."""
+    callbacks: Sequence[Callable[[History], object]]
 
     @cached_property
     def _checkpoints(self) -> Checkpoints:
@@ -112,7 +113,7 @@ class Run:
             history = self._fit(network, loss)
         except DivergenceError as error:
             advice = distributed.on_first(lambda: self._rescue(trained))
-            raise AfinarError(f"{error}{advice}") from None
+            raise DivergenceError(f"{error}{advice}") from None
         except torch.OutOfMemoryError:
             raise AfinarError(
                 f"{self.plan.compute.device} ran out of memory. Give a --max-memory below what "
@@ -183,7 +184,7 @@ class Run:
         with ExitStack() as stack:
             logs = []
             if distributed.rank() == 0:
-                logs = [stack.enter_context(metrics.logging_to(to.folder / METRICS, to.board))]
+                logs = [stack.enter_context(to.logging(self.settings))]
             return fit(
                 network,
                 batches(self.rows, hyper.batch_size, hyper.seed if hyper.shuffle else None),
@@ -195,7 +196,7 @@ class Run:
                 seed=hyper.seed,
                 validation=validation,
                 checkpoints=self._checkpoints,
-                callbacks=logs,
+                callbacks=[*logs, *self.callbacks],
                 scale_loss=compute.name == "float16",
                 count_tokens=lambda batch: int(batch.lengths.sum()),
                 sync_every=1 if compute.device.type == "cpu" else _GPU_STEPS_BETWEEN_READINGS,
