@@ -1,6 +1,6 @@
 """Progress on standard error: bars on a terminal, lines in a log, a line in a notebook.
 
-The first two keep their own time, so that work which cannot report as it goes still shows signs of life.
+The first two keep their own time, so that work which cannot report still shows signs of life.
 """
 
 import os

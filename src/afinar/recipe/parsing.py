@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from afinar.api.commands import STEPS, TUNED_MERGE, CommandRow
 from afinar.api.options import Resolver, option_names, validate
@@ -11,6 +11,7 @@ from afinar.checkpoint import Json
 from afinar.errors import InputError, OptionError, choose, refuse_any, suggestion
 from afinar.formats.references import as_path, exists, split_reference
 from afinar.merging.mergekit.plan import read_plan
+from afinar.recipe import grid
 from afinar.storage import hub
 from afinar.yaml_file import is_yaml, read_yaml
 
@@ -19,6 +20,14 @@ FORMAT_VERSION = 1
 _RUN_OPTIONS = option_names(WriteOptions)
 TRAIN_ALONE = ("preview", "resume")
 """A preview makes no model for later steps, and the run itself knows when to resume."""
+
+
+class Trial(NamedTuple):
+    """One setting of a grid."""
+
+    options: Json
+    step: "Step"
+    scoring: "Step | None"
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,15 @@ class Step:
     """The earlier steps that it names."""
     reads: tuple[Path, ...] = ()
     """Where the other models and the files that it names would be, if they are local."""
+    trials: tuple[Trial, ...] = ()
+    """With a grid, what runs in its place. Its `output` is then the folder that holds theirs."""
+    by: str = ""
+    """The metric that chooses among them."""
+
+    @property
+    def parts(self) -> list["Step"]:
+        """The steps that really run."""
+        return [part for _, *parts in self.trials for part in parts if part] or [self]
 
     @property
     def makes_model(self) -> bool:
@@ -71,10 +89,13 @@ def read_recipe(path: Path, outputs: Path) -> list[Step]:
     for name, body in listed.items():
         try:
             steps[name] = step = _step(name, body, outputs)
-            steps[name] = _checked(step, steps, list(listed), path.parent)
+            if body.keys() & grid.KEYS:
+                steps[name] = _with_trials(step, body, steps, list(listed), outputs, path.parent)
+            else:
+                steps[name] = _checked(step, steps, list(listed), path.parent)
         except OptionError as error:
             problems += [
-                f"{document.place('steps', name, *body, key)}: step {name}: {line}"
+                f"{document.place('steps', name, *_way_to(key, body))}: step {name}: {line}"
                 for key, line in zip(error.problems, error.lines(str), strict=True)
             ]
         except InputError as error:
@@ -92,16 +113,28 @@ def read_recipe(path: Path, outputs: Path) -> list[Step]:
         problems += [
             f"{document.place('steps', name)}: step {name} has no output and no step uses it."
             for name, step in steps.items()
-            if step.kind.lazy and not step.output and name not in used
+            if step.kind.lazy and not (step.output or step.trials) and name not in used
         ]
     refuse_any(problems, f"{path} cannot be run")
     return list(steps.values())
 
 
+def _way_to(key: str, body: Json) -> list[str]:
+    """The keys that lead to an option in a step."""
+    if key.partition(".")[0] in grid.KEYS:
+        return key.split(".")
+    holders = (part for part, values in body.items() if isinstance(values, dict) and key in values)
+    return [next(holders, next(iter(body))), key]
+
+
 def _step(name: str, body: Any, outputs: Path) -> Step:
-    if not isinstance(body, dict) or [type(value) for value in body.values()] != [dict]:
-        raise InputError("it should be one command and its options, as in {merge: {...}}.")
-    [(command, values)] = body.items()
+    commands = {k: v for k, v in body.items() if k not in grid.KEYS} if type(body) is dict else {}
+    if [type(value) for value in commands.values()] != [dict]:
+        near = "".join(suggestion(key, grid.KEYS) for key in commands if key not in STEPS)
+        raise InputError(
+            f"it should be one command and its options, as in {{merge: {{...}}}}.{near}"
+        )
+    [(command, values)] = commands.items()
     kind = choose(STEPS, command, "command")
     if command == "merge" and values.get("tune"):
         kind = TUNED_MERGE
@@ -117,6 +150,32 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
         raise OptionError(dict.fromkeys(saving, "has no effect without an output."))
     page = _under(outputs, "html", values.get("html"))
     return Step(name, command, kind, values, saving, _under(outputs, "output", output), page)
+
+
+def _with_trials(
+    step: Step, body: Json, steps: dict[str, Step], names: list[str], outputs: Path, root: Path
+) -> Step:
+    """A checked step for each setting of its grid, and another that scores it."""
+    if not step.makes_model:
+        raise OptionError({"grid": f"is for steps that make a model, and {step.command} does not."})
+    search, trials, at = grid.read_grid(body, step.command), [], names.index(step.name)
+    for label, options in search.settings.items():
+        name, scoring = f"{step.name}/{label}", None
+        own = _step(step.name, {step.command: body[step.command] | options}, outputs)
+        own = replace(own, name=name, output=own.output and grid.place_of(own.output, label))
+        order = [*names[:at], name, f"{name}/score", *names[at:]]
+        own = _checked(own, steps, order, root)
+        if search.score:
+            try:
+                scoring = _step(order[at + 1], {"eval": search.score | {"models": name}}, outputs)
+                scoring = _checked(scoring, steps | {name: own}, order, root)
+            except OptionError as error:
+                raise OptionError({f"score.{k}": v for k, v in error.problems.items()}) from None
+        trials.append(Trial(options, own, scoring))
+    step = replace(step, output=own.output and own.output.parent, trials=(*trials,), by=search.by)
+    needs = {name for part in step.parts for name in (part.name, *part.needs)}
+    reads = dict.fromkeys(path for part in step.parts for path in part.reads)
+    return replace(step, needs=frozenset(needs), reads=(*reads,))
 
 
 def _under(outputs: Path, key: str, value: Any) -> Path | None:

@@ -1,7 +1,7 @@
 """Running a recipe."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -12,12 +12,13 @@ from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
-from afinar.errors import AfinarError, InputError
+from afinar.errors import AfinarError, DivergenceError, InputError
 from afinar.formats.loading import load, open_source, recorded_base
 from afinar.formats.references import as_path, locate, split_reference
 from afinar.formats.table import FOLDER, output_format
 from afinar.printing import Printable
-from afinar.recipe.parsing import Step, read_recipe
+from afinar.recipe.grid import GridResult, SettingResult, best_of, scores_of
+from afinar.recipe.parsing import Step, Trial, read_recipe
 from afinar.recipe.step_cache import Inputs, StepCache, fingerprint
 from afinar.storage import atomic
 from afinar.storage.run_dir import run_dir
@@ -41,7 +42,9 @@ class StepResult:
     command: str
     status: Status
     report: Any
-    """The command's report. None for a lazy step, or where a dry run cannot know it."""
+    """The command's report. None for a lazy step, or where a dry run cannot know it. With a grid,
+    that of the best setting."""
+    grid: GridResult | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class _Run:
     """Their fingerprints."""
     written: dict[str, Path] = field(default_factory=dict)
     """The outputs that are up to date. In a dry run, those of the steps that would run are not."""
+    warnings: list[str] = field(default_factory=list)
 
     def may_replace(self, step: Step) -> bool:
         return self.options.force or self.cache.made_output(step)
@@ -72,19 +76,19 @@ def run(options: RunOptions) -> RunReport:
     folder = options.output or options.recipe.parent
     steps = read_recipe(options.recipe, folder)
     record = folder / f".{options.recipe.stem}.afinar.json"
+    parts = [part for step in steps for part in step.parts]
     with ExitStack() as stack:
-        written = [*(path for step in steps for path in step.writes), record]
+        written = [*(path for part in parts for path in part.writes), record]
         for path in () if options.dry_run else written:
             stack.enter_context(atomic.claim(path))
-        state = _Run(options, {step.name: step for step in steps}, StepCache(record))
-        _check_outputs(state)
-        results = list(_perform_all(state))
-    warnings = (warning for result in results for warning in getattr(result.report, "warnings", ()))
-    return RunReport(results, list(dict.fromkeys(warnings)))
+        state = _Run(options, {step.name: step for step in (*steps, *parts)}, StepCache(record))
+        _check_outputs(parts, state)
+        results = list(_perform_all(steps, state))
+    return RunReport(results, list(dict.fromkeys(state.warnings)))
 
 
-def _check_outputs(state: _Run) -> None:
-    for step in state.steps.values():
+def _check_outputs(steps: list[Step], state: _Run) -> None:
+    for step in steps:
         if step.output:
             asked = (step.values | step.saving).get("format")
             is_folder = step.makes_model and output_format(step.output, asked) == FOLDER
@@ -96,16 +100,68 @@ def _check_outputs(state: _Run) -> None:
             )
 
 
-def _perform_all(state: _Run) -> Iterator[StepResult]:
-    for step in state.steps.values():
-        try:
-            status, report = _perform(step, state)
-        except AfinarError as error:
-            kind = InputError if isinstance(error, InputError) else AfinarError
-            raise kind(f"step {step.name}: {error}") from None
-        yield StepResult(step.name, step.command, status, report)
-        if getattr(report, "check_failed", False):
+def _perform_all(steps: list[Step], state: _Run) -> Iterator[StepResult]:
+    for step in steps:
+        result = _search(step, state) if step.trials else _result(step, state)
+        yield result
+        if getattr(result.report, "check_failed", False):
             return
+
+
+@contextmanager
+def _blaming(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except AfinarError as error:
+        kind = next(k for k in (InputError, DivergenceError, AfinarError) if isinstance(error, k))
+        raise kind(f"step {step.name}: {error}") from None
+
+
+def _result(step: Step, state: _Run) -> StepResult:
+    with _blaming(step):
+        status, report = _perform(step, state)
+    state.warnings.extend(getattr(report, "warnings", ()))
+    return StepResult(step.name, step.command, status, report)
+
+
+def _search(step: Step, state: _Run) -> StepResult:
+    """Try each setting of a grid, and let the step's name stand for the best."""
+    tried = [_try(trial, step.by, state) for trial in step.trials]
+    settings = [setting for setting, _ in tried]
+    statuses = {setting.status for setting in settings}
+    if "planned" in statuses:
+        grid = GridResult(step.by, settings, None)
+        return StepResult(step.name, step.command, "planned", None, grid)
+    if (best := best_of(settings, step.by)) is None:
+        raise AfinarError(f"step {step.name}: every setting diverged. Try a lower lr.")
+    winner = step.trials[best].step
+    state.steps[step.name] = replace(step, output=winner.output)
+    by_name: list[dict[str, Any]] = [state.models, state.lazy_steps, state.written]
+    for known in by_name:
+        if winner.name in known:
+            known[step.name] = known[winner.name]
+    for trial in step.trials:  # each may hold open files, or a calibration's weights
+        state.models.pop(trial.step.name, None)
+    status: Status = "unchanged" if statuses == {"unchanged"} else "done"
+    grid = GridResult(step.by, settings, best)
+    return StepResult(step.name, step.command, status, tried[best][1], grid)
+
+
+def _try(trial: Trial, by: str, state: _Run) -> tuple[SettingResult, Any]:
+    """Also gives the report of the setting's own command."""
+    try:
+        made = _result(trial.step, state)
+    except DivergenceError:  # a search over rates is bound to find one that is too high
+        return SettingResult(trial.options, "diverged", None, None, {}), None
+    scored = _result(trial.scoring, state) if trial.scoring else made
+    output = str(trial.step.output) if trial.step.output else None
+    if scored.status == "planned":
+        return SettingResult(trial.options, "planned", output, None, {}), made.report
+    with _blaming(trial.step):
+        scores = scores_of(scored.report, by)
+    size = scored.report.models[0].size_bytes if trial.scoring else None
+    status: Any = "done" if "done" in (made.status, scored.status) else "unchanged"
+    return SettingResult(trial.options, status, output, size, scores), made.report
 
 
 def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
