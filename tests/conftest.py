@@ -4,6 +4,7 @@ import pytest
 
 from afinar.cli import main
 from tests.support import tiny
+from tests.support.hub import serving
 from tests.support.processes import Outcome
 
 
@@ -44,3 +45,11 @@ def cli(capfd, monkeypatch):
         return Outcome(main([str(word) for word in words]), *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture
+def fake(_no_hub_outside_peer_tests, monkeypatch, tmp_path):
+    """A hub on loopback, with an empty cache, and an empty folder to work in."""
+    monkeypatch.chdir(tmp_path)
+    with serving(tmp_path / "cache") as server:
+        yield server

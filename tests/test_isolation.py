@@ -95,7 +95,7 @@ def test_a_tokenizers_settings_do_not_lead_to_another_file(tmp_path, settings):
     assert "secret" not in load_tokenizer(afinar.load(folder)).get_vocab()
 
 
-def test_a_models_own_code_neither_runs_nor_is_offered_nor_copied(model, tmp_path, monkeypatch):
+def test_a_models_own_code_neither_runs_nor_is_offered(model, tmp_path, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("asked whether to run the code"))
     (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
@@ -109,7 +109,7 @@ def test_a_models_own_code_neither_runs_nor_is_offered_nor_copied(model, tmp_pat
         with pytest.raises(afinar.InputError, match=r"transformers (does not know|cannot load)"):
             load(afinar.load(model))
     afinar.save(model, tmp_path / "copy", sync=False)
-    assert not (tmp_path / "copy" / "own.py").exists()
+    assert (tmp_path / "copy" / "own.py").read_text() == (model / "own.py").read_text()
     assert not (tmp_path / "ran").exists()
 
 

@@ -3,25 +3,23 @@
 import io
 import json
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import save
 
 import afinar
-from afinar.storage import hub
+from afinar import progress
+from afinar.formats.references import locate
+from afinar.storage import hub, hub_models
+from tests.support import folders
 from tests.support.arrays import assert_holds
-from tests.support.hub import PASSWORD, TOKEN, serving
+from tests.support.hub import PASSWORD, TOKEN
 
 ONES, TWOS = {"w": np.ones(2, np.float32)}, {"w": np.full(2, 2, np.float32)}
-
-
-@pytest.fixture
-def fake(_no_hub_outside_peer_tests, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    with serving(tmp_path / "cache") as server:
-        yield server
 
 
 def pickled(tensors):
@@ -138,3 +136,164 @@ def test_what_the_hub_refuses_is_explained(fake, reference, message):
     fake.publish("owner/model", {"README.md": b"Soon."})
     with pytest.raises(afinar.InputError, match=message):
         afinar.load(reference)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_each_request_is_tried_again_when_the_hub_is_busy(fake, status):
+    fake.publish("owner/model", {"config.json": b"{}", "model.safetensors": save(ONES)})
+    fake.busy = status
+    assert_holds(afinar.load("owner/model"), ONES)
+
+
+def test_the_listing_chooses_the_weights_whatever_is_cached(fake):
+    fake.publish("owner/model", {"onnx/model.onnx": b"other", "model.safetensors": save(ONES)})
+    hf_hub_download("owner/model", "onnx/model.onnx")
+    model = afinar.load("owner/model")
+    assert_holds(model, ONES)
+    assert model.left_out == ("onnx/",)
+
+
+def test_what_another_tool_cached_opens_offline(fake):
+    fake.publish("owner/model", {"README.md": b"", "model.safetensors": save(ONES)})
+    hf_hub_download("owner/model", "model.safetensors")
+    fake.fault = "hanging up"
+    assert_holds(afinar.load("owner/model"), ONES)
+
+
+def test_modules_and_code_are_fetched_and_the_rest_is_listed(fake):
+    needed = {
+        "config.json": b'{"auto_map": {"AutoModel": "own.Model"}}',
+        "own.py": b"from .parts import Block",
+        "parts.py": b"",
+        "modules.json": b'[{"path": ""}, {"path": "1_Pooling"}]',
+        "1_Pooling/config.json": b"{}",
+        "additional_chat_templates/tools.jinja": b"T",
+    }
+    fake.publish("owner/model", needed | {"model.safetensors": save(ONES), "train.py": b"?"})
+    assert afinar.convert("owner/model", "out").not_carried == ["train.py"]
+    assert needed.items() <= folders.read(Path("out")).items()
+    assert "train.py" not in fake.downloaded
+
+
+@pytest.fixture(scope="module")
+def ggufs(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ggufs")
+    for name, dtype in (("x-F16", "float16"), ("x-BF16", "bfloat16"), ("big/x.Q4_K_M", "float32")):
+        afinar.convert(base, folder / f"{name}.gguf", dtype=dtype, sync=False)
+    return folders.read(folder) | {"mmproj-F16.gguf": b"?", "x-Q4_K_M_L.gguf": b"?"}
+
+
+@pytest.mark.parametrize(
+    ("reference", "file"),
+    [
+        ("owner/x:F16", "x-F16.gguf"),
+        ("owner/x:q4_k_m", "big/x.Q4_K_M.gguf"),
+        ("owner/x:BF16@main", "x-BF16.gguf"),
+        ("hf.co/owner/x@main:BF16", "x-BF16.gguf"),
+        ("owner/x/x-BF16.gguf", "x-BF16.gguf"),
+        ("owner/x/big", "big/x.Q4_K_M.gguf"),
+        ("hf://owner/x@main/big/x.Q4_K_M.gguf", "big/x.Q4_K_M.gguf"),
+    ],
+)
+def test_a_gguf_is_named_by_its_file_or_its_type(fake, ggufs, reference, file):
+    fake.publish("owner/x", ggufs)
+    Path("owner").mkdir()
+    assert afinar.load(reference).provenance["model"] == f"owner/x/{file}"
+    assert fake.downloaded == [file]
+
+
+def test_every_part_of_a_split_gguf_is_fetched(fake):
+    parts = [f"Q8_0/x-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    fake.publish("owner/x", {name: name.encode() for name in (*parts, "x-F16.gguf")})
+    assert locate("owner/x:Q8_0")[0].name == Path(parts[0]).name
+    assert fake.downloaded == parts
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("owner/x", "several GGUF files.*\n  big/x.Q4_K_M.gguf\n  x-BF16.gguf"),
+        ("owner/x:Q4_K", "no GGUF files of type Q4_K"),
+        ("owner/x/x-F61.gguf", "Did you mean 'x-F16.gguf'"),
+        ("owner/two", "These subfolders of owner/two have one: a, b/c"),
+        ("owner/two:F16", "no GGUF files to choose"),
+        ("here/typo", "here/typo does not exist"),
+    ],
+)
+def test_a_name_that_chooses_no_one_model_says_what_there_is(fake, ggufs, reference, message):
+    fake.publish("owner/x", ggufs)
+    fake.publish("owner/two", {"a/model.safetensors": b"?", "b/c/model.safetensors": b"?"})
+    Path("here").mkdir()
+    with pytest.raises(afinar.InputError, match=message):
+        afinar.load(reference)
+
+
+def test_a_subfolder_is_a_model_of_its_own(fake):
+    inner = {"b/c/config.json": b'{"a": 1}', "b/c/model.safetensors": save(TWOS)}
+    fake.publish("owner/two", inner | {"config.json": b"{}", "model.safetensors": save(ONES)}, "v1")
+    model = afinar.load("owner/two/b/c@v1")
+    assert_holds(model, TWOS)
+    assert (model.config, sorted(fake.downloaded)) == ({"a": 1}, sorted(inner))
+
+
+LARGE = {name: np.arange(2**18, dtype=np.float32).reshape(512, 512) for name in "ab"}
+LAYOUTS = {
+    "one file": {"model.safetensors": save(LARGE)},
+    "shards": {f"{name}.st": save({name: LARGE[name]}) for name in LARGE}
+    | {"model.safetensors.index.json": index(a="a.st", b="b.st")},
+    "a pickle": {"pytorch_model.bin": pickled(LARGE)},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "words",
+    [
+        "inspect owner/model",
+        "convert owner/model -o out --dry-run",
+        "quantize owner/model --type int8 -o out --dry-run",
+        "merge owner/model owner/model --method linear -o out --dry-run",
+    ],
+)
+def test_looking_and_planning_read_only_headers(fake, cli, layout, words):
+    fake.publish("owner/model", LAYOUTS[layout])
+    assert json.loads(cli(*words.split(), "--json").out)["parameters"] == 2**19
+    assert set(fake.downloaded) <= {"model.safetensors.index.json"}
+    assert fake.bytes_in_pieces < 2**16
+    assert_holds(afinar.load("owner/model"), LARGE)
+
+
+@pytest.mark.parametrize("fault", [None, "ignoring ranges"])
+def test_a_gguf_header_is_read_from_afar(fake, ggufs, fault):
+    fake.publish("owner/x", ggufs)
+    fake.fault = fault
+    Path("x.gguf").write_bytes(ggufs["x-F16.gguf"])
+    far, near = afinar.inspect("owner/x:F16"), afinar.inspect("x.gguf")
+    assert (far.tensors, far.tokenizer, fake.downloaded) == (near.tensors, near.tokenizer, [])
+
+
+def test_a_plan_that_needs_values_gets_the_true_ones(fake, monkeypatch):
+    monkeypatch.setattr("afinar.storage.remote._MOST_IN_PIECES", 0)
+    fake.publish("owner/model", LAYOUTS["one file"])
+    with hub_models.headers_only():
+        model = afinar.load("owner/model")
+    assert (model["b"].read(slice(7, 8)).tolist(), fake.downloaded) == ([[*LARGE["b"][7]]], [])
+    assert_holds(model, LARGE)
+    assert fake.downloaded == ["model.safetensors"]
+
+
+def test_a_download_counts_its_bytes(fake):
+    fake.publish("owner/model", LAYOUTS["shards"])
+    events = []
+    with progress.listening(events.append):
+        afinar.load("owner/model")
+    last = [task for task in events if task.unit == "bytes"][-1]
+    assert last.done == last.total == sum(len(LAYOUTS["shards"][f"{name}.st"]) for name in "ab")
+
+
+@pytest.mark.parametrize("words", ["convert", "quantize --type int8", "extract --base b --rank 1"])
+def test_the_hub_is_no_place_for_an_output(fake, cli, words):
+    done = cli(*words.split(), "owner/model", "-o", "hf://me/x")
+    assert (done.status, fake.requests) == (2, [])
+    assert "hf://me/x is an address" in done.err
+    assert "afinar push" in done.err

@@ -1,8 +1,10 @@
 """A model hub on loopback, for the real client to talk to."""
 
 import hashlib
+import json
 import re
 import threading
+from base64 import b64decode
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,9 +22,16 @@ TOKEN, PASSWORD = "hf_" + "s3cret" * 6, "open-sesame"
 class FakeHub:
     commits: dict = field(default_factory=dict)
     revisions: dict = field(default_factory=dict)
+    private: dict = field(default_factory=dict)
+    blobs: dict = field(default_factory=dict)
     downloaded: list = field(default_factory=list)
+    """The files that were asked for whole."""
+    bytes_in_pieces: int = 0
+    requests: list = field(default_factory=list)
     fault: str | None = None
-    """failing, hanging up, silent, or cutting files short."""
+    """failing, hanging up, silent, cutting files short, or ignoring ranges."""
+    busy: int | None = None
+    """A status to answer each request with, the first time that it is made."""
 
     def publish(self, repository, files, revision="main"):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -30,11 +39,19 @@ class FakeHub:
         self.revisions.setdefault(repository, {}).update({revision: commit, commit: commit})
         return commit
 
+    def files(self, repository):
+        return self.commits[self.revisions[repository]["main"]]
+
     def answer(self, request):
+        self.requests.append(asked := (request.method, request.url.path))
         if self.fault == "failing":  # as a careless proxy would
             return httpx2.Response(503, json={"error": f"No {request.headers['authorization']}"})
+        if self.busy and self.requests.count(asked) == 1:
+            return httpx2.Response(self.busy, json={})
+        if request.method in ("POST", "PUT"):
+            return self._write(request)
         kind = "(?:/api/models|/api/datasets|/datasets)?"
-        route = kind + r"/(\w+/\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
+        route = kind + r"/(\w+/[\w.-]+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
         match = re.fullmatch(route, request.url.path)
         repository, action, revision, name = match.groups() if match else [None] * 4
         if repository == "owner/gated":
@@ -51,13 +68,56 @@ class FakeHub:
             ]
             return httpx2.Response(200, json=tree)
         if action != "resolve":
-            return httpx2.Response(200, json={"id": repository, "sha": commit})
+            private = self.private.get(repository, False)
+            return httpx2.Response(200, json={"id": repository, "sha": commit, "private": private})
         if name not in files:
             return httpx2.Response(404)  # as a mirror does, without the hub's own error code
-        if request.method == "GET":
+        return self._file(request, name, files[name], {"X-Repo-Commit": commit, "ETag": oids[name]})
+
+    def _file(self, request, name, content, headers):
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))
+        if span and self.fault != "ignoring ranges":
+            content = content[int(span[1]) : int(span[2]) + 1]
+            self.bytes_in_pieces += len(content)
+            return httpx2.Response(206, headers=headers, content=content)
+        if request.method == "GET" and not span:
             self.downloaded.append(name)
-        headers = {"X-Repo-Commit": commit, "ETag": oids[name]}
-        return httpx2.Response(200, headers=headers, content=files[name])
+        return httpx2.Response(200, headers=headers, content=content)
+
+    def _write(self, request):
+        """Uploads, by way of Git LFS for weights. Only the owner `me` may make them."""
+        path, address = request.url.path, f"http://{request.headers['host']}"
+        if request.method == "PUT":
+            self.blobs[hashlib.sha256(request.content).hexdigest()] = request.content
+            return httpx2.Response(200)
+        first, *lines = map(json.loads, request.content.splitlines())
+        if path == "/api/validate-yaml":
+            huggingface_hub.ModelCard(first["content"])
+            return httpx2.Response(200, json={})
+        if path == "/api/repos/create":
+            if first["organization"] != "me":
+                return httpx2.Response(403, json={"error": "No rights"})
+            self.publish(repository := f"me/{first['name']}", {".gitattributes": b""})
+            self.private[repository] = first.get("visibility") == "private"
+            return httpx2.Response(200, json={"url": f"{address}/{repository}"})
+        if path.endswith("/objects/batch"):
+            actions = {"actions": {"upload": {"href": f"{address}/blob"}}}
+            return httpx2.Response(200, json={"objects": [o | actions for o in first["objects"]]})
+        repository, action = re.fullmatch(r"/api/models/(.+)/(\w+)/main", path).groups()
+        if action == "preupload":
+            for file in first["files"]:
+                is_large = file["path"].endswith((".safetensors", ".gguf"))
+                file.update(uploadMode="lfs" if is_large else "regular", shouldIgnore=False)
+            return httpx2.Response(200, json=first)
+        files = dict(self.files(repository))
+        for kind, file in ((line["key"], line["value"]) for line in lines):
+            if kind == "deletedFile":
+                del files[file["path"]]
+            else:
+                files[file["path"]] = self.blobs.get(file.get("oid")) or b64decode(file["content"])
+        commit = self.publish(repository, files)
+        url = f"{address}/{repository}/commit/{commit}"
+        return httpx2.Response(200, json={"commitUrl": url, "commitOid": commit})
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -67,18 +127,19 @@ class _Handler(BaseHTTPRequestHandler):
             self.rfile.read()  # until the client gives up
         if fake.fault in ("silent", "hanging up"):
             return
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         response = fake.answer(
-            httpx2.Request(self.command, self.path, headers=self.headers.items())
+            httpx2.Request(self.command, self.path, headers=self.headers.items(), content=body)
         )
         self.send_response(response.status_code)
         for header in response.headers.items():
             self.send_header(*header)
         self.end_headers()
         is_cut = fake.fault == "cutting files short" and "/resolve/" in self.path
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(response.content[: 0 if is_cut else None])
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def log_message(self, *_):
         pass
@@ -95,6 +156,7 @@ def serving(cache):
         "ENDPOINT": endpoint,
         "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_XET": True,
         "HF_HUB_CACHE": str(cache),
     }
     with pytest.MonkeyPatch.context() as patch:

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from afinar import AfinarError
-from afinar.storage import hub
+from afinar.formats.references import locate
 from benchmarks import tools
 
 
@@ -26,7 +26,7 @@ def library(name):
 def hub_model(repository):
     """A real model's local folder."""
     try:
-        return hub.fetch(repository, None)
+        return locate(repository)[0]
     except AfinarError as error:
         pytest.skip(f"{repository} cannot be downloaded: {error}")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from afinar.adapters.record import read_record
 from afinar.checkpoint import Checkpoint, Tensor
-from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, SideFiles, dump_json
+from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, dump_json, is_of_modules
 from afinar.errors import InputError
 
 CLASSIFIER_SUFFIX = "ForSequenceClassification"
@@ -88,6 +88,13 @@ def as_classifier(
         "id2label": {str(index): label for index, label in enumerate(labels)},
         "label2id": {label: index for index, label in enumerate(labels)},
     }
-    kept = {name: model.files[name] for name in model.files if name != GENERATION_CONFIG}
-    files = SideFiles(kept | {CONFIG: dump_json(config)})
-    return replace(model, tensors={**tensors, **head}, files=files, ties={}, container=None)
+    modules = list(filter(is_of_modules, model.files))  # they would make embeddings of its states
+    dropped = dict.fromkeys([GENERATION_CONFIG, *modules])
+    return replace(
+        model,
+        tensors={**tensors, **head},
+        files=model.files.replacing({**dropped, CONFIG: dump_json(config)}),
+        ties={},
+        container=None,
+        left_out=(*model.left_out, *modules),
+    )

@@ -22,7 +22,7 @@ _HARMLESS = {
     *("megatron_core", "qalora_group_size", "runtime_config"),
 }
 # The other initialisers also rewrite the base, so their adapters do not fit the published one.
-_PLAIN_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,8 @@ def _shortest(targets: set[str], modules: set[str]) -> list[str]:
 
 
 def _is_known(key: str) -> bool:
-    return key in _READ or key in _HARMLESS
+    """Unsloth notes how it trained, under keys of its own."""
+    return key in _READ or key in _HARMLESS or key.startswith("unsloth")
 
 
 def _by_pattern(patterns: Mapping[str, Any], module: str, default: Any) -> Any:

@@ -18,10 +18,13 @@ from afinar.checkpoint.layers import CONV1D_MODELS
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name, match_prefix, split_layer
 from afinar.checkpoint.side_files import (
+    ADAPTER_CONFIG,
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
+    is_of_modules,
+    is_of_processor,
     with_setting,
 )
 from afinar.checkpoint.tying import HEAD, settle_tie, untie
@@ -78,12 +81,17 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
     ):
         files = base.files
         del tensors[HEAD]
+    # An adapter that was saved with a processor or a pooling layer was trained with it.
+    for belongs in (is_of_processor, is_of_modules):
+        files = files.taking(belongs, adapter.files) if any(map(belongs, adapter.files)) else files
+    files = _with_vocabulary(files, adapter.files, base, tensors)
+    unused = [name for name in adapter.files if name not in (*files, ADAPTER_CONFIG)]
     return derive(
         "fold",
-        [base, adapter],
+        [base, replace(adapter, left_out=(*adapter.left_out, *unused))],
         {key: value for key, value in options.items() if value},
         tensors=tensors,
-        files=_with_vocabulary(files, adapter.files, base, tensors),
+        files=files,
         name=f"{base.name}+{adapter.name}",
     )
 

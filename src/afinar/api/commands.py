@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # type checkers cannot read the table, and take `afinar`'s fu
     from afinar.api.merge import merge as merge
     from afinar.api.predict import predict as predict
     from afinar.api.prune import prune as prune
+    from afinar.api.push import push as push
     from afinar.api.quantize import quantize as quantize
     from afinar.api.sweep import sweep as sweep
     from afinar.api.train import train as train
@@ -90,6 +91,7 @@ COMMANDS = {
         "Run classifiers or regressors over a data file, and let them vote.",
         writes_rows=True,
     ),
+    "push": CommandRow("push", "Upload a model to the Hugging Face Hub.", is_step=False),
 }
 """By the word on the command line and in a recipe, which also names the module in `cli`."""
 

@@ -12,7 +12,7 @@ from afinar.api.options import Model, command, option_names, options
 from afinar.api.save import SaveOptions, claiming_output, save
 from afinar.checkpoint.dtypes import parse_float
 from afinar.errors import OptionError
-from afinar.formats.conversion import WITH_SIDE_FILES, cast, not_carried, stored_adapter
+from afinar.formats.conversion import WITH_SIDE_FILES, cast, stored_adapter
 from afinar.formats.loading import load, stored_format
 from afinar.formats.reports import SaveReport
 from afinar.formats.table import FOLDER, output_format
@@ -62,7 +62,7 @@ class ConvertReport(SaveReport):
     target_format: str
     conversion_time_ms: float
     unsupported_operations: list[str]
-    """What the source has and the output lacks, such as a graph or an optimizer's state."""
+    """The same as `not_carried`."""
 
 
 @command(ConvertOptions)
@@ -87,5 +87,5 @@ def convert(options: ConvertOptions) -> ConvertReport:
         source_format=stored_format(options.model),
         target_format=target,
         conversion_time_ms=1000 * (time.perf_counter() - started),
-        unsupported_operations=not_carried(model, target),
+        unsupported_operations=saved.not_carried,
     )

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY
 from afinar.analysis.description import InspectReport
 from afinar.analysis.inspection import inspect_model
 from afinar.api.options import Model, command, options
+from afinar.storage.hub_models import headers_only
 
 
 @options
@@ -21,4 +22,5 @@ class InspectOptions:
 @command(InspectOptions)
 def inspect(options: InspectOptions) -> InspectReport:
     """Describe a model from its headers."""
-    return inspect_model(options.model, key=options.key, stats=options.stats)
+    with headers_only(not options.stats):
+        return inspect_model(options.model, key=options.key, stats=options.stats)

@@ -21,12 +21,14 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 from afinar.api.hints import hint
 from afinar.api.models import as_source, is_model
 from afinar.errors import OptionError
+from afinar.storage.hub_models import headers_only
 from afinar.wording import brief, shortened
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
+_ONLY_PLANNING = ("dry_run", "preview")
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
@@ -140,7 +142,9 @@ def command(cls: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             signature.bind_partial(*args, **{k: kwargs[k] for k in positional if k in kwargs})
             values = {**dict(zip(positional, args, strict=False)), **kwargs}
-            return function(validate(cast(type[T], cls), values))
+            checked = validate(cast(type[T], cls), values)
+            with headers_only(any(getattr(checked, name, False) for name in _ONLY_PLANNING)):
+                return function(checked)
 
         returns = inspect.signature(function).return_annotation
         call.__dict__["__signature__"] = signature.replace(return_annotation=returns)

@@ -72,6 +72,7 @@ class SaveOptions(LayoutOptions):
     """A file, if it ends in a format's suffix; otherwise a Hugging Face folder."""
 
     def __post_init__(self) -> None:
+        atomic.check_local(self.output)
         kind = output_format(self.output, self.format)
         if self.max_shard_size and kind != FOLDER:
             raise OptionError({"max_shard_size": "applies only to a folder."})

@@ -28,8 +28,11 @@ class LazyStrings(Sequence[str]):
 
     def __iter__(self) -> Iterator[str]:
         packed = self.packed()
-        for start, end in itertools.pairwise(self._bounds.tolist()):
-            yield packed[start + 8 : end].decode(errors="replace")
+        try:
+            for start, end in itertools.pairwise(self._bounds.tolist()):
+                yield packed[start + 8 : end].decode()
+        except UnicodeDecodeError as error:
+            raise not_text(f"The token or other entry {error.object!r:.60}") from None
 
     @overload
     def __getitem__(self, index: int) -> str: ...
@@ -40,10 +43,17 @@ class LazyStrings(Sequence[str]):
         if isinstance(chosen, range):
             return [self[number] for number in chosen]
         start, end = self._bounds[chosen : chosen + 2].tolist()
-        return self._read(start + 8, end - start - 8).decode(errors="replace")
+        return self._read(start + 8, end - start - 8).decode(errors="surrogateescape")
 
     def __repr__(self) -> str:
         return f"<{len(self):,} strings>"
+
+
+def not_text(what: str) -> InputError:
+    return InputError(
+        f"{what} is not UTF-8, as GGUF requires, so it cannot be carried over. Convert the model "
+        "from its original files."
+    )
 
 
 def plain(value: Any) -> Any:

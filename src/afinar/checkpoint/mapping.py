@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 from afinar.checkpoint.dtypes import DType
 from afinar.checkpoint.side_files import CONFIG, Json, SideFiles
@@ -21,6 +21,14 @@ class Container:
     path: Path
     holds: tuple[str, ...]
     """What it has besides the weights, in words."""
+
+
+class Licence(NamedTuple):
+    """As a model card's metadata has it, under the keys `license` and `license_...`."""
+
+    id: str
+    name: str | None = None
+    link: str | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +57,8 @@ class Checkpoint(Mapping[str, Tensor]):
     """Slow work, such as calibration, that the first read would start and that keeps its result."""
     reports: tuple[Any, ...] = ()
     """What the operations that made it will tell of it. Each is a `formats.reports.Report`."""
+    licences: tuple[Licence, ...] = ()
+    """Those that the models which it is made from declare."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -154,4 +164,5 @@ def derive(
         container=next((model.container for model in inputs if model.container), None),
         left_out=tuple(dict.fromkeys(part for model in inputs for part in model.left_out)),
         preparations=(*(work for model in inputs for work in model.preparations), *preparations),
+        licences=tuple(dict.fromkeys(each for model in inputs for each in model.licences)),
     )

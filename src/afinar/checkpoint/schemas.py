@@ -102,6 +102,7 @@ _BY_FILE: dict[str, type[_Object]] = {
     "generation_config.json": _Generation,
     "tokenizer.json": _Tokenizer,
     "tokenizer_config.json": _TokenizerConfig,
+    "chat_template.json": _TokenizerConfig,
     "special_tokens_map.json": _SpecialTokens,
     "vocab.json": _Ids,
     "added_tokens.json": _Ids,

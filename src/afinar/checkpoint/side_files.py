@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from afinar import limits
+from afinar.checkpoint.own_code import code_of
 from afinar.errors import InputError
 
 Json = dict[str, Any]
@@ -20,36 +21,53 @@ ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
 METRICS = "metrics.jsonl"
 PROVENANCE = "afinar.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
+NAMED_TEMPLATES = "additional_chat_templates"
+MODULES = "modules.json"
+"""What sentence-transformers runs after the model, such as pooling. Each module has a folder."""
+NAMED_WEIGHTS = "transformers_weights"
+"""The key by which a config can name the file of its weights."""
 
 TOKENIZER_FILES = (
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    CHAT_TEMPLATE,
-    "chat_template.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
+    *(TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, PROCESSOR_TEMPLATE),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model"),
+    *("spm.model", "spm_char.model", "source.spm", "target.spm", "target_vocab.json"),
+    *("tekken.json", "tiktoken.model", "normalizer.json", "entity_vocab.json", "byte_maps.json"),
+    *("bpe.codes", "dict.txt", "vocab-src.json", "vocab-tgt.json", "prophetnet.tokenizer"),
+    *("emoji.json", "word_shape.json", "word_pronunciation.json"),
 )
-CARRIED_FILES = (
-    CONFIG,
-    GENERATION_CONFIG,
-    ADAPTER_CONFIG,
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-    *TOKENIZER_FILES,
-)
+_MORE_OF_TOKENIZER = re.compile(rf"[^/]+\.tiktoken|tokenizer\.model\.v\w+|{NAMED_TEMPLATES}/.+")
+_OF_PROCESSOR = re.compile(r"((video_)?preprocessor|processor|audio_tokenizer)_config\.json")
+_OF_MODULES = re.compile(r"(modules|config_sentence_transformers|sentence_[\w-]+_config)\.json")
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
+def is_of_tokenizer(name: str) -> bool:
+    return name in TOKENIZER_FILES or bool(_MORE_OF_TOKENIZER.fullmatch(name))
+
+
+def is_of_processor(name: str) -> bool:
+    """Whether the file says how images, video or sound are prepared."""
+    return bool(_OF_PROCESSOR.fullmatch(name)) or name.startswith("audio_tokenizer/")
+
+
+def is_of_modules(name: str) -> bool:
+    """Whether a carried file is sentence-transformers'. All other subfolders have known names."""
+    is_elses = is_of_tokenizer(name) or is_of_processor(name) or name.endswith(".py")
+    is_nested = "/" in name and not name.startswith("custom_generate/")
+    return bool(_OF_MODULES.fullmatch(name)) or (is_nested and not is_elses)
+
+
+def is_carried(name: str) -> bool:
+    """Whether a file at the top of a model's folder travels with the weights, for its name."""
+    is_config = name in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG)
+    return is_config or is_of_tokenizer(name) or is_of_processor(name) or is_of_modules(name)
+
+
 class SideFiles(Mapping[str, bytes]):
-    """File contents by name. Content given as a function is made when first needed."""
+    """File contents by path in a folder. Content given as a function is made when first needed."""
 
     def __init__(self, contents: Mapping[str, Content] | None = None) -> None:
         self._contents = dict(contents or {})
@@ -104,26 +122,39 @@ class SideFiles(Mapping[str, bytes]):
             return self
         return self.replacing({name: dump_json(document | changes)})
 
+    def taking(self, belongs: Callable[[str], bool], other: "SideFiles") -> "SideFiles":
+        """A copy with the other's files of one kind in place of its own, and the code they name."""
+        theirs = list(filter(belongs, other))
+        taken = {name: other._contents[name] for name in (*theirs, *code_of(theirs, other))}
+        return self.replacing(dict.fromkeys(filter(belongs, self)) | taken)
+
     def with_tokenizer_of(self, other: "SideFiles") -> "SideFiles":
-        return self.replacing({name: other._contents.get(name) for name in TOKENIZER_FILES})
+        return self.taking(is_of_tokenizer, other)
 
     @property
     def chat_template(self) -> str | None:
         """The default template, from wherever transformers would take it."""
         if CHAT_TEMPLATE in self:
-            try:
-                return self[CHAT_TEMPLATE].decode()
-            except UnicodeDecodeError:
-                raise InputError(f"{CHAT_TEMPLATE} is not UTF-8 text.") from None
+            return self._text(CHAT_TEMPLATE)
         return self.named_templates.get("default") or None
 
     @property
     def named_templates(self) -> dict[str, str]:
-        """Those in the tokenizer's settings, where a lone one is the default."""
-        found = self.json(TOKENIZER_CONFIG).get("chat_template") or {}
+        """Those in their folder, and in the tokenizer's settings or else the processor's. In the
+        settings, a lone one is the default."""
+        settings = map(self.json, (TOKENIZER_CONFIG, PROCESSOR_TEMPLATE))
+        found = next(filter(None, (each.get("chat_template") for each in settings)), {})
         if isinstance(found, list):
-            return {item["name"]: item["template"] for item in found}
-        return {"default": found} if isinstance(found, str) else found
+            found = {item["name"]: item["template"] for item in found}
+        filed = filter(None, (re.fullmatch(rf"{NAMED_TEMPLATES}/(.+)\.jinja", n) for n in self))
+        listed = {"default": found} if isinstance(found, str) else found
+        return listed | {match[1]: self._text(match[0]) for match in filed}
+
+    def _text(self, name: str) -> str:
+        try:
+            return self[name].decode()
+        except UnicodeDecodeError:
+            raise InputError(f"{name} is not UTF-8 text.") from None
 
     @property
     def stop_tokens(self) -> list[int]:

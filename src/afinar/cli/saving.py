@@ -1,15 +1,15 @@
 """Commands that make a checkpoint and write it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from afinar.api.options import validate
 from afinar.api.save import SaveOptions, save
 from afinar.checkpoint import Checkpoint
 from afinar.cli.command import Command, take
-from afinar.cli.text import size, wrote
+from afinar.cli.text import printable, size, wrote
 from afinar.formats.reports import SaveReport
+from afinar.storage.hub_models import headers_only
 from afinar.storage.run_dir import calibrating_for
 
 
@@ -20,7 +20,7 @@ def saving_command(
         making = take(values, options)
         # A bad name should not wait for a download.
         saving = validate(SaveOptions, {"model": {}, **values})
-        with nullcontext() if saving.dry_run else calibrating_for(saving.output):
+        with headers_only() if saving.dry_run else calibrating_for(saving.output):
             return save(make(**making), **values)
 
     return Command(options, call, render, {SaveOptions: ("model",)})
@@ -33,3 +33,5 @@ def render(report: SaveReport) -> None:
         f"  {report.parameters:,} parameters at {report.bits_per_weight:.2f} bits each; "
         f"tensors: {types}"
     )
+    if report.not_carried:
+        print(f"  not carried over: {printable(', '.join(report.not_carried))}")

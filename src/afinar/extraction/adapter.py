@@ -13,7 +13,13 @@ from afinar.analysis import side_by_side
 from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.names import embedding_name
-from afinar.checkpoint.side_files import ADAPTER_CONFIG, CONFIG, dump_json
+from afinar.checkpoint.side_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    dump_json,
+    is_of_modules,
+    is_of_processor,
+)
 from afinar.errors import InputError
 from afinar.extraction.changes import (
     adaptable,
@@ -122,6 +128,13 @@ def _side_files(
         # An absent setting is usually one at its default, but not a rotary scaling.
         if None not in (found.first, found.second) or found.key.startswith("rope_parameters.")
     ]
+    lost += [
+        name
+        for name in model.files
+        if (is_of_modules(name) or is_of_processor(name) or name.endswith(".py"))
+        and model.files[name] != base.files.get(name)
+    ]
+    lost += [part for part in model.left_out if part not in base.left_out]
     new_tokens = side_by_side.vocabularies(model.files, base.files)
     if not (new_tokens or side_by_side.templates(model.files, base.files)):
         return SideFiles(), lost

@@ -4,6 +4,7 @@ zipfile reads them. Writing is by hand, because zipfile takes one entry's bytes 
 here every entry has its offset before any thread has computed it.
 """
 
+import io
 import math
 import struct
 import zipfile
@@ -20,7 +21,7 @@ from afinar.checkpoint.dtypes import UINT8
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.checkpoint.views import whole
 from afinar.errors import InputError
-from afinar.storage.disk import FilePlan, InputFile, Piece
+from afinar.storage.disk import FilePlan, InputFile, Piece, Window
 
 MAGIC = b"PK\x03\x04"
 LONGEST_COMMENT = 0xFFFF
@@ -45,7 +46,7 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self.file = InputFile(path)
         try:
-            self._zip = zipfile.ZipFile(path)
+            self._zip = zipfile.ZipFile(io.BufferedReader(Window(self.file)))
         except _DAMAGE:
             raise InputError(
                 f"{path} is truncated or corrupt: it starts as a zip archive, and has no valid "

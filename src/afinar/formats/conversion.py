@@ -10,8 +10,8 @@ from afinar.checkpoint import Checkpoint, DType
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.side_files import CONFIG
 from afinar.errors import InputError, OptionError
-from afinar.formats.loading import ModelSource, load, open_source, recorded_base, stored_format
-from afinar.formats.table import FOLDER, FORMATS
+from afinar.formats.loading import ModelSource, load, open_source, recorded_base
+from afinar.formats.table import FOLDER
 
 WITH_SIDE_FILES = (FOLDER, "gguf")
 
@@ -53,18 +53,3 @@ def stored_adapter(
         files=adapter.files.replacing({CONFIG: base.files[CONFIG]}),
         sources=adapter.sources | base.sources,
     )
-
-
-def not_carried(model: Checkpoint, target: str) -> list[str]:
-    """What the source has and the target format cannot hold, in words."""
-    lost = list(model.left_out)
-    framework = None if target == FOLDER else FORMATS[target].framework
-    if (container := model.container) and container.framework != framework:
-        lost += container.holds
-    elif container and target == "h5" and stored_format(container.path) != target:
-        lost.append("the Keras architecture")
-    if target not in WITH_SIDE_FILES:
-        lost += model.files
-    if target == "npz":
-        lost += [f"the tie of {alias} to {name}" for alias, name in model.aliases.items()]
-    return lost

@@ -23,7 +23,7 @@ from afinar.checkpoint.views import whole
 from afinar.errors import AfinarError, InputError, install_hint
 from afinar.formats import archive, containers, provenance
 from afinar.formats.archive import Archive
-from afinar.storage.disk import FilePlan, InputFile, Piece
+from afinar.storage.disk import FilePlan, InputFile, Piece, Window
 
 FRAMEWORK = "Keras"
 MEMBER = r"model\.weights\.h5"
@@ -88,24 +88,6 @@ def _locate(path: Path) -> _Stored:
     return _Stored(file, 0, end - length, None, file.read(end - length, length))
 
 
-class _Window(io.RawIOBase):
-    """Part of a file, as a file. zipfile's own reads everything that a seek passes over."""
-
-    def __init__(self, file: InputFile, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._position = file, start, size, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._size - self._position)
-        data = self._file.read(self._start + self._position, count)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
 @contextmanager
 def _opened(stored: _Stored) -> Iterator[Any]:
     path = stored.file.path
@@ -115,7 +97,8 @@ def _opened(stored: _Stored) -> Iterator[Any]:
         raise InputError(f"Reading {path} needs h5py. {install_hint('keras')}") from None
     stream: io.IOBase
     if stored.start is not None:
-        stream = _Window(stored.file, stored.start, stored.size)
+        # zipfile's own stream would read everything that a seek passes over.
+        stream = Window(stored.file, stored.start, stored.size)
     else:
         assert stored.zipped
         stream = io.BytesIO(stored.zipped.read(_WEIGHTS, stored.size))

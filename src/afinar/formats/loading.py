@@ -13,14 +13,14 @@ from afinar.adapters.config import is_adapter
 from afinar.adapters.folding import fold
 from afinar.adapters.qlora import quantized_base
 from afinar.adapters.record import read_record
-from afinar.checkpoint import Checkpoint, Tensor
+from afinar.checkpoint import Checkpoint, SideFiles, Tensor
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.checkpoint.tying import shared_storage
 from afinar.errors import InputError
-from afinar.formats import table
+from afinar.formats import mlx, table
 from afinar.formats.huggingface import ties
-from afinar.formats.references import as_path, exists, locate, split_reference
-from afinar.storage import hub
+from afinar.formats.references import as_path, exists, locate, on_hub, split_reference
+from afinar.storage import safe_paths
 
 ModelSource = str | os.PathLike[str] | Checkpoint | Mapping[str, Any]
 
@@ -55,7 +55,7 @@ def _from_reference(
     """`within` has the files of each adapter whose base is being sought."""
     first, *others = split_reference(reference)
     opened = open_source(first, key)
-    adapters = [open_source(name) for name in others]
+    adapters = [open_adapter(name) for name in others]
     if original_base and not any(is_adapter(a) and quantized_base(a) for a in (opened, *adapters)):
         raise InputError(
             f"original_base has no effect: {reference} has no adapter that was trained on NF4 "
@@ -78,6 +78,16 @@ def open_source(source: str, key: str | None = None) -> Checkpoint:
     return replace(opened, name=source, provenance=identity | opened.provenance)
 
 
+def open_adapter(source: str) -> Checkpoint:
+    """As `open_source`, but a file of an adapter's weights takes the config beside it."""
+    opened, config = open_source(source), locate(source)[0].parent / ADAPTER_CONFIG
+    if opened.format == table.FOLDER or opened.files or not safe_paths.is_file(config):
+        return opened
+    safe_paths.check_inside(config, config.parent)
+    files = SideFiles({ADAPTER_CONFIG: safe_paths.read_small(config)})
+    return mlx.as_peft(replace(opened, files=files, sources=opened.sources | {config}))
+
+
 def stored_format(model: ModelSource) -> str:
     """The format of the file or folder that a model starts from."""
     if isinstance(model, Mapping):
@@ -93,7 +103,13 @@ def recorded_base(source: str, adapter: Checkpoint) -> str:
         return str(nearby.resolve())
     config = adapter.files.json(ADAPTER_CONFIG)
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
-    if not base or base == source or not (exists(base) or hub.parse(base.split("+")[0])):
+    # Without a revision, a longer name is more likely a path on the machine that trained it.
+    remote = base and on_hub(base.split("+")[0])
+    if (
+        not base
+        or base == source
+        or not (exists(base) or (remote and (revision or not remote.path)))
+    ):
         raise InputError(
             f"{source} is an adapter, and its base ({base or 'not recorded'}) cannot be found. "
             f"Name the base: MODEL+{source}."

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from afinar import progress
 from afinar.checkpoint import Checkpoint
+from afinar.checkpoint.own_code import missing_code
 from afinar.formats import keras
 from afinar.formats.huggingface import folder, ties
 from afinar.formats.table import FOLDER, FORMATS
@@ -36,9 +37,9 @@ class Output:
                 if isinstance(plan, FilePlan):
                     files[staging] = plan
                 else:
-                    staging.mkdir()
                     files |= {staging / name: file for name, file in plan.items()}
             for path, file in files.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
                 reserve(path, file.size)
             prepare()
             with progress.task(f"Writing {paths[0].name}", self.size, "bytes") as task:
@@ -52,6 +53,10 @@ def plan_output(
     atomic.check_destination(path, model.sources, is_folder=kind == FOLDER, force=force)
     warnings = _keras_warnings(model, kind)
     if kind == FOLDER:
+        warnings += tuple(
+            f"The model's config names {name}, which it lacks. Copy that file into the output."
+            for name in missing_code(model.files)
+        )
         return Output({path: folder.plan(ties.as_configured(model), shard_bytes)}, warnings)
     planner = FORMATS[kind].plan
     assert planner, "output_format chooses only formats that can be written"

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from afinar.checkpoint import Json
-from afinar.errors import InputError
+from afinar.errors import AfinarError, InputError
 from afinar.formats import table
-from afinar.storage import hub
+from afinar.storage import hub, hub_models
 
 
 def split_reference(reference: str, root: Path = Path()) -> list[str]:
@@ -34,12 +34,28 @@ def locate(source: str) -> tuple[Path, Json]:
     path = as_path(source)
     if exists(path):
         return path, {"path": path.absolute().name}
-    hub_id = hub.parse(source)
-    looks_local = table.has_model_suffix(path) or (len(path.parts) > 1 and exists(path.parent))
-    if hub_id is None or looks_local:
+    if (reference := on_hub(source)) is None:
         raise InputError(f"{source} does not exist.")
-    path = hub.fetch(*hub_id)
-    return path, {"model": hub_id[0], "revision": path.name}
+    try:
+        snapshot = hub.fetch(reference.repository, reference.revision)
+    except AfinarError as error:
+        if "/" in source and exists(path.parts[0]):  # probably a slip in a local name
+            raise InputError(f"{source} does not exist. As a name on the hub: {error}") from None
+        raise
+    path = hub_models.fetch_model(reference, snapshot)
+    name = (reference.repository / path.relative_to(snapshot.folder)).as_posix()
+    return path, {"model": name, "revision": snapshot.folder.name}
+
+
+def on_hub(source: str) -> hub_models.Reference | None:
+    """What a name that is no path here stands for, unless it was plainly meant as one."""
+    if (reference := hub_models.parse(source)) is None or not source.startswith(
+        reference.repository
+    ):
+        return reference
+    if reference.path:
+        return None if exists(reference.repository) else reference
+    return None if table.has_model_suffix(as_path(source)) else reference
 
 
 def exists(path: str | Path) -> bool:

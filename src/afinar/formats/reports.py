@@ -5,7 +5,7 @@ error, is known only once a writer has pulled the rows, so it travels with the c
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -29,6 +29,8 @@ class SaveReport(Written):
     """How many tensors are stored in each dtype or quantization type."""
     seconds: float
     warnings: list[str]
+    not_carried: list[str] = field(default_factory=list, kw_only=True)
+    """What the inputs have and the output lacks, such as files, a graph or an optimizer's state."""
 
 
 @dataclass(frozen=True)

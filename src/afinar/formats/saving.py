@@ -9,13 +9,20 @@ from afinar.adapters.config import is_adapter
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import FLOAT32
+from afinar.checkpoint.side_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    MODEL_CARD,
+    is_of_tokenizer,
+)
 from afinar.codecs import ggml
 from afinar.errors import InputError
 from afinar.formats.gguf.modelfile import modelfile as modelfile_text
 from afinar.formats.huggingface import folder, quantized, ties
 from afinar.formats.output import plan_output
 from afinar.formats.reports import Budget, SaveReport, reports_of
-from afinar.formats.table import FOLDER, output_format
+from afinar.formats.table import FOLDER, FORMATS, input_format, output_format
 from afinar.storage import atomic
 from afinar.storage.disk import FilePlan
 from afinar.storage.disk_space import check_disk_space
@@ -74,10 +81,30 @@ def save(
         types=dict(Counter(tensor.stored_as for tensor in model.values()).most_common()),
         seconds=time.perf_counter() - started,
         warnings=[*model.warnings, *output.warnings],
+        not_carried=_not_carried(model, kind),
     )
     for report in reports:
         saved = report.finish(saved, model)
     return saved
+
+
+def _not_carried(model: Checkpoint, kind: str) -> list[str]:
+    lost = list(model.left_out)
+    framework = None if kind == FOLDER else FORMATS[kind].framework
+    if (container := model.container) and container.framework != framework:
+        lost += container.holds
+    elif container and kind == "h5" and input_format(container.path) != kind:
+        lost.append("the Keras architecture")
+    if kind != FOLDER:
+        files = (name for name in model.files if name != MODEL_CARD)  # a merge's own
+        lost += [name for name in files if not (kind == "gguf" and _fits_in_gguf(name))]
+    if kind == "npz":
+        lost += [f"the tie of {alias} to {name}" for alias, name in model.aliases.items()]
+    return lost
+
+
+def _fits_in_gguf(side_file: str) -> bool:
+    return side_file in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG) or is_of_tokenizer(side_file)
 
 
 def _check_fits(path: Path, size: int, budget: Budget) -> None:

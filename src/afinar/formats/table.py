@@ -9,11 +9,12 @@ from pathlib import Path
 from afinar import limits
 from afinar.checkpoint import Checkpoint
 from afinar.errors import InputError, choose
-from afinar.formats import archive, keras, npz, safetensors, torsh
+from afinar.formats import archive, keras, mlx, npz, safetensors, torsh
 from afinar.formats.gguf import model as gguf
 from afinar.formats.huggingface import folder, quantized, ties
 from afinar.formats.onnx import model as onnx
 from afinar.formats.pytorch import model as pytorch
+from afinar.storage import safe_paths
 from afinar.storage.disk import FilePlan, InputFile
 
 FOLDER = "folder"
@@ -105,17 +106,15 @@ def read_stored(path: Path, key: str | None = None) -> Checkpoint:
     if key is not None and format != PYTORCH:
         raise InputError(f"--key chooses a part of a PyTorch file, and {path} is not one.")
     if format == FOLDER:
-        model = ties.as_configured(folder.read(path, read_stored))
+        model = mlx.as_peft(ties.as_configured(folder.read(path, read_stored)))
     else:
         model = FORMATS[format].read(path) if key is None else pytorch.read(path, key)
-        limits.check_tensors(
-            model.values(), sum(file.stat().st_size for file in model.sources), path
-        )
+        limits.check_tensors(model.values(), sum(map(safe_paths.size_of, model.sources)), path)
     return replace(ties.with_implied_head(ties.owned_by_embedding(model)), format=format)
 
 
 def input_format(path: Path) -> str:
-    if path.is_dir():
+    if safe_paths.is_dir(path):
         return FOLDER
     start = InputFile(path).read(0, 512)
     entries = archive.Archive(path).entries if start.startswith(archive.MAGIC) else {}

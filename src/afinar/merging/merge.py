@@ -1,20 +1,22 @@
 """A merge from start to finish: align the inputs, merge the tensors, choose the side files."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from afinar.adapters.classifiers import last_layer
 from afinar.adapters.qlora import rounding_warnings
 from afinar.checkpoint import Checkpoint, DType, Json, SideFiles
 from afinar.checkpoint.mapping import declare_dtype, derive
 from afinar.checkpoint.names import embedding_name, head_name
+from afinar.checkpoint.side_files import MODEL_CARD
 from afinar.errors import InputError
+from afinar.formats.huggingface import cards
 from afinar.merging.alignment import align_names
 from afinar.merging.embeddings import VocabularyPlan, align_rows
 from afinar.merging.engine import Blend, Merged, Policy, merge_tensors
 from afinar.merging.heads import check_labels, with_task_head
 from afinar.merging.operands import Operands
-from afinar.merging.side_files import choose_files, with_card
+from afinar.merging.side_files import choose_files, files_lost
 from afinar.merging.vocabulary import compare_tokens, lost_tokens
 
 AUTO = "auto"
@@ -95,7 +97,10 @@ def carry_out(merge: Merge, policy: Policy) -> Blended:
         warnings=[*merge.warnings, *merged.warnings, *notes, *differences],
     )
     result = result if merge.dtype is None else result.astype(merge.dtype)
-    return Blended(with_card(result, merge.method), inputs, merged.blended, merged.averaged)
+    files = result.files.replacing({MODEL_CARD: cards.card(result)})
+    lost = (*result.left_out, *files_lost(inputs[:count], files))
+    result = replace(result, files=files, left_out=tuple(dict.fromkeys(lost)))
+    return Blended(result, inputs, merged.blended, merged.averaged)
 
 
 def _promoted(lead: Checkpoint, merged: Merged) -> DType | None:

@@ -1,18 +1,22 @@
-"""The config, tokenizer, chat template, stop tokens and model card of a merge."""
+"""The config, tokenizer, chat template, stop tokens and other side files of a merge."""
 
-import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from afinar.checkpoint import Checkpoint, Json, SideFiles
+from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.checkpoint.side_files import (
     CHAT_TEMPLATE,
     CONFIG,
     GENERATION_CONFIG,
-    MODEL_CARD,
+    MODULES,
+    NAMED_TEMPLATES,
+    PROCESSOR_TEMPLATE,
     TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
     dump_json,
+    is_of_modules,
+    is_of_processor,
     rope_parameters,
     text_config,
 )
@@ -41,6 +45,8 @@ def choose_files(
     files = files.with_tokenizer_of(donor.files)
     if CONFIG not in files:
         files = next((m.files for m in models if CONFIG in m.files), files)
+    files, unlike = _with_what_surrounds(files, models, has_base)
+    warnings += unlike
     if template is not None:
         files = with_template(files, template)
     elif others := [model.name for model in models if templates[model] not in (None, chosen)]:
@@ -66,43 +72,52 @@ def _config_differences(models: Sequence[Checkpoint]) -> Iterator[str]:
             yield f"The configs differ on {key} ({listed}): kept {models[0].name}'s config."
 
 
+def _with_what_surrounds(
+    files: SideFiles, models: Sequence[Checkpoint], has_base: bool
+) -> tuple[SideFiles, list[str]]:
+    """What runs before and after the weights is the first fine-tune's that has it."""
+    warnings = []
+    for title, belongs in (("Processors", is_of_processor), ("Embedding modules", is_of_modules)):
+        owners = [m for m in (*models[has_base:], *models[:has_base]) if any(map(belongs, m.files))]
+        if not owners:
+            continue
+        files = files.taking(belongs, owners[0].files)
+        for other in owners[1:]:
+            names = {*filter(belongs, files), *filter(belongs, other.files)}
+            if differing := sorted(n for n in names if not _same(n, files, other.files)):
+                warnings.append(
+                    f"{title} differ, and are not merged: kept {owners[0].name}'s, not "
+                    f"{other.name}'s ({', '.join(differing)})."
+                )
+    return files, warnings
+
+
+def _same(name: str, first: SideFiles, second: SideFiles) -> bool:
+    """But for the layout of JSON, and the versions of the libraries that wrote it."""
+    if first.get(name) == second.get(name):
+        return True
+    if not name.endswith(".json") or name.endswith(MODULES):
+        return first.get(name, b"").split() == second.get(name, b"").split()
+    return first.json(name) | {"__version__": None} == second.json(name) | {"__version__": None}
+
+
+def files_lost(models: Sequence[Checkpoint], kept: SideFiles) -> list[str]:
+    """Those that some model has and the result lacks. A tokenizer goes or stays as a whole."""
+    names = dict.fromkeys(name for model in models for name in model.files)
+    return [name for name in names if name not in kept and name not in TOKENIZER_FILES]
+
+
 def with_template(files: SideFiles, template: str | None) -> SideFiles:
+    """With another default template. The named ones stay."""
     if files.chat_template == template:
         return files
+    named = {
+        f"{NAMED_TEMPLATES}/{name}.jinja": text.encode()
+        for name, text in files.named_templates.items()
+        if name != "default" and re.fullmatch(r"[\w-]+", name)
+    }
     settings = files.json(TOKENIZER_CONFIG)
     if settings.pop("chat_template", None) is not None:
         files = files.replacing({TOKENIZER_CONFIG: dump_json(settings)})
     content = template.encode() if template else None
-    return files.replacing({CHAT_TEMPLATE: content, "chat_template.json": None})
-
-
-def with_card(merged: Checkpoint, method: str) -> Checkpoint:
-    """A model card that says how the merge was made."""
-    inputs = merged.provenance["inputs"]
-    on_hub = list(dict.fromkeys(origin["model"] for origin in inputs if "model" in origin))
-    lines = [
-        "---",
-        *([f"base_model: {json.dumps(on_hub)}", "base_model_relation: merge"] if on_hub else []),
-        "tags: [merge, afinar]",
-        "---",
-        "",
-        f"# A {method} merge",
-        "",
-        "Made with afinar from:",
-        "",
-        *(f"- {_describe(origin)}" for origin in inputs),
-        "",
-        "with these settings:",
-        "",
-        f"```json\n{json.dumps(merged.provenance['options'], indent=2)}\n```\n",
-    ]
-    card = "\n".join(lines).encode(errors="backslashreplace")  # a path need not be UTF-8
-    return replace(merged, files=merged.files.replacing({MODEL_CARD: card}))
-
-
-def _describe(origin: Json) -> str:
-    if "model" in origin:
-        return f"`{origin['model']}` at revision `{origin['revision']}`"
-    if "operation" in origin:
-        return f"a {origin['operation']} of ({' and '.join(map(_describe, origin['inputs']))})"
-    return f"`{origin['path']}`" if origin.get("path") else "tensors in memory"
+    return files.replacing({**named, CHAT_TEMPLATE: content, PROCESSOR_TEMPLATE: None})

@@ -28,7 +28,7 @@ from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT32
 from afinar.checkpoint.overlapping import overlapping
 from afinar.checkpoint.scheduler import chosen_threads
-from afinar.checkpoint.side_files import TOKENIZER_CONFIG, TOKENIZER_FILES, dump_json
+from afinar.checkpoint.side_files import CONFIG, TOKENIZER_CONFIG, dump_json, is_of_tokenizer
 from afinar.errors import InputError, refuse_any
 from afinar.kernels.cpu.launch import on_threads
 from afinar.memory import is_exhaustion
@@ -87,11 +87,12 @@ def load_config(model: Checkpoint) -> Any:
 
 
 def load_tokenizer(model: Checkpoint) -> Any:
-    if not any(name in model.files for name in TOKENIZER_FILES):
+    if not any(map(is_of_tokenizer, model.files)):
         remedy = "" if model.sources else " Give it one: afinar.load(model, tokenizer=tokenizer)."
         raise InputError(f"{model.name} has no tokenizer files.{remedy}")
     with _loading(model), tempfile.TemporaryDirectory() as folder:
-        for name in model.files:
+        for name in (name for name in model.files if name == CONFIG or is_of_tokenizer(name)):
+            (Path(folder) / name).parent.mkdir(exist_ok=True, parents=True)
             (Path(folder) / name).write_bytes(_harmless(model.files, name))
         with _BUILDING, _blaming(f"{model.name}'s tokenizer"):
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -9,10 +9,9 @@ from afinar.api.options import Resolver, option_names, validate
 from afinar.api.save import SaveOptions, WriteOptions
 from afinar.checkpoint import Json
 from afinar.errors import InputError, OptionError, choose, refuse_any, suggestion
-from afinar.formats.references import as_path, exists, split_reference
+from afinar.formats.references import as_path, exists, on_hub, split_reference
 from afinar.merging.mergekit.plan import read_plan
 from afinar.recipe import grid
-from afinar.storage import hub
 from afinar.yaml_file import is_yaml, read_yaml
 
 FORMAT_VERSION = 1
@@ -226,9 +225,7 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
 
 def _is_hub_id(reference: str, step_names: list[str]) -> bool:
     """A bare word may be an old hub id, such as gpt2, unless it looks like a misspelt step."""
-    return bool(hub.parse(reference)) and (
-        "/" in reference or not suggestion(reference, step_names)
-    )
+    return bool(on_hub(reference)) and ("/" in reference or not suggestion(reference, step_names))
 
 
 def _overlap(first: Path, second: Path) -> bool:

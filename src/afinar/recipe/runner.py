@@ -13,14 +13,14 @@ from afinar.api.save import WriteOptions, save
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.errors import AfinarError, DivergenceError, InputError
-from afinar.formats.loading import load, open_source, recorded_base
+from afinar.formats.loading import load, open_adapter, open_source, recorded_base
 from afinar.formats.references import as_path, locate, split_reference
 from afinar.formats.table import FOLDER, output_format
 from afinar.printing import Printable
 from afinar.recipe.grid import GridResult, SettingResult, best_of, scores_of
 from afinar.recipe.parsing import Step, Trial, read_recipe
 from afinar.recipe.step_cache import Inputs, StepCache, fingerprint
-from afinar.storage import atomic
+from afinar.storage import atomic, safe_paths
 from afinar.storage.run_dir import run_dir
 from afinar.yaml_file import is_yaml
 
@@ -228,7 +228,7 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
             return "+".join(map(source, parts))
         opened = state.models[first] if first in step.needs else load(source(first))
         for adapter in adapters:
-            opened = fold(opened, open_source(source(adapter)))
+            opened = fold(opened, open_adapter(source(adapter)))
         inputs.models.append(replace(opened, name=reference))
         return inputs.models[-1]
 
@@ -260,4 +260,4 @@ def _path_will_do(step: Step, earlier: str, state: _Run) -> bool:
 
 
 def _holds_adapter(path: Path) -> bool:
-    return (path / ADAPTER_CONFIG).exists()
+    return safe_paths.is_file(path / ADAPTER_CONFIG)

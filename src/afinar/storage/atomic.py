@@ -13,13 +13,25 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
+from afinar.checkpoint.side_files import METRICS, MODEL_CARD, PROVENANCE
 from afinar.errors import AfinarError, InputError
 from afinar.storage.disk_space import nearest_existing, writing
 from afinar.storage.lock import locked
-from afinar.storage.model_folders import belongs_to_model, holds_weights
+from afinar.storage.model_folders import holds_weights, other_files, side_files
 from afinar.storage.swap import Swap
 
+_BESIDE_A_MODEL = (MODEL_CARD, METRICS, PROVENANCE, ".DS_Store")
+_SCHEMES = {"hf:", "http:", "https:", "s3:", "gs:"}
+
 _claimed: ContextVar[frozenset[Path]] = ContextVar("claimed", default=frozenset())
+
+
+def check_local(path: Path) -> None:
+    if not _SCHEMES.isdisjoint(path.parts):
+        raise InputError(
+            f"{path.as_posix().replace(':/', '://', 1)} is an address, and an output is a file or "
+            "a folder here. Write one, and upload it to the hub with `afinar push PATH REPO`."
+        )
 
 
 def check_destination(path: Path, inputs: Iterable[Path], *, is_folder: bool, force: bool) -> None:
@@ -64,7 +76,8 @@ def _check_replaceable(path: Path, target: Path) -> None:
         )
     _check_writable(path, target)
     names = sorted(entry.name for entry in target.iterdir())
-    others = [n for n in names if (target / n).is_dir() or not belongs_to_model(n)]
+    ours = {*filter(holds_weights, names), *_BESIDE_A_MODEL, *side_files(target)}
+    others = other_files(target, ours)
     if others or (names and not any(map(holds_weights, names))):
         raise InputError(
             f"{path} holds files that are not part of a model ({', '.join((others or names)[:5])}),"
@@ -161,6 +174,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def _target(path: Path) -> Path:
     """Links are followed, so that one to an older output keeps pointing at the new one."""
+    check_local(path)
     target = Path(os.path.realpath(path))
     if any(map(os.path.islink, (target, *target.parents))):
         raise InputError(f"Cannot write {path}: its links go round in a loop.")

@@ -5,6 +5,7 @@ that shrinks under a mapping kills the process.
 """
 
 import errno
+import io
 import itertools
 import math
 import os
@@ -14,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from afinar import progress
 from afinar.checkpoint import Array, DType, Tensor
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.errors import AfinarError, InputError
+from afinar.storage import remote
 
 _MOST_AT_ONCE = 1 << 30  # macOS refuses a read or write of 2 GiB
 
@@ -67,7 +70,14 @@ def _allow_more_files(descriptor: int) -> None:
 class InputFile:
     """A file that stays open for as long as any of its tensors lives, and must not change."""
 
+    size: int
+    check_unchanged: Callable[[], None]
+
     def __init__(self, path: Path) -> None:
+        self.path, self._remote = path, remote.find(path)
+        if self._remote:  # a commit's files never change
+            self.size, self.check_unchanged = self._remote.size, lambda: None
+            return
         try:
             self._file = path.open("rb", buffering=0)
         except OSError as error:
@@ -75,7 +85,6 @@ class InputFile:
         weakref.finalize(self, self._file.close)
         _allow_more_files(self._file.fileno())
         self._lock = threading.Lock()
-        self.path = path
         self.check_unchanged = watch(path, self._file.fileno())
         self.size = os.fstat(self._file.fileno()).st_size
 
@@ -117,6 +126,10 @@ class InputFile:
         return self.tensor(f"at byte {start}", start, (end - start, 1), np.dtype(np.uint8))
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
+        if self._remote:
+            content = self._remote.read(offset, offset + len(buffer))
+            buffer[: len(content)] = content
+            return len(content)
         try:
             if hasattr(os, "preadv"):
                 return os.preadv(self._file.fileno(), [buffer], offset)
@@ -125,6 +138,33 @@ class InputFile:
                 return self._file.readinto(buffer)
         except OSError as error:
             raise AfinarError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+
+class Window(io.RawIOBase):
+    """A file or a part of one, for a library that wants a stream."""
+
+    def __init__(self, file: InputFile, start: int = 0, size: int | None = None) -> None:
+        self._file, self._start, self._position = file, start, 0
+        self._size = file.size if size is None else size
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self._size - self._position)
+        data = self._file.read(self._start + self._position, count)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ import glob
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from afinar import progress
 from afinar.checkpoint.side_files import MODEL_CARD
 from afinar.errors import InputError, choose
-from afinar.storage.hub import talking_to_hub
+from afinar.storage.hub import retrying, talking_to_hub
 
 _REFERENCE = re.compile(
     r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^\s:]+))?(?::(?:([^/]+)/)?(\w+))?", re.ASCII
@@ -61,7 +62,8 @@ def fetch_split(reference: Reference, is_data: Callable[[str], bool]) -> tuple[s
         def download(at: str | None, names: Sequence[str]) -> Path:
             wanted = [glob.escape(name) for name in names]
             settings: dict[str, Any] = {"allow_patterns": wanted, "local_files_only": offline}
-            return Path(snapshot_download(repository, repo_type="dataset", revision=at, **settings))
+            get = partial(snapshot_download, repository, repo_type="dataset", revision=at)
+            return Path(retrying(lambda: get(**settings)))
 
         folder = download(revision, [MODEL_CARD])
         tree = get_cached_repo_tree(repository, repo_type="dataset", revision=folder.name)
@@ -80,7 +82,8 @@ def _is_out_of_reach(repository: str, revision: str | None) -> bool:
     from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree
 
     try:
-        HfApi().dataset_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        ask = partial(HfApi().dataset_info, repository, revision=revision)
+        retrying(lambda: ask(timeout=constants.HF_HUB_ETAG_TIMEOUT))
     except Exception as error:
         try:
             get_cached_repo_tree(repository, repo_type="dataset", revision=revision)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from afinar import limits
 from afinar.errors import InputError
+from afinar.storage import remote
 from afinar.storage.disk import InputFile
 
 
@@ -27,8 +28,22 @@ def folders_of(named: Path) -> tuple[Path, Path]:
 
 
 def is_file(path: Path) -> bool:
-    """Path.is_file would raise on a name that is too long."""
-    return os.path.isfile(path)  # noqa: PTH113
+    """Here or on the hub. Path.is_file would raise on a name that is too long."""
+    return os.path.isfile(path) or remote.find(path) is not None  # noqa: PTH113
+
+
+def is_dir(path: Path) -> bool:
+    return os.path.isdir(path) or bool(remote.entries(path))  # noqa: PTH112
+
+
+def entries(folder: Path) -> list[str]:
+    """The names in a folder, in order."""
+    here = os.listdir(folder) if os.path.isdir(folder) else []  # noqa: PTH112, PTH208
+    return sorted({*here, *remote.entries(folder)})
+
+
+def size_of(path: Path) -> int:
+    return (remote.find(path) or InputFile(path)).size
 
 
 def read_small(path: Path) -> bytes:

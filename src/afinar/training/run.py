@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -12,11 +13,12 @@ import torch
 
 from afinar import distributed, optim, progress
 from afinar.adapters.origin import with_base
-from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
-from afinar.checkpoint.side_files import METRICS
+from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint.side_files import METRICS, MODEL_CARD
 from afinar.data.store import Groups
 from afinar.errors import AfinarError, DivergenceError, refuse_any
 from afinar.formats import saving
+from afinar.formats.huggingface import cards
 from afinar.formats.table import FOLDER
 from afinar.nn.network import Network
 from afinar.objectives.protocol import Objective
@@ -128,8 +130,7 @@ class Run:
                 weights = checkpoints.stored_weights(to.gathered)
             else:
                 weights = {name: tensor_file.lazy(weight) for name, weight in trained.items()}
-            log = {METRICS: metrics.json_lines(history)}
-            warnings = self._write(weights, log, to.output, force=to.force)
+            warnings = self._write(weights, history, to.output, force=to.force)
             to.clear()
             return warnings
 
@@ -204,14 +205,28 @@ class Run:
             )
 
     def _write(
-        self, weights: Mapping[str, Tensor], files: Mapping[str, bytes], path: Path, force: bool
+        self, weights: Mapping[str, Tensor], history: History | None, path: Path, force: bool
     ) -> tuple[str, ...]:
         made = self.plan.export(weights, self.settings)
-        made = replace(made, files=SideFiles({**made.files, **files}))
+        if history:
+            files = made.files.replacing({METRICS: metrics.json_lines(history)})
+            made = replace(made, files=files, provenance=made.provenance | self._scores(history))
         if self.plan.lora:
             made = with_base(made, self.base, path)
-        saving.save(made, path, format=FOLDER, force=force, sync=self.destination.sync)
-        return made.warnings
+        saved = saving.save(made, path, format=FOLDER, force=force, sync=self.destination.sync)
+        # An adapter leaves its base as it is, and every output has a card and a log of its own.
+        lost = [name for name in saved.not_carried if name not in (MODEL_CARD, METRICS)]
+        if lost and not self.plan.lora:
+            return (*saved.warnings, f"Not carried over from the base: {', '.join(lost)}.")
+        return tuple(saved.warnings)
+
+    def _scores(self, history: History) -> Json:
+        """For the model card: those of the step that was kept, on the held-out rows."""
+        step = (history.best_step or 0) if self.hyper.keep_best else history.steps
+        found = {"loss": history.validation_losses.get(step, math.nan)}
+        found |= history.validation_metrics.get(step, {})
+        finite = {name: value for name, value in found.items() if math.isfinite(value)}
+        return {cards.SCORES: [cards.Result("validation", finite)._asdict()]} if finite else {}
 
     def _rescue(self, trained: Iterable[str]) -> str:
         """A resumed run would diverge again, so the checkpoint's weights are made a model."""
@@ -220,7 +235,7 @@ class Run:
             return ""
         path = self.destination.folder / f"step-{state['step']}"
         stored = checkpoints.stored_weights(self.destination.checkpoint)  # and buffers
-        self._write({name: stored[name] for name in trained}, {}, path, force=True)
+        self._write({name: stored[name] for name in trained}, None, path, force=True)
         how = "--adapter" if self.plan.lora else "the model"
         return f" To go on from there, give {how} {path}."
 

@@ -84,7 +84,8 @@ def parts(path: Path, metadata: Metadata) -> list[Path]:
             f"NAME-00001-of-{count:05}.gguf, with the others beside it."
         )
     paths = [path.with_name(f"{name[1]}-{n + 1:05}{name[2]}") for n in range(count)]
-    refuse_any([part.name for part in paths if not part.is_file()], f"Parts of {path} are missing")
+    missing = [part.name for part in paths if not safe_paths.is_file(part)]
+    refuse_any(missing, f"Parts of {path} are missing")
     for part in paths[1:]:
         safe_paths.check_inside(part, *safe_paths.folders_of(path))
     return paths

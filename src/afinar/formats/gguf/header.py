@@ -61,7 +61,8 @@ class HeaderReader:
         return int.from_bytes(self.take(nbytes), "little")
 
     def string(self) -> str:
-        return self.take(self.integer(8)).decode(errors="replace")
+        """Bytes that are not UTF-8 are kept, and `string_bytes` writes them back."""
+        return self.take(self.integer(8)).decode(errors="surrogateescape")
 
     def value(self) -> Any:
         code = self.integer(4)
@@ -112,7 +113,7 @@ def _leading_strings(window: bytes) -> Array:
 
 
 def string_bytes(text: str) -> bytes:
-    encoded = text.encode(errors="replace")
+    encoded = text.encode(errors="surrogateescape")
     return _LENGTH.pack(len(encoded)) + encoded
 
 

@@ -1,5 +1,6 @@
 """Language models in GGUF files. Inside afinar they keep transformers' names and layout."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,15 +11,18 @@ import numpy as np
 from afinar.adapters.config import is_adapter
 from afinar.architectures import rotary, settings, tensors, tokenizer_export, tokenizer_import
 from afinar.architectures.families import Family, family_named, family_of
-from afinar.architectures.metadata import Metadata, scalar
+from afinar.architectures.metadata import Metadata, not_text, scalar
 from afinar.checkpoint import Array, Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, is_float
+from afinar.checkpoint.mapping import Licence
 from afinar.checkpoint.side_files import CONFIG, dump_json
 from afinar.errors import InputError
 from afinar.formats import provenance
 from afinar.formats.gguf import adapter, container
 from afinar.storage.disk import FilePlan
 
+_RAW_BYTE = re.compile("[\udc80-\udcff]")
+_LICENCE = ("general.license", "general.license.name", "general.license.link")
 _FILE_TYPE, _NAME = "general.file_type", "general.name"
 _FILE_TYPES = {
     "f32": 0, "float32": 0, "f16": 1, "float16": 1, "bf16": 32, "bfloat16": 32,
@@ -55,7 +59,13 @@ def read(path: Path) -> Checkpoint:
         files,
         provenance={"gguf": described} | provenance.recalled(metadata.get(provenance.METADATA_KEY)),
         sources=frozenset(container.parts(path, metadata)),
+        licences=licences_in(metadata),
     )
+
+
+def licences_in(metadata: Metadata) -> tuple[Licence, ...]:
+    licence = Licence(*(scalar(metadata, key, str) for key in _LICENCE))
+    return (licence,) if licence.id else ()
 
 
 def _imported(
@@ -63,6 +73,13 @@ def _imported(
 ) -> tuple[dict[str, Tensor], SideFiles]:
     if (kind := scalar(metadata, "general.type", str, "model")) != "model":
         raise InputError(f"it is a GGUF {kind}, not a model.")
+    for key, value in metadata.items():
+        if (
+            key.startswith("tokenizer.")
+            and isinstance(value, str)
+            and _RAW_BYTE.search(key + value)
+        ):
+            raise not_text(key)
     family = family_named(scalar(metadata, "general.architecture", str))
     prefix = f"{family.name}."
     own = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
@@ -105,6 +122,8 @@ def _converted(
     }
     size = stored[tensors.EMBEDDING].height
     credits = _credits(model.provenance)
+    if len(model.licences) == 1:
+        credits |= {key: text for key, text in zip(_LICENCE, *model.licences, strict=True) if text}
     vocabulary, warnings = tokenizer_export.to_metadata(model.files, size, credits[_NAME])
     if (context := own["context_length"]) < found["max_position_embeddings"]:
         warnings.append(
@@ -156,6 +175,7 @@ def _credits(history: Json) -> dict[str, str]:
         return first if len(inputs) == 1 else {_NAME: f"{first[_NAME]} ({history['operation']})"}
     declared = history.get("gguf", {})
     name = history.get("model") or history.get("path") or "model"
+    name = name.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
     return {_NAME: name} | {key: declared[key] for key in _CREDITS if key in declared}
 
 

@@ -45,6 +45,8 @@ class _Framing:
 
 def modelfile(model: Checkpoint, gguf_file_name: str) -> bytes:
     """The text of a Modelfile that lies beside the GGUF file."""
+    if not gguf_file_name.isprintable() or '"' in gguf_file_name or gguf_file_name.endswith(" "):
+        raise InputError(f"A Modelfile cannot name {gguf_file_name!r}. Choose another name.")
     size = next(model[n].height for n, p in placements(model).items() if p.gguf_name == EMBEDDING)
     metadata, _ = tokenizer_export.to_metadata(model.files, size, "")
     lines = [f"FROM ./{gguf_file_name}"]

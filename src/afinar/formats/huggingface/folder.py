@@ -2,30 +2,25 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import (
     ADAPTER_CONFIG,
-    CARRIED_FILES,
+    CONFIG,
     MODEL_CARD,
+    NAMED_WEIGHTS,
     PROVENANCE,
     dump_json,
 )
 from afinar.errors import InputError, refuse_any
 from afinar.formats import provenance, safetensors
-from afinar.storage import safe_paths
+from afinar.formats.huggingface import cards
+from afinar.storage import model_folders, safe_paths
 from afinar.storage.disk import FilePlan
-from afinar.storage.model_folders import (
-    ADAPTER_WEIGHTS,
-    ENTRY_POINTS,
-    INDEX_SUFFIX,
-    WEIGHTS,
-    belongs_to_model,
-    holds_weights,
-    shard_map,
-)
+from afinar.storage.model_folders import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHTS, holds_weights
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 
@@ -37,23 +32,40 @@ _SAVED_TOKEN = re.compile(rb'("(?:use_auth_|hub_)?token"\s*:\s*)"hf_\w{20,}"')
 
 def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
     """Open the folder, with `read_file` to open each file of weights."""
-    links = (path / name for name in (*CARRIED_FILES, PROVENANCE))
+    side = model_folders.side_files(path)
+    links = (path / name for name in (*side, PROVENANCE))
     refuse_any(
         [link.name for link in links if link.is_symlink() and not link.exists()],
         f"{path} has links that lead nowhere",
         "Copy the model again with the files that its links point to, as `cp -rL` does.",
     )
-    entry_point = next((path / name for name in ENTRY_POINTS if (path / name).is_file()), None)
-    if entry_point is None:
-        raise InputError(
-            f"{path} holds no model: it has none of {', '.join(ENTRY_POINTS)}. "
-            "For weights under another name, give the file itself."
-        )
-    for name in (entry_point.relative_to(path), *CARRIED_FILES, PROVENANCE):
-        if (path / name).is_file():
-            safe_paths.check_inside(path / name, path)
-    shards = shard_map(entry_point)
-    used = sorted(set(shards.values())) if shards else [entry_point.relative_to(path).as_posix()]
+    if (first := model_folders.entry_point(path)) is None:
+        raise InputError(model_folders.no_model(path))
+    for name in (first, *side, PROVENANCE):
+        safe_paths.check_inside(path / name, path)
+    stored = _read_weights(path, first, read_file)
+    warnings = list(stored.warnings)
+    if ADAPTER_CONFIG in side and not first.startswith("adapter"):
+        side.remove(ADAPTER_CONFIG)
+        warnings.append(f"{path}: read the full weights, and not the adapter beside them.")
+    files = SideFiles({name: side_file(path / name) for name in side})
+    known = {*model_folders.weight_files(path), *side, PROVENANCE}
+    unread = [n for n in model_folders.other_files(path, known) if not _goes_unsaid(n)]
+    return replace(
+        stored,
+        files=_without_named_weights(files),
+        provenance=_history(path, is_adapter=ADAPTER_CONFIG in side),
+        sources=stored.sources | {path / name for name in side},
+        warnings=tuple(warnings),
+        left_out=(*stored.left_out, *unread),
+        licences=cards.licences_in(path),
+    )
+
+
+def _read_weights(path: Path, first: str, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
+    entry_point = path / first
+    shards = model_folders.shard_map(entry_point)
+    used = sorted(set(shards.values())) if shards else [first]
     refuse_any(
         [name for name in used if not safe_paths.is_file(path / name)],
         f"{entry_point} names shards that are missing",
@@ -74,43 +86,43 @@ def read(path: Path, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
     # An index may list a tied tensor by any of its names.
     shards = {opened[at].aliases.get(name, name): at for name, at in shards.items()} | shards
     warnings = [warning for shard in opened.values() for warning in shard.warnings]
-    stem, suffix = entry_point.name.split(".")[:2]
-    strays = [file.name for file in entry_point.parent.glob(f"{stem}*.{suffix}")]
-    strays = [name for name in strays if holds_weights(name) and name not in used]
+    kind = entry_point.name.partition(".")[0]
+    alike = (name for name in safe_paths.entries(path) if name.startswith(kind))
+    strays = [
+        name for name in alike if holds_weights(name) and name not in opened and name != first
+    ]
+    strays = [name for name in strays if Path(used[0]).suffix in name]
     strays += [name for shard in opened.values() for name in shard if name not in shards]
     if strays:
-        listed = ", ".join(sorted(strays))
-        warnings.append(f"{path}: ignored, since {entry_point.name} omits them: {listed}")
-
-    side = [path / name for name in CARRIED_FILES if (path / name).is_file()]
-    if path / ADAPTER_CONFIG in side and not stem.startswith("adapter"):
-        side.remove(path / ADAPTER_CONFIG)
-        warnings.append(f"{path}: read the full weights, and not the adapter beside them.")
-    ties = {alias: name for shard in opened.values() for alias, name in shard.aliases.items()}
+        why = "omits them" if first.endswith(INDEX_SUFFIX) else "comes first, as in transformers"
+        warnings.append(f"{path}: ignored, since {first} {why}: {', '.join(sorted(strays))}")
     names = sorted((name for name in shards if name in opened[shards[name]]), key=natural_order)
-    unread = [entry.name for entry in sorted(path.iterdir()) if _is_unread(entry, entry_point)]
     return Checkpoint(
         {name: opened[shards[name]][name] for name in names},
-        SideFiles({file.name: _side_file(file) for file in side}),
-        provenance=_history(path, is_adapter=path / ADAPTER_CONFIG in side),
-        sources=frozenset({entry_point, *side}).union(
-            *(shard.sources for shard in opened.values())
-        ),
+        sources=frozenset({entry_point}).union(*(shard.sources for shard in opened.values())),
         warnings=tuple(warnings),
-        ties=ties,
+        ties={alias: name for shard in opened.values() for alias, name in shard.aliases.items()},
         container=opened[used[0]].container,
-        left_out=(*(part for shard in opened.values() for part in shard.left_out), *unread),
+        left_out=tuple(part for shard in opened.values() for part in shard.left_out),
     )
 
 
-def _side_file(path: Path) -> bytes:
+def _without_named_weights(files: SideFiles) -> SideFiles:
+    """An output's weights have the usual name."""
+    if NAMED_WEIGHTS.encode() not in files.get(CONFIG, b""):
+        return files
+    config = {key: value for key, value in files.json(CONFIG).items() if key != NAMED_WEIGHTS}
+    return files.replacing({CONFIG: dump_json(config)})
+
+
+def side_file(path: Path) -> bytes:
     if (content := safe_paths.read_small(path)).startswith(LFS_POINTER):
         raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its repository.")
     return _SAVED_TOKEN.sub(rb"\1null", content) if path.name.endswith("config.json") else content
 
 
 def _history(path: Path, is_adapter: bool) -> Json:
-    if not (record := path / PROVENANCE).is_file():
+    if not safe_paths.is_file(record := path / PROVENANCE):
         return {}
     content = safe_paths.read_small(record)
     try:
@@ -121,15 +133,16 @@ def _history(path: Path, is_adapter: bool) -> Json:
         ) from None
 
 
-def _is_unread(entry: Path, entry_point: Path) -> bool:
-    is_hidden = entry.name.startswith(".")
-    is_read = entry_point.is_relative_to(entry) or entry.name.startswith(entry_point.name)
-    return entry.name == MODEL_CARD or not (is_hidden or is_read or belongs_to_model(entry.name))
+def _goes_unsaid(name: str) -> bool:
+    """Hidden files, and the same weights in another format."""
+    return name.startswith(".") or holds_weights(name)
 
 
 def plan(model: Checkpoint, shard_bytes: int) -> dict[str, FilePlan]:
     """The folder's files by name."""
     contents = {**model.files, PROVENANCE: dump_json(provenance.record(model))}
+    if "operation" in model.provenance or model.licences:
+        contents[MODEL_CARD] = cards.card(model)
     if ADAPTER_CONFIG in model.files:
         shards = {ADAPTER_WEIGHTS: dict(model)}
     elif len(groups := _split(model, shard_bytes)) == 1:

@@ -17,7 +17,7 @@ from afinar.formats import archive, provenance
 from afinar.formats.archive import Archive
 from afinar.formats.pytorch import state_dicts, unpickling
 from afinar.formats.pytorch.unpickling import Storage, Unpickler, View, as_key, row_major_strides
-from afinar.storage.disk import FilePlan, InputFile, check_storable
+from afinar.storage.disk import FilePlan, InputFile, Window, check_storable
 
 MEMBER = r"[^/]+/data\.pkl"
 
@@ -91,7 +91,7 @@ def _open_legacy(path: Path) -> tuple[Any, _Storages, Json]:
     """Five pickles (magic, version, system, contents, storage keys), then the storages, each
     behind its count of elements."""
     file = InputFile(path)
-    with _Header(io.FileIO(path)) as stream:
+    with _Header(Window(file)) as stream:
         *_, (root, declared), (keys, _) = (_unpickle(stream, path) for _ in range(5))
         position = stream.tell()
     file.check_unchanged()
