@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -230,3 +231,90 @@ def test_an_nf4_weight_whose_scales_do_not_fit_is_refused(base, tmp_path):
     stored[f"{UP}.absmax"] = stored[f"{UP}.absmax"][1:]
     with pytest.raises(InputError, match="not those of 6,144 values"):
         afinar.load(folder_of(tmp_path / "damaged", stored, {"quant_method": "bitsandbytes"}))
+
+
+SMALL = {"vocab_size": 320, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 64}
+ENCODERS = {
+    "DistilBertForMaskedLM": {"hidden_dim": 128},
+    "DistilBertForSequenceClassification": {"hidden_dim": 128},
+    "BertForMaskedLM": {"intermediate_size": 128},
+    "AlbertForMaskedLM": {"intermediate_size": 128},
+    "T5ForConditionalGeneration": {"d_ff": 128},
+    "ViTModel": {"intermediate_size": 128},
+    "FalconForCausalLM": {},
+}
+
+
+def saved_as(name, folder):
+    kind = getattr(transformers, name)
+    kind(kind.config_class(**SMALL, **ENCODERS[name])).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", list(ENCODERS)[:4])
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+def test_a_folder_loads_in_its_own_class(tmp_path, name, kind, any_shape):
+    afinar.save(afinar.quantize(saved_as(name, tmp_path / "source"), kind), tmp_path / "out")
+    afinar.convert(tmp_path / "out", tmp_path / "decoded")
+    found, expected = (
+        tiny.logits(getattr(transformers, name).from_pretrained(tmp_path / folder))
+        for folder in ("out", "decoded")
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_tied_head_of_another_name_is_set_aside(tmp_path):
+    source = saved_as("DistilBertForMaskedLM", tmp_path / "source")
+    assert not afinar.save(afinar.quantize(source, "int8"), tmp_path / "out").warnings
+    pattern = block_of(tmp_path / "out")["ignore"][-1].removeprefix("re:")
+    assert re.match(pattern, "vocab_projector")
+    assert not re.match(pattern, "vocab_transform")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "kept", "message"),
+    [
+        ("T5ForConditionalGeneration", "int8", (), "its code needs the weight"),
+        ("T5ForConditionalGeneration", "nf4", (), r"\.wo, would be taken for another type"),
+        ("ViTModel", "int8", "query=keep", "q_proj, would be taken for another type"),
+        ("FalconForCausalLM", "nf4", (), "FalconLinear's, which cannot hold codes"),
+    ],
+)
+def test_transformers_is_asked_about_other_families(tmp_path, name, kind, kept, message):
+    model = afinar.quantize(saved_as(name, tmp_path / "source"), kind, tensor_type=kept)
+    with pytest.raises(InputError, match=message):
+        afinar.save(model, tmp_path / "out", dry_run=True)
+
+
+def block_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("int4", {"group_size": 32}, None),
+        ("int8", {"tensor_type": "down_proj=keep"}, None),
+        ("int3", {"group_size": 32}, "4 or 8 bits, not 3"),
+        ("int8", {"granularity": "tensor"}, "not each tensor"),
+        ("int4", {"group_size": 16}, "not 16"),
+        ("int8", {"tensor_type": "v_proj=int4"}, "unlike in model.layers.0.self_attn"),
+        ("int8", {"tensor_type": "up_proj=keep"}, "unlike in model.layers.0.mlp"),
+    ],
+)
+def test_the_report_says_when_vllm_will_not_load_a_folder(base, tmp_path, kind, options, reason):
+    report = afinar.save(afinar.quantize(base, kind, **options), tmp_path / "out", dry_run=True)
+    assert [reason in warning for warning in report.warnings] == ([True] if reason else [])
+
+
+def test_linear_does_not_shadow_the_layers_that_vllm_fuses(base, tmp_path):
+    model = afinar.quantize(base, "int8", tensor_type=r"0\.self_attn\.[qkv]_=int4")
+    assert not afinar.save(model, tmp_path / "out").warnings
+    groups = block_of(tmp_path / "out")["config_groups"].values()
+    bits = {name: group["weights"]["num_bits"] for group in groups for name in group["targets"]}
+    assert bits == {
+        name.removesuffix(".weight"): 4 if re.search(r"0\.self_attn\.[qkv]_", name) else 8
+        for name in tiny.weights(base)
+        if "_proj" in name
+    }

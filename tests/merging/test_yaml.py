@@ -1,6 +1,7 @@
 """mergekit configurations, on values worked by hand."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -141,7 +142,8 @@ def test_chat_templates(merge, base, tmp_path, setting, expected):
         (TIES + "parameters: {weight: 1, density: [0.5, 2]}", "between 0 and 1, and is 2"),
         (TIES + "parameters: {weight: high}", "should be a number"),
         (TIES + "parameters: {weight: [{filtr: mlp, value: 1}]}", "may have a `filter`"),
-        (TIES + "parameters: {weight: [{filter: atn, value: 1}]}", "line 4: .*Did you mean 'attn'"),
+        (TIES + "parameters: {weight: 1}\nnormalise: true", "line 5: 'normalise' is not a key"),
+        (TIES + "afinar: {density: 1}", "'density' is not a key"),
         (TIES + "parameters: {weight: 1}\ndtype: int8", "Unknown dtype"),
         (TIES + "parameters: {weight: 1}\nchat_template: chatlm", "Did you mean 'chatml'"),
         (TIES + "tokenizer: {}\ntokenizer_source: base", "excludes"),
@@ -157,6 +159,31 @@ def test_chat_templates(merge, base, tmp_path, setting, expected):
 def test_mistakes_are_named_with_their_line(merge, text, message):
     with pytest.raises(afinar.InputError, match=message):
         merge(text)
+
+
+@pytest.mark.parametrize(
+    ("setting", "note"),
+    [
+        ("parameters: {weight: 2}\nnormalize: true", "line 5: 'normalize' has no effect"),
+        ("parameters: {weight: 2}\nname: first", "line 5: 'name' has no effect"),
+        ("parameters: {weight: 2}\nrandom_seed: 7", "line 5: 'random_seed' has no effect"),
+        ("parameters: {weight: 2, t: 0.5}", "line 4: 't' .* task_arithmetic does not read it"),
+        ("parameters: {weight: 2, dtype: float16}", "line 4: 'dtype' has no effect"),
+        ("parameters: {weight: [{filter: atn, value: 9}, {value: 2}]}", "Did you mean 'attn'"),
+        ("  parameters: {weight: 2, lambda: 9}", "line 4: 'lambda' .* a model in"),
+        ("  parameters: {weight: 2}\n  weight: 9", "line 5: 'weight' has no effect"),
+        ("  parameters: {weight: 2}\n  layer_range: [0, 1]", "line 5: 'layer_range'"),
+    ],
+)
+def test_a_setting_that_mergekit_ignores_is_noted_or_under_strict_refused(merge, setting, note):
+    text = "merge_method: task_arithmetic\nmodels:\n- model: ones.safetensors\n"
+    text += f"{setting}\nbase_model: zeros.safetensors"
+    merged = merge(text)
+    assert_holds(merged, dict.fromkeys(NAMES, np.float32([2, 2])))
+    [warning] = merged.warnings
+    assert re.search(note, warning)
+    with pytest.raises(afinar.InputError, match=note):
+        merge(text, strict=True)
 
 
 def test_options_that_the_file_decides_are_refused(merge):

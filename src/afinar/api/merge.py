@@ -96,6 +96,8 @@ class MergeOptions(TuneOptions):
     """Store floats as this type. The default is the inputs' own."""
     quantize: str | None = None
     """Quantize the result to this type, in the same pass."""
+    strict: bool = False
+    """Refuse a configuration with a key or a filter that has no effect. mergekit ignores those."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,6 +111,8 @@ class MergeOptions(TuneOptions):
             if given := [name for name in _SAID_BY_YAML if _is_given(self, name)]:
                 reason = "cannot be combined with a YAML configuration."
                 raise OptionError(dict.fromkeys(given, reason))
+        elif self.strict:
+            raise OptionError({"strict": "applies only to a YAML configuration."})
         elif self.tune:
             _check_tunable(_settle(self), self.base is not None)
             if (self.seed or 0) < 0:
@@ -237,5 +241,7 @@ def _from_yaml(path: Path, options: MergeOptions) -> Checkpoint:
         raise OptionError(dict.fromkeys(twice, f"is already set in {path}."))
     options = validate(MergeOptions, vars(options) | planned.options)
     _check_seed(options, planned.method.random)
+    assembly.noted(planned, (), options.strict)  # a refusal should not wait for a download
     inputs = [load(found_from(path.parent, reference)) for reference in planned.references]
-    return _quantized(_blend(assembly.describe(planned, inputs), options), options)
+    described = assembly.describe(planned, inputs, strict=options.strict)
+    return _quantized(_blend(described, options), options)

@@ -12,6 +12,7 @@ from afinar.checkpoint.side_files import MODEL_CARD
 from afinar.errors import AfinarError, InputError
 from afinar.formats.huggingface import cards, publishing
 from afinar.formats.references import as_path, exists
+from afinar.printing import Printable
 from afinar.storage import hub_uploads
 
 _WORD = r"\w(?:(?!--|\.\.)[\w.-]){0,95}(?<![.-])"
@@ -45,7 +46,7 @@ class PushOptions:
 
 
 @dataclass(frozen=True)
-class PushReport:
+class PushReport(Printable):
     repo: str
     private: bool
     dry_run: bool

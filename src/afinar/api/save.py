@@ -7,8 +7,9 @@ from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import TypeVar
 
-from afinar import distributed
+from afinar import distributed, progress
 from afinar.api.options import ByteCount, Model, command, options
+from afinar.checkpoint import Checkpoint, Json
 from afinar.errors import OptionError
 from afinar.formats import saving
 from afinar.formats.huggingface import folder
@@ -93,4 +94,14 @@ def save(options: SaveOptions) -> SaveReport:
         sync=options.sync,
         dry_run=options.dry_run,
         modelfile=options.modelfile,
+        try_loading=_try_loading,
     )
+
+
+def _try_loading(model: Checkpoint, block: Json) -> bool:
+    try:
+        with progress.waiting("Asking transformers whether it would load the folder"):
+            from afinar.nn import trial_loading
+    except ImportError:
+        return False
+    return trial_loading.check(model, block)

@@ -26,6 +26,13 @@ FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 UINT8: DType = np.dtype(np.uint8)
+FLOAT4: DType = np.dtype(ml_dtypes.float4_e2m1fn)
+
+_PACKED_BITS: dict[DType, int] = {
+    FLOAT4: 4,
+    np.dtype(ml_dtypes.float6_e2m3fn): 6,
+    np.dtype(ml_dtypes.float6_e3m2fn): 6,
+}
 
 FLOATS = {dtype.name: dtype for dtype in (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)}
 _FLOAT_SET = frozenset(FLOATS.values())
@@ -43,9 +50,14 @@ def is_float(dtype: DType) -> bool:
     return dtype in _FLOAT_SET
 
 
-def is_float8(dtype: DType) -> bool:
-    """These are stored and cast, and never computed in."""
-    return dtype.name.startswith("float8")
+def is_minifloat(dtype: DType) -> bool:
+    """Floats of 8 bits or fewer, which are stored and cast, and never computed in."""
+    return dtype.name.startswith(("float4_", "float6_", "float8_"))
+
+
+def bits_in(dtype: DType) -> int:
+    """In a file. In an array, even the smallest float has a byte to itself."""
+    return _PACKED_BITS.get(dtype) or 8 * dtype.itemsize
 
 
 def promote(*dtypes: DType) -> DType:
@@ -66,7 +78,7 @@ def widen(stored: Array) -> tuple[Array, int]:
 
 def narrow(values: Array, dtype: DType) -> tuple[Array, int]:
     """`values` rounded to nearest even in `dtype`, and how many finite ones overflowed."""
-    if values.dtype in _WIDEN:
+    if values.dtype in _WIDEN or values.dtype.itemsize == 1:  # E8M0 has float32's range
         values = widen(values)[0]
     if values.dtype == FLOAT32 and dtype in _NARROW:
         bits = np.empty(values.shape, np.uint16)

@@ -143,7 +143,7 @@ class SideFiles(Mapping[str, bytes]):
         """Those in their folder, and in the tokenizer's settings or else the processor's. In the
         settings, a lone one is the default."""
         settings = map(self.json, (TOKENIZER_CONFIG, PROCESSOR_TEMPLATE))
-        found = next(filter(None, (each.get("chat_template") for each in settings)), {})
+        found: Any = next(filter(None, (each.get("chat_template") for each in settings)), {})
         if isinstance(found, list):
             found = {item["name"]: item["template"] for item in found}
         filed = filter(None, (re.fullmatch(rf"{NAMED_TEMPLATES}/(.+)\.jinja", n) for n in self))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from afinar.checkpoint.dtypes import Array, DType, is_float, is_float8, narrow, widen
+from afinar.checkpoint.dtypes import Array, DType, bits_in, is_float, is_minifloat, narrow, widen
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.errors import InputError
 
@@ -68,7 +68,7 @@ class Tensor:
         """Bytes as stored."""
         if self.encoding:
             return sum(part.nbytes for part in self.encoding.parts.values())
-        return self.size * self.dtype.itemsize
+        return self.size * bits_in(self.dtype) // 8
 
     @property
     def stored_as(self) -> str:
@@ -120,7 +120,7 @@ class Tensor:
 
     def astype(self, dtype: DType) -> "Tensor":
         """The same values, to be stored as `dtype`. Integers and booleans keep their own."""
-        if is_float(self.dtype) or is_float8(self.dtype):
+        if is_float(self.dtype) or is_minifloat(self.dtype):
             return replace(self, dtype=dtype, encoding=None)
         return self
 

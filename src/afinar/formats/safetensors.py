@@ -15,9 +15,11 @@ import ml_dtypes
 import numpy as np
 
 from afinar import limits
-from afinar.checkpoint import Checkpoint, DType, Tensor
+from afinar.checkpoint import Array, Checkpoint, DType, Tensor
+from afinar.checkpoint.dtypes import FLOAT4, UINT8, bits_in
 from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import parse_json
+from afinar.codecs import flat
 from afinar.errors import InputError
 from afinar.formats import encodings, provenance
 from afinar.storage.disk import FilePlan, InputFile
@@ -27,6 +29,13 @@ _DTYPES: dict[str, DType] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "F6_E2M3": np.dtype(ml_dtypes.float6_e2m3fn),
+    "F6_E3M2": np.dtype(ml_dtypes.float6_e3m2fn),
+    "F4": FLOAT4,
+    "C64": np.dtype(np.complex64),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -67,7 +76,11 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     tensors, spans = {}, []
     for name in sorted(header, key=natural_order):
         shape, dtype, begin, end = _parse_entry(header[name], f"Tensor {name} in {path}")
-        tensors[name] = file.tensor(name, data_start + begin, shape, dtype)
+        if bits_in(dtype) < 8:
+            packed = file.tensor(name, data_start + begin, (end - begin, 1), UINT8)
+            tensors[name] = _unpacked(packed, shape, dtype)
+        else:
+            tensors[name] = file.tensor(name, data_start + begin, shape, dtype)
         spans.append((begin, end, name))
     for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(spans)):
         if begin < end:
@@ -85,10 +98,35 @@ def _parse_entry(entry: Any, label: str) -> tuple[tuple[int, ...], DType, int, i
             limits.check_shape(shape, label)
             if code not in _DTYPES:
                 raise InputError(f"{label} has dtype {code}, which afinar cannot read.")
-            if end - begin != math.prod(shape) * _DTYPES[code].itemsize:
+            if 8 * (end - begin) != math.prod(shape) * bits_in(_DTYPES[code]):
                 raise InputError(f"{label} is corrupt: {end - begin} bytes for {code} {shape}.")
             return tuple(shape), _DTYPES[code], begin, end
     raise InputError(f"{label} is corrupt: its header entry lacks a valid dtype, shape or offsets.")
+
+
+def _unpacked(packed: Tensor, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """Of two 4-bit floats in a byte, the first is in the low bits."""
+
+    def span(start: int, stop: int) -> Array:
+        if dtype != FLOAT4:
+            raise InputError(
+                f"{packed.label} is {dtype}, and safetensors does not define its order of bits."
+            )
+        pairs = packed.read(flat.covering(start, stop, 2))
+        codes = np.hstack([pairs & 15, pairs >> 4]).ravel()
+        return codes[start % 2 :][: stop - start].view(FLOAT4)
+
+    return flat.tensor_of(shape, dtype, packed.label, span)
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    elements = flat.elements(tensor)
+
+    def span(start: int, stop: int) -> Array:
+        codes = elements(2 * start, 2 * stop).view(np.uint8)
+        return codes[::2] | codes[1::2] << 4
+
+    return flat.tensor_of((tensor.nbytes, 1), UINT8, tensor.label, span, cost=2)
 
 
 def plan(model: Checkpoint) -> FilePlan:
@@ -111,7 +149,7 @@ def plan_tensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> 
             "shape": tensor.shape,
             "data_offsets": [end, end + tensor.nbytes],
         }
-        placed.append((end, tensor))
+        placed.append((end, _packed(tensor) if bits_in(tensor.dtype) < 8 else tensor))
         end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from afinar.adapters.config import is_adapter
 from afinar.architectures.tensors import placements
-from afinar.checkpoint import Checkpoint
+from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.checkpoint.side_files import (
     ADAPTER_CONFIG,
@@ -20,6 +21,7 @@ from afinar.codecs import ggml
 from afinar.errors import InputError
 from afinar.formats.gguf.modelfile import modelfile as modelfile_text
 from afinar.formats.huggingface import folder, quantized, ties
+from afinar.formats.huggingface.linear_layers import is_familiar
 from afinar.formats.output import plan_output
 from afinar.formats.reports import Budget, SaveReport, reports_of
 from afinar.formats.table import FOLDER, FORMATS, input_format, output_format
@@ -40,7 +42,9 @@ def save(
     sync: bool = True,
     dry_run: bool = False,
     modelfile: bool = False,
+    try_loading: Callable[[Checkpoint, Json], bool] = lambda model, block: False,
 ) -> SaveReport:
+    """`try_loading` refuses a quantized folder that would not load, or says if it cannot tell."""
     started = time.perf_counter()
     kind = output_format(path, format)
     reports = reports_of(model)
@@ -52,7 +56,7 @@ def save(
     is_for_transformers = (
         kind == FOLDER and model.config and any(t.encoding for t in model.values())
     )
-    stored = quantized.ungroup(model) if is_for_transformers else model
+    stored = _for_transformers(model, try_loading) if is_for_transformers else model
     output = plan_output(stored, path, kind, shard_bytes=shard_bytes, force=force)
     size = output.size
     for budget in budgets:
@@ -80,12 +84,23 @@ def save(
         bits_per_weight=8 * model.nbytes / max(model.parameters, 1),
         types=dict(Counter(tensor.stored_as for tensor in model.values()).most_common()),
         seconds=time.perf_counter() - started,
-        warnings=[*model.warnings, *output.warnings],
+        warnings=[*stored.warnings, *output.warnings],
         not_carried=_not_carried(model, kind),
     )
     for report in reports:
         saved = report.finish(saved, model)
     return saved
+
+
+def _for_transformers(
+    model: Checkpoint, try_loading: Callable[[Checkpoint, Json], bool]
+) -> Checkpoint:
+    stored = quantized.ungroup(model)
+    classes = model.config.get("architectures")
+    if not classes or is_familiar(model) or try_loading(model, stored.config[quantized.BLOCK]):
+        return stored
+    warning = f"Try loading the folder: no transformers with {classes[0]} is here to check it."
+    return replace(stored, warnings=(*stored.warnings, warning))
 
 
 def _not_carried(model: Checkpoint, kind: str) -> list[str]:

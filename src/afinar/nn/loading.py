@@ -128,11 +128,11 @@ def _blaming(culprit: str) -> Iterator[None]:
         raise InputError(f"transformers cannot load {culprit}: {cause}") from None
 
 
-def skeleton_of(model: Checkpoint) -> Any:
+def skeleton_of(model: Checkpoint, model_class: Any = None) -> Any:
     """The model's modules and shapes, with no memory behind them."""
     config = load_config(model)
     with _loading(model), _BUILDING, _blaming(f"{model.name}'s config"):
-        chosen = _model_class(model, config)
+        chosen = model_class or _model_class(model, config)
         with torch.device("meta"):
             return chosen(config)
 

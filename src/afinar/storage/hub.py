@@ -186,7 +186,7 @@ def _bar(task: progress.Task) -> Any:
 
     class Bar(tqdm):
         def __init__(self, **settings: Any) -> None:
-            super().__init__(**settings | {"disable": True})
+            super().__init__(**settings | {"disable": True})  # type: ignore[no-untyped-call]
             task.advance(settings.get("initial") or 0)
 
         def update(self, n: float | None = 1) -> None:

@@ -14,9 +14,11 @@ from typing import Any
 from afinar.checkpoint.own_code import may_name_code, own_code
 from afinar.checkpoint.side_files import (
     CONFIG,
+    GENERATION_CONFIG,
     MODULES,
     NAMED_TEMPLATES,
     NAMED_WEIGHTS,
+    TOKENIZER,
     is_carried,
     parse_json,
 )
@@ -91,7 +93,7 @@ def shard_map(index: Path) -> dict[str, str] | None:
 
 def side_files(folder: Path) -> list[str]:
     """Every file, other than the weights, that bears on what the model computes."""
-    names = list(filter(is_carried, safe_paths.entries(folder)))
+    names = [CONFIG, GENERATION_CONFIG, TOKENIZER, *filter(is_carried, safe_paths.entries(folder))]
     for subfolder in _carried_folders(folder):
         inside = list(_files_under(folder, subfolder))
         twins = {n.replace(WEIGHTS, _PICKLED_WEIGHTS) for n in inside if n.endswith(WEIGHTS)}

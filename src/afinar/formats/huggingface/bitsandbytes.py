@@ -21,6 +21,7 @@ from afinar.checkpoint.views import transposed
 from afinar.codecs import flat, nf4
 from afinar.codecs.nf4 import Nf4
 from afinar.errors import InputError
+from afinar.formats.huggingface.linear_layers import Layers
 
 _STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
 _STORED_AS = {nf4.SCALES: "absmax", nf4.NESTED_SCALES: "nested_absmax"}
@@ -33,6 +34,11 @@ def split(name: str, tensor: Tensor, encoding: Encoding, scheme: Nf4) -> dict[st
         raise InputError(
             f"transformers fuses experts such as {name}, and cannot load them as nf4. Use int4, or "
             "leave them as they are with --tensor-type experts=keep."
+        )
+    if ".dt_proj." in name:
+        raise InputError(
+            f"transformers uses {name} outside its layer, and cannot run it as nf4. Leave it as it "
+            "is with --tensor-type dt_proj=keep."
         )
     parts = encoding.parts
     stored = {
@@ -62,7 +68,14 @@ def split(name: str, tensor: Tensor, encoding: Encoding, scheme: Nf4) -> dict[st
     return {name: parts[nf4.CODES]} | {f"{name}.{suffix}": part for suffix, part in stored.items()}
 
 
-def configuration(scheme: Nf4, dtype: DType, skipped: list[str]) -> Json:
+def configuration(scheme: Nf4, dtype: DType, layers: Layers) -> Json:
+    """transformers skips each layer whose name starts or ends with a listed one, such as
+    `pre_classifier` for `classifier`. It also reads them as regular expressions."""
+    quantized = layers.names(layers.quantized)
+    skipped = [
+        f"{name}$" if any(q.endswith(name) or q.startswith(f"{name}.") for q in quantized) else name
+        for name in layers.names(layers.plain)
+    ]
     return {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
@@ -71,7 +84,7 @@ def configuration(scheme: Nf4, dtype: DType, skipped: list[str]) -> Json:
         "bnb_4bit_use_double_quant": scheme.double,
         "bnb_4bit_compute_dtype": dtype.name,
         "bnb_4bit_quant_storage": "uint8",
-        "llm_int8_skip_modules": skipped,
+        "llm_int8_skip_modules": [*skipped, *filter(None, [layers.tied])],
     }
 
 

@@ -10,10 +10,12 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from afinar.checkpoint import Array, DType, Encoding, Json, Tensor
-from afinar.checkpoint.dtypes import is_float, is_float8
+from afinar.checkpoint.dtypes import BFLOAT16, bits_in, is_float, is_minifloat
 from afinar.codecs import flat, integer, packing
 from afinar.codecs.integer_grid import Grid
 from afinar.errors import InputError
+from afinar.formats.huggingface import vllm
+from afinar.formats.huggingface.linear_layers import Layers
 
 _INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
 _SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
@@ -66,10 +68,15 @@ def _stored_zeros(zeros: Tensor, grid: Grid) -> Tensor:
     return Tensor((_words(zeros.height, grid.bits), zeros.width), _INT32, read, zeros.label)
 
 
-def configuration(grids: Mapping[str, Grid], skipped: list[str]) -> Json:
-    """`grids` is by module. The commonest is for every linear layer that is not named."""
-    groups = {}
-    for number, (grid, _) in enumerate(Counter(grids.values()).most_common()):
+def configuration(grids: Mapping[str, Grid], layers: Layers) -> Json:
+    """`grids` is by module.
+
+    The target `Linear` holds however a loader renames modules. But vLLM lets it win over the names
+    of q, k and v, which it fuses, so where those have a scheme of their own, every layer is named.
+    """
+    groups, ranked = {}, [grid for grid, _ in Counter(grids.values()).most_common()]
+    names_all = any(grid != ranked[0] and vllm.is_fused(m) for m, grid in grids.items())
+    for number, grid in enumerate(ranked):
         named = [module for module in grids if grids[module] == grid]
         if number and (expert := next((m for m in named if ".experts." in m), None)):
             raise InputError(
@@ -78,7 +85,7 @@ def configuration(grids: Mapping[str, Grid], skipped: list[str]) -> Json:
                 "experts no --tensor-type."
             )
         groups[f"group_{number}"] = {
-            "targets": named if number else ["Linear"],
+            "targets": layers.names(named) if number or names_all else ["Linear"],
             "weights": {
                 "type": "int",
                 "num_bits": grid.bits,
@@ -96,7 +103,7 @@ def configuration(grids: Mapping[str, Grid], skipped: list[str]) -> Json:
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": skipped,
+        "ignore": [*layers.names(layers.plain), *([f"re:{layers.tied}"] if layers.tied else [])],
     }
 
 
@@ -129,7 +136,7 @@ def _has_codes(stored: Mapping[str, Tensor], module: str) -> bool:
     if packed := stored.get(f"{module}weight_packed"):
         return packed.dtype == _INT32
     codes = stored.get(f"{module}weight")
-    return bool(codes and codes.size and (codes.dtype == _INT8 or is_float8(codes.dtype)))
+    return bool(codes and codes.size and (codes.dtype == _INT8 or is_minifloat(codes.dtype)))
 
 
 def _packed_shape(
@@ -153,6 +160,8 @@ def _decoded(
 ) -> Tensor:
     codes, scales = own.get("weight_packed") or own["weight"], own["scale"]
     misfit = InputError(f"{scales.label} is {list(scales.shape)}: no fit for {list(shape)}.")
+    if is_minifloat(scales.dtype):  # such as MX's powers of two
+        scales = scales.astype(BFLOAT16)
     if len(shape) != 2 or len(scales.shape) > 2 or not (scales.size and is_float(scales.dtype)):
         raise misfit
     if len(scales.shape) < 2:
@@ -181,7 +190,7 @@ def _decoded(
         values *= scales.values(touched)[places].take(columns, axis=1)
         return values
 
-    kind = f"int{bits or 8}" if codes.dtype.kind == "i" else "fp8"
+    kind = f"int{bits or 8}" if codes.dtype.kind == "i" else f"fp{bits_in(codes.dtype)}"
     sharing = f"g{wide}" if tall == 1 else f"b{tall}x{wide}"
     if scales.width == 1 and (tall, wide) not in map(tuple, rectangles):
         sharing = "tensor" if scales.size == 1 else "channel"

@@ -86,12 +86,9 @@ def _read_weights(path: Path, first: str, read_file: Callable[[Path], Checkpoint
     # An index may list a tied tensor by any of its names.
     shards = {opened[at].aliases.get(name, name): at for name, at in shards.items()} | shards
     warnings = [warning for shard in opened.values() for warning in shard.warnings]
-    kind = entry_point.name.partition(".")[0]
-    alike = (name for name in safe_paths.entries(path) if name.startswith(kind))
-    strays = [
-        name for name in alike if holds_weights(name) and name not in opened and name != first
-    ]
-    strays = [name for name in strays if Path(used[0]).suffix in name]
+    stem, suffix = first.partition(".")[0], Path(used[0]).suffix
+    alike = (n for n in safe_paths.entries(path) if n.startswith(stem) and suffix in n)
+    strays = [n for n in alike if holds_weights(n) and n != first and n not in opened]
     strays += [name for shard in opened.values() for name in shard if name not in shards]
     if strays:
         why = "omits them" if first.endswith(INDEX_SUFFIX) else "comes first, as in transformers"

@@ -4,18 +4,17 @@ import re
 from dataclasses import replace
 
 from afinar.checkpoint import Checkpoint, Json, Tensor
-from afinar.checkpoint.dtypes import FLOATS, is_float8
+from afinar.checkpoint.dtypes import FLOATS, is_minifloat
 from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import CONFIG, dump_json
-from afinar.checkpoint.tying import HEAD
 from afinar.codecs import schemes
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.errors import InputError, refuse_any
-from afinar.formats.huggingface import bitsandbytes, compressed_tensors
+from afinar.formats.huggingface import bitsandbytes, compressed_tensors, linear_layers, vllm
 
-_BLOCK = "quantization_config"
-_BLOCK_NAMES = (_BLOCK, "compression_config", "quantization")
+BLOCK = "quantization_config"
+_BLOCK_NAMES = (BLOCK, "compression_config", "quantization")
 _METHODS = ("bitsandbytes", "compressed-tensors", "fp8", "fbgemm_fp8")
 _OF_ACTIVATIONS = re.compile(
     r"(^|\.)((input|output|q|k|v|kv)_(scale|zero_point)|input_scale_ub|scale_input)$"
@@ -34,7 +33,7 @@ def regroup(model: Checkpoint) -> Checkpoint:
     try:
         tensors = compressed_tensors.join(bitsandbytes.join(model, model.config), declared, dtype)
     except (AttributeError, TypeError, LookupError):
-        raise InputError(f"The {_BLOCK} in {CONFIG} is malformed.") from None
+        raise InputError(f"The {BLOCK} in {CONFIG} is malformed.") from None
     is_quantized = bool(declared) or tensors.keys() != set(model)
     refuse_any(
         [name for name, tensor in tensors.items() if _is_stray(name, tensor, is_quantized)],
@@ -81,18 +80,16 @@ def _without_block(config: Json) -> Json:
 
 def _is_stray(name: str, tensor: Tensor, is_quantized: bool) -> bool:
     """Whether a tensor is codes or scales that no weight has claimed."""
-    is_codes = is_float8(tensor.dtype) or (tensor.dtype.kind in "iu" and name.endswith(".weight"))
+    is_codes = is_minifloat(tensor.dtype) or (
+        tensor.dtype.kind in "iu" and name.endswith(".weight")
+    )
     return bool(_TELLTALE.search(name) or (is_quantized and (is_codes or _SCALE.search(name))))
 
 
 def ungroup(model: Checkpoint) -> Checkpoint:
     """The plain tensors and the config that transformers needs to load a quantized model."""
     model = model.listing(alias for alias in model.aliases if model[alias].encoding)
-    # A tied head has no tensor to tell of it.
-    plain = {HEAD, *(name for name, t in model.items() if len(t.shape) == 2 and not t.encoding)}
-    skipped = sorted(
-        (_module(name) for name in plain if name.endswith(".weight")), key=natural_order
-    )
+    layers = linear_layers.of(model)
     tensors: dict[str, Tensor] = {}
     grids: dict[str, Grid] = {}
     block: Json = {}
@@ -100,15 +97,16 @@ def ungroup(model: Checkpoint) -> Checkpoint:
         codec = schemes.named(tensor.stored_as)
         if tensor.encoding and isinstance(codec, Nf4):
             tensors |= bitsandbytes.split(name, tensor, tensor.encoding, codec)
-            block = block or bitsandbytes.configuration(codec, tensor.dtype, skipped)
+            block = block or bitsandbytes.configuration(codec, tensor.dtype, layers)
         elif tensor.encoding and isinstance(codec, Grid):
             tensors |= compressed_tensors.split(name, tensor, tensor.encoding, codec)
-            grids[_module(name)] = codec
+            grids[name.removesuffix(".weight")] = codec
         else:
             tensors[name] = tensor
-    block = block or compressed_tensors.configuration(grids, skipped)
-    return replace(model, tensors=tensors, files=model.files.updating(CONFIG, {_BLOCK: block}))
-
-
-def _module(name: str) -> str:
-    return name.removesuffix(".weight")
+    block = block or compressed_tensors.configuration(grids, layers)
+    return replace(
+        model,
+        tensors=tensors,
+        files=model.files.updating(CONFIG, {BLOCK: block}),
+        warnings=(*model.warnings, *vllm.warnings(grids, layers.plain)),
+    )

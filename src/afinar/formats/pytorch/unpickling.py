@@ -35,11 +35,13 @@ _STORAGES: dict[str, DType] = {
     "ShortStorage": np.dtype(np.int16),
 }
 _STORAGE_NAMES = {dtype: name for name, dtype in _STORAGES.items()}
+_FLOAT8_KINDS = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 # Newer types have no storage class: they name their dtype, over a storage of bytes.
 _UNTYPED = {
     dtype.name: dtype
-    for dtype in map(
-        np.dtype, ("uint16", "uint32", "uint64", ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
+    for dtype in (
+        *map(np.dtype, ("uint16", "uint32", "uint64")),
+        *(np.dtype(getattr(ml_dtypes, f"float8_{kind}")) for kind in _FLOAT8_KINDS),
     )
 }
 DTYPES = {*_STORAGES.values(), *_UNTYPED.values()}

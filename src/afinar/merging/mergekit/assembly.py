@@ -18,13 +18,15 @@ _Names = dict[str, str]
 """A source's tensor names, by the names that they get in the result."""
 
 
-def describe(plan: Plan, inputs: Sequence[Checkpoint]) -> Merge:
+def describe(plan: Plan, inputs: Sequence[Checkpoint], *, strict: bool = False) -> Merge:
     """`inputs` are the models of `plan.references`."""
+    notes: list[str] = []  # complete once the tensors' names are known
 
     def blends(aligned: Sequence[Checkpoint]) -> list[Blend]:
         models = dict(zip(plan.references, aligned, strict=True))
         names = _new_names(plan, models)
-        _check_filters(plan, {n for part in names for own in part for n in (*own, *own.values())})
+        known = {n for part in names for own in part for n in (*own, *own.values())}
+        notes[:] = noted(plan, _idle_filters(plan, known), strict)
         made = [_blend(plan, *pair, models) for pair in zip(plan.parts, names, strict=True)]
         layers.check_fit([blend.lead for blend in made], aligned[0])
         return made
@@ -45,7 +47,7 @@ def describe(plan: Plan, inputs: Sequence[Checkpoint]) -> Merge:
         chat_template=plan.chat_template,
         dtype=plan.dtype,
         lenders=plan.lenders,
-        warnings=plan.warnings,
+        warnings=notes,
         edit_files=restack,
     )
 
@@ -91,7 +93,14 @@ def _blend(plan: Plan, part: Part, names: list[_Names], models: Mapping[str, Che
     return Blend(method, views[0], views[part.uses_base :], base, parameters)
 
 
-def _check_filters(plan: Plan, names: set[str]) -> None:
+def noted(plan: Plan, more: Sequence[str], strict: bool) -> list[str]:
+    """The warnings about the plan's idle settings and `more`, unless those are to be refused."""
+    idle, path = [*plan.idle, *more], plan.document.path
+    refuse_any(idle if strict else [], f"{path} has settings that would do nothing")
+    return [f"{path}, {note}" for note in idle]
+
+
+def _idle_filters(plan: Plan, names: set[str]) -> list[str]:
     levels = [lv for part in plan.parts for lv in (*part.levels, *(s.level for s in part.sources))]
     idle = {
         f"{rule.place}: '{rule.filter}' matches no tensor.{nearest_part(rule.filter, names)}": None
@@ -100,4 +109,4 @@ def _check_filters(plan: Plan, names: set[str]) -> None:
         for rule in rules
         if rule.filter and not any(rule.filter in name for name in names)
     }
-    refuse_any(list(idle), f"{plan.document.path} has filters that would do nothing")
+    return list(idle)

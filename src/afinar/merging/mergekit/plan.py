@@ -53,7 +53,8 @@ class Plan:
     lenders: int
     options: Json
     """Those of afinar's own that it sets."""
-    warnings: list[str]
+    idle: list[str]
+    """A note on each setting that changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,12 @@ class _Reader:
     name: str
     method: Method
     problems: list[str]
-    warnings: list[str]
+    idle: list[str]
 
     def level(self, keys: Keys, block: Parameters, whose: str, valid: Parameters) -> Level:
-        level, problems = read_level(self.document, keys, block, whose, valid)
+        level, problems, idle = read_level(self.document, keys, block, whose, valid)
         self.problems.extend(problems)
+        self.idle.extend(idle)
         return level
 
     def part(
@@ -77,12 +79,12 @@ class _Reader:
         sources: list[Source] = []
         for index, model in enumerate(listed):
             layers = range(*model.layer_range) if isinstance(model, schema.Source) else None
-            whose = f"A model in {self.name}"
+            whose = f"a model in {self.name}"
             level = self.level((*keys, index), model.parameters, whose, self.method.own)
             if level and uses_base and index == base_at:
-                self.warnings.append(
-                    f"{self.document.path}, {self.document.place(*keys, index)}: as in mergekit, "
-                    f"the base's own {' and '.join(level)} change nothing, since it has no delta."
+                self.idle.append(
+                    f"{self.document.place(*keys, index)}: as in mergekit, the base's own "
+                    f"{' and '.join(level)} change nothing, since it has no delta."
                 )
             sources.insert(0 if index == base_at else index, Source(model.model, layers, level))
         try:
@@ -123,9 +125,9 @@ class _Reader:
 
 
 def read_plan(path: Path, text: str | None = None) -> Plan:
-    file, document = schema.read_configuration(path, text)
+    file, document, idle = schema.read_configuration(path, text)
     name, base, method = file.merge_method, file.base_model, find_method(file.merge_method)
-    reader = _Reader(document, name, method, [], [])
+    reader = _Reader(document, name, method, [], idle)
     parts = reader.parts((), file, base, [])
     refuse_any(reader.problems, f"{path} cannot be merged")
 
@@ -149,7 +151,7 @@ def read_plan(path: Path, text: str | None = None) -> Plan:
         options=file.afinar.model_dump(exclude={"version"}, exclude_none=True)
         if file.afinar
         else {},
-        warnings=reader.warnings,
+        idle=reader.idle,
     )
 
 

@@ -1,4 +1,4 @@
-"""The keys of a configuration, read into typed records. An unknown key is an error."""
+"""The keys of a configuration, read into typed records. A misspelt key is an error."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from afinar.errors import refuse_any, suggestion
 from afinar.merging.engine import OnMismatch
+from afinar.merging.mergekit.idle import is_real
 from afinar.yaml_file import Document, read_yaml
 
 VERSION = 1
@@ -115,21 +116,36 @@ class Configuration(Module):
     afinar: Options | None = None
 
 
-def read_configuration(path: Path, text: str | None) -> tuple[Configuration, Document]:
+def read_configuration(path: Path, text: str | None) -> tuple[Configuration, Document, list[str]]:
+    """With a note on each key that was passed over."""
     document = read_yaml(path, text)
-    problems = []
+    problems, idle = [], []
     try:
-        configuration = Configuration.model_validate(document.content)
+        Configuration.model_validate(document.content)
     except pydantic.ValidationError as error:
-        problems = [f"{document.place(*e['loc'])}: {_explain(e)}" for e in error.errors()]
-    else:
-        modules = filter(None, [configuration, (configuration.modules or Modules()).default])
-        if sum(bool(module.models) + bool(module.slices) for module in modules) != 1:
-            problems.append("it needs exactly one of `models` and `slices`.")
-        if configuration.tokenizer and configuration.tokenizer_source:
-            problems.append(f"{document.place('tokenizer')}: `tokenizer_source` excludes it.")
-    refuse_any(problems, f"{path} is not a configuration that afinar can merge")
-    return configuration, document
+        for problem in error.errors():
+            place, key = document.place(*problem["loc"]), problem["loc"][-1]
+            if _is_idle(problem):
+                idle.append(f"{place}: '{key}' has no effect here.")
+            else:
+                problems.append(f"{place}: {_explain(problem)}")
+    heading = f"{path} is not a configuration that afinar can merge"
+    refuse_any(problems, heading)
+    configuration = Configuration.model_validate(document.content, extra="ignore")
+    modules = filter(None, [configuration, (configuration.modules or Modules()).default])
+    if sum(bool(module.models) + bool(module.slices) for module in modules) != 1:
+        problems.append("it needs exactly one of `models` and `slices`.")
+    if configuration.tokenizer and configuration.tokenizer_source:
+        problems.append(f"{document.place('tokenizer')}: `tokenizer_source` excludes it.")
+    refuse_any(problems, heading)
+    return configuration, document, idle
+
+
+def _is_idle(problem: Mapping[str, Any]) -> bool:
+    """In `modules` a key is a module's name, and mergekit has no say in `afinar`."""
+    *within, key = problem["loc"]
+    is_mergekits = within not in (["modules"], ["afinar"])
+    return problem["type"] == "extra_forbidden" and is_mergekits and is_real(key)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from afinar.errors import InputError
+from afinar.merging.mergekit.idle import is_real
 from afinar.merging.operands import Parameters
 from afinar.merging.parameters import checked_value, unknown_parameter
 from afinar.yaml_file import Document, Keys
@@ -35,9 +36,9 @@ Level = Mapping[str, Sequence[Rule]]
 
 def read_level(
     document: Document, keys: Keys, block: Mapping[str, Any], name: str, valid: Parameters
-) -> tuple[Level, list[str]]:
-    """The block at `keys`, whose parameters should be among `valid`; and what is wrong with it."""
-    level, problems = {}, []
+) -> tuple[Level, list[str], list[str]]:
+    """The `valid` parameters of the block at `keys`; what is wrong with it; and what is idle."""
+    level, problems, idle = {}, [], []
     for key, setting in block.items():
         place = document.place(*keys, "parameters", key)
         try:
@@ -45,11 +46,13 @@ def read_level(
                 level[key] = _rules(key, setting, valid[key], place)
             elif key == _MEMORY_ONLY:
                 _rules(key, setting, False, place)  # only to check it
+            elif is_real(key):
+                idle.append(f"{place}: '{key}' has no effect here: {name} does not read it.")
             else:
                 raise InputError(unknown_parameter(key, name, valid))
         except InputError as error:
             problems.append(f"{place}: {error}")
-    return level, problems
+    return level, problems, idle
 
 
 def _rules(key: str, setting: Any, default: Any, place: str) -> list[Rule]:
