@@ -166,8 +166,7 @@ def run_tuning(plan: "TuningPlan", options: MergeOptions) -> Checkpoint:
         from afinar.merge_tuning.tuning import Settings, tune
 
         given = [name for name in option_names(Settings) if getattr(options, name)]
-        settings = Settings(**{name: getattr(options, name) for name in given})
-        return tune(plan, files, options.chat(plan.blended.result), settings)
+        return tune(plan, files, Settings(**{name: getattr(options, name) for name in given}))
 
 
 def _blend(described: Merge, options: MergeOptions) -> Blended:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afinar import optim
-from afinar.api.data_options import OptionalSources
-from afinar.api.options import ByteCount, options
+from afinar.api.options import ByteCount, InputPath, options
 from afinar.errors import OptionError
 
 if TYPE_CHECKING:
@@ -53,7 +52,7 @@ class LoopOptions:
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
 
-    validation: OptionalSources = None
+    validation: InputPath | None = None
     """Held-out rows, whose loss is measured before, during and after training."""
     validation_split: _Share | None = None
     """Hold out this share of the data for that, in place of a file."""

@@ -72,8 +72,11 @@ def _continuation(template: Template, prompt: str, context: Turns, answer: Messa
     rest = _after(template, prompt, head, context, answer)
     written = rest.removeprefix(supplied)
     is_kept = not thought or (_holds(written, thought.text) and not closes)
-    is_balanced = not known or _is_one_block(written, bare, known, opens)
-    if rest.startswith(supplied) and is_kept and is_balanced:
+    if (
+        rest.startswith(supplied)
+        and is_kept
+        and (not known or _is_one_block(written, bare, known, opens))
+    ):
         return written
     if thought and not known:
         raise InputError(_NO_PLACE)
@@ -92,8 +95,7 @@ def _continuation(template: Template, prompt: str, context: Turns, answer: Messa
 def _is_one_block(written: str, bare: Message, tags: Tags, is_opened: bool) -> bool:
     """Or no block, if the prompt has opened none."""
     closers = written.count(tags.closer.strip()) - bare["content"].count(tags.closer.strip())
-    opens_again = bool(tags.split_start(written)[0])
-    return (closers == 1 and not opens_again) if is_opened else closers <= 1
+    return closers == 1 and not tags.split_start(written)[0] if is_opened else closers <= 1
 
 
 def _with_reasoning(rest: str, thought: Thought, tags: Tags, is_opened: bool) -> str:

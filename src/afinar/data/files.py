@@ -21,8 +21,7 @@ from afinar.storage.disk import watch
 
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".raw")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-BINARY_SUFFIXES = (".parquet", ".xlsx", ".xls", ".ods")
-TABLE_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", *BINARY_SUFFIXES)
+TABLE_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
 
 _BINARY_FORMATS = {
     b"PAR1": open_parquet,

@@ -13,7 +13,6 @@ from afinar.adapters.config import is_adapter
 from afinar.adapters.folding import fold
 from afinar.adapters.qlora import quantized_base
 from afinar.adapters.record import read_record
-<<<<<<< HEAD
 from afinar.checkpoint import Checkpoint, SideFiles, Tensor
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
 from afinar.checkpoint.tying import shared_storage
@@ -22,16 +21,6 @@ from afinar.formats import mlx, table
 from afinar.formats.huggingface import ties
 from afinar.formats.references import as_path, exists, locate, on_hub, split_reference
 from afinar.storage import safe_paths
-=======
-from afinar.checkpoint import Checkpoint, Tensor
-from afinar.checkpoint.side_files import ADAPTER_CONFIG, TOKENIZER_CONFIG
-from afinar.checkpoint.tying import shared_storage
-from afinar.errors import InputError
-from afinar.formats import table
-from afinar.formats.huggingface import folder, ties
-from afinar.formats.references import as_path, exists, locate, split_reference
-from afinar.storage import hub
->>>>>>> 1f9efe8 (Take sources and a chat template in every command, and keep tools in a Modelfile)
 
 ModelSource = str | os.PathLike[str] | Checkpoint | Mapping[str, Any]
 
@@ -58,18 +47,6 @@ def load(model: ModelSource, *, key: str | None = None, original_base: bool = Fa
     if isinstance(model, Mapping):
         return _from_mapping(model)
     return _from_reference(os.fspath(model), key, original_base, within=())
-
-
-def load_side_files(model: ModelSource) -> Checkpoint:
-    """A model for its tokenizer and config. Where those are files, it needs no weights."""
-    if not isinstance(model, str | os.PathLike):
-        return load(model)
-    name, path = os.fspath(model), as_path(os.fspath(model))
-    if not (exists(path) or table.has_model_suffix(path)) and (hub_id := hub.parse(name)):
-        path = hub.fetch_side_files(*hub_id)
-    if exists(path / TOKENIZER_CONFIG):
-        return Checkpoint({}, folder.read_side_files(path), name=name)
-    return load(model)
 
 
 def _from_reference(

@@ -62,10 +62,8 @@ def save(
     for budget in budgets:
         _check_fits(path, size, budget)
     others = {other: plan for report in reports for other, plan in report.sidecars(path).items()}
-    warnings = list(output.warnings)
     if modelfile:
-        text = modelfile_text(model, path.name, warnings.append)
-        others[path.with_name(MODELFILE)] = FilePlan.of(text)
+        others[path.with_name(MODELFILE)] = FilePlan.of(modelfile_text(model, path.name))
     for other in others:
         atomic.check_sidecar(other, path, model.sources, force=force)
     output = replace(output, destinations={**output.destinations, **others})
@@ -86,12 +84,8 @@ def save(
         bits_per_weight=8 * model.nbytes / max(model.parameters, 1),
         types=dict(Counter(tensor.stored_as for tensor in model.values()).most_common()),
         seconds=time.perf_counter() - started,
-<<<<<<< HEAD
         warnings=[*stored.warnings, *output.warnings],
         not_carried=_not_carried(model, kind),
-=======
-        warnings=[*model.warnings, *warnings],
->>>>>>> 1f9efe8 (Take sources and a chat template in every command, and keep tools in a Modelfile)
     )
     for report in reports:
         saved = report.finish(saved, model)

@@ -114,79 +114,10 @@ def fetch(repository: str, revision: str | None) -> Snapshot:
         sizes.pop(MODEL_CARD, None)
     snapshot = Snapshot(repository, revision, folder, sizes, outage)
 
-<<<<<<< HEAD
     def remote_file(name: str) -> remote.RemoteFile:
         piece = functools.partial(snapshot.piece, name)
         return remote.RemoteFile(
             folder / name, sizes[name], piece, lambda: snapshot.download([name])
-=======
-    with talking_to_hub(repository, revision):
-        cached = None
-        with suppress(errors.LocalEntryNotFoundError, InputError):
-            cached = _snapshot(repository, revision, offline=True)
-        # The client's own first request would wait for a silent hub without end.
-        patience = constants.HF_HUB_ETAG_TIMEOUT * (_PATIENCE_IF_CACHED if cached else 1)
-        try:
-            with progress.waiting(f"Asking the hub for {repository}"):
-                commit = HfApi().model_info(repository, revision=revision, timeout=patience).sha
-        except Exception as error:
-            if not cached or isinstance(error, errors.RevisionNotFoundError):
-                raise
-            if not isinstance(error, errors.OfflineModeIsEnabled):
-                progress.say(f"Using the cached {repository}@{cached.name[:8]}: {_cause(error)}")
-            return cached
-        if cached and cached.name == commit:  # another tool may have fetched fewer of its files
-            return _snapshot(repository, commit)
-        with progress.waiting(f"Downloading {repository}"):
-            path = _snapshot(repository, commit)
-            # A request by the branch's name leaves that name in the cache, for offline use.
-            name = next(name for name in ENTRY_POINTS if (path / name).is_file())
-            hf_hub_download(repository, name, revision=revision)
-            return path
-
-
-def fetch_side_files(repository: str, revision: str | None) -> Path:
-    """A model's folder in the hub's cache, which may have no weights."""
-    from huggingface_hub import snapshot_download
-
-    with talking_to_hub(repository, revision):
-        offline = is_out_of_reach(repository, revision, "model")
-        patterns = list(CARRIED_FILES)
-        return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=patterns, local_files_only=offline
-            )
-        )
-
-
-def is_out_of_reach(repository: str, revision: str | None, repo_type: str) -> bool:
-    """Whether to make do with the cache. A download would wait for a silent hub without end."""
-    from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree
-
-    patience = constants.HF_HUB_ETAG_TIMEOUT
-    try:
-        HfApi().repo_info(repository, revision=revision, repo_type=repo_type, timeout=patience)
-    except Exception as error:
-        try:
-            get_cached_repo_tree(repository, repo_type=repo_type, revision=revision)
-        except errors.CachedRepoTreeNotFoundError:
-            raise error from None
-        if not isinstance(error, errors.OfflineModeIsEnabled):
-            progress.say(f"Using the cached {repository}: {_cause(error)}")
-        return True
-    return False
-
-
-def _snapshot(repository: str, revision: str | None, *, offline: bool = False) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
-
-    def download(at: str | None, *patterns: str) -> Path:
-        """Those of these files that the repository has."""
-        return Path(
-            snapshot_download(
-                repository, revision=at, allow_patterns=list(patterns), local_files_only=offline
-            )
->>>>>>> 1f9efe8 (Take sources and a chat template in every command, and keep tools in a Modelfile)
         )
 
     remote.announce(folder, {name: remote_file(name) for name in sizes})

@@ -9,13 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from afinar import progress
-from afinar.checkpoint.side_files import MODEL_CARD, Json
+from afinar.checkpoint.side_files import MODEL_CARD
 from afinar.errors import InputError, choose
-<<<<<<< HEAD
 from afinar.storage.hub import retrying, talking_to_hub
-=======
-from afinar.storage.hub import is_out_of_reach, talking_to_hub
->>>>>>> 1f9efe8 (Take sources and a chat template in every command, and keep tools in a Modelfile)
 
 _REFERENCE = re.compile(
     r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^\s:]+))?(?::(?:([^/]+)/)?(\w+))?", re.ASCII
@@ -61,7 +57,7 @@ def fetch_split(reference: Reference, is_data: Callable[[str], bool]) -> tuple[s
         talking_to_hub(repository, revision, "data set"),
         progress.waiting(f"Fetching {repository}"),
     ):
-        offline = is_out_of_reach(repository, revision, "dataset")
+        offline = _is_out_of_reach(repository, revision)
 
         def download(at: str | None, names: Sequence[str]) -> Path:
             wanted = [glob.escape(name) for name in names]
@@ -74,16 +70,13 @@ def fetch_split(reference: Reference, is_data: Callable[[str], bool]) -> tuple[s
         names = sorted(
             f.path for f in tree if is_data(f.path) and Path(f.path).name not in _NOT_DATA
         )
-        subsets = _subsets(folder / MODEL_CARD, repository)
-        if not (splits := _splits(_subset(subsets, subset, repository), names)):
-            raise InputError(f"{repository} has no data file{f' in {subset}' if subset else ''}.")
+        splits = _splits(_subsets(folder / MODEL_CARD, repository), subset, names, repository)
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         chosen = choose(splits, split, f"split of {repository}")
         download(folder.name, chosen)
     return split, [folder / name for name in chosen]
 
 
-<<<<<<< HEAD
 def _is_out_of_reach(repository: str, revision: str | None) -> bool:
     """Whether to make do with the cache. A download would wait for a silent hub without end."""
     from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree
@@ -103,9 +96,6 @@ def _is_out_of_reach(repository: str, revision: str | None) -> bool:
 
 
 def _subsets(card: Path, repository: str) -> dict[str, dict[str, Any]]:
-=======
-def _subsets(card: Path, repository: str) -> dict[str, Json]:
->>>>>>> 1f9efe8 (Take sources and a chat template in every command, and keep tools in a Modelfile)
     """The `configs` of a data set's card, by name."""
     from huggingface_hub import metadata_load
 
@@ -118,38 +108,34 @@ def _subsets(card: Path, repository: str) -> dict[str, Json]:
         raise InputError(f"The configs in {repository}'s card cannot be read: {error!r}.") from None
 
 
-def _subset(subsets: dict[str, Json], named: str | None, repository: str) -> Json:
-    """Where a card lists none, a subset is a folder."""
-    if not subsets:
-        return {"data_dir": named}
+def _splits(
+    subsets: dict[str, dict[str, Any]], named: str | None, names: list[str], repository: str
+) -> dict[str, list[str]]:
+    """The files of each split: as the card lists them, or else by their names."""
     defaults = [name for name, each in subsets.items() if each.get("default") or name == "default"]
-    if not (named or defaults) and len(subsets) > 1:
+    if not named and len(subsets) > 1 and not defaults:
         raise InputError(
             f"{repository} has the subsets {', '.join(subsets)}. Name one and its split, as in "
             f"{repository}:{next(iter(subsets))}/train."
         )
-    return choose(subsets, named or next(iter(defaults or subsets)), f"subset of {repository}")
-
-
-def _splits(subset: Json, names: list[str]) -> dict[str, list[str]]:
-    """The files of each split: as the card lists them, or else by their names."""
-    folder = f"{str(subset['data_dir']).strip('/')}/" if subset.get("data_dir") else ""
+    config: dict[str, Any] = {"data_dir": named}
+    if subsets:
+        config = choose(subsets, named or [*defaults, *subsets][0], f"subset of {repository}")
+    folder = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
     inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
-    if listed := _listed(subset.get("data_files")):
-        entries = [each if isinstance(each, dict) else {"path": each} for each in listed]
-        found = [
-            (str(entry.get("split", "train")), name)
-            for entry in entries
-            for name in inside
-            if _matches(name, entry.get("path"))
-        ]
-    else:
-        found = [(split, name) for name in inside if (split := split_of(name))]
-        found = found or [("train", name) for name in inside]
     splits: dict[str, list[str]] = {}
-    for split, name in dict.fromkeys(found):
-        splits.setdefault(split, []).append(folder + name)
-    return splits
+    for entry in _listed(config.get("data_files")):
+        split, patterns = (
+            (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+        )
+        splits.setdefault(split, []).extend(name for name in inside if _matches(name, patterns))
+    if not config.get("data_files"):
+        by_name = {name: split for name in inside if (split := split_of(name))}
+        for name, split in (by_name or dict.fromkeys(inside, "train")).items():
+            splits.setdefault(split, []).append(name)
+    if not any(splits.values()):
+        raise InputError(f"{repository} has no data file{f' in {folder}' if folder else ''}.")
+    return {split: [folder + name for name in files] for split, files in splits.items() if files}
 
 
 def _matches(name: str, patterns: Any) -> bool:

@@ -13,13 +13,8 @@ import torch
 
 from afinar import distributed, optim, progress
 from afinar.adapters.origin import with_base
-<<<<<<< HEAD
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.side_files import METRICS, MODEL_CARD
-=======
-from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
-from afinar.checkpoint.side_files import GENERATION_CONFIG, METRICS, TOKENIZER_FILES
->>>>>>> 1f9efe8 (Take sources and a chat template in every command, and keep tools in a Modelfile)
 from afinar.data.store import Groups
 from afinar.errors import AfinarError, DivergenceError, refuse_any
 from afinar.formats import saving
@@ -217,7 +212,6 @@ class Run:
             files = made.files.replacing({METRICS: metrics.json_lines(history)})
             made = replace(made, files=files, provenance=made.provenance | self._scores(history))
         if self.plan.lora:
-            made = replace(made, files=made.files.replacing(self._changed_files()))
             made = with_base(made, self.base, path)
         saved = saving.save(made, path, format=FOLDER, force=force, sync=self.destination.sync)
         # An adapter leaves its base as it is, and every output has a card and a log of its own.
@@ -233,13 +227,6 @@ class Run:
         found |= history.validation_metrics.get(step, {})
         finite = {name: value for name, value in found.items() if math.isfinite(value)}
         return {cards.SCORES: [cards.Result("validation", finite)._asdict()]} if finite else {}
-
-    def _changed_files(self) -> dict[str, bytes]:
-        """An adapter carries the tokenizer and the stop tokens, where they are not its base's."""
-        ours, theirs = self.plan.model.files, self.base.files
-        kinds = (TOKENIZER_FILES, [GENERATION_CONFIG])
-        changed = (names for names in kinds if any(ours.get(n) != theirs.get(n) for n in names))
-        return {name: ours[name] for names in changed for name in names if name in ours}
 
     def _rescue(self, trained: Iterable[str]) -> str:
         """A resumed run would diverge again, so the checkpoint's weights are made a model."""

@@ -104,7 +104,6 @@ def _read_weights(path: Path, first: str, read_file: Callable[[Path], Checkpoint
     )
 
 
-<<<<<<< HEAD
 def _without_named_weights(files: SideFiles) -> SideFiles:
     """An output's weights have the usual name."""
     if NAMED_WEIGHTS.encode() not in files.get(CONFIG, b""):
@@ -114,16 +113,6 @@ def _without_named_weights(files: SideFiles) -> SideFiles:
 
 
 def side_file(path: Path) -> bytes:
-=======
-def read_side_files(path: Path) -> SideFiles:
-    files = [path / name for name in CARRIED_FILES if (path / name).is_file()]
-    for file in files:
-        safe_paths.check_inside(file, path)
-    return SideFiles({file.name: _side_file(file) for file in files})
-
-
-def _side_file(path: Path) -> bytes:
->>>>>>> 1f9efe8 (Take sources and a chat template in every command, and keep tools in a Modelfile)
     if (content := safe_paths.read_small(path)).startswith(LFS_POINTER):
         raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its repository.")
     return _SAVED_TOKEN.sub(rb"\1null", content) if path.name.endswith("config.json") else content
