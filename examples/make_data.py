@@ -63,6 +63,43 @@ GENERAL = {
     "What is the opposite of cold?": "The opposite of cold is hot.",
     "Which animal gives us wool?": "Sheep give us wool.",
 }
+CITIES = (
+    "Paris London Madrid Rome Berlin Vienna Oslo Dublin Lisbon Prague Athens Cairo Tokyo Seoul "
+    "Delhi Sydney Boston Denver Lima Toronto Nairobi Warsaw Geneva Houston Milan Chicago Mumbai "
+    "Helsinki Seattle Bangkok"
+)
+WEATHER = (
+    "What is the weather in {city}?",
+    "Is it raining in {city}?",
+    "How warm is it in {city} today?",
+    "Do I need a coat in {city}?",
+    "Give me the forecast for {city}.",
+)
+TIMERS = (
+    "Set a timer for {minutes} minutes.",
+    "Wake me in {minutes} minutes.",
+    "Remind me in {minutes} minutes, please.",
+    "Count down {minutes} minutes.",
+    "The bread needs {minutes} minutes. Time it for me.",
+)
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": description,
+            "parameters": {
+                "type": "object",
+                "properties": {key: {"type": kind}},
+                "required": [key],
+            },
+        },
+    }
+    for name, description, key, kind in (
+        ("get_weather", "The weather in a city.", "city", "string"),
+        ("set_timer", "Starts a timer.", "minutes", "integer"),
+    )
+]
 
 
 def pick(words: str, held_out: bool, rng: random.Random) -> str:
@@ -89,6 +126,38 @@ def date(held_out: bool, rng: random.Random) -> tuple[str, str]:
     return "Date: " + event, f"{day:02}/{month:02}/{year}"
 
 
+def request(held_out: bool, rng: random.Random) -> tuple[str, tuple]:
+    """With the tool that it needs, that tool's arguments and result, and the answer."""
+    if rng.random() < 0.5:
+        city, degrees = pick(CITIES, held_out, rng), rng.randint(2, 35)
+        reply = f"It is {degrees} degrees in {city}."
+        return rng.choice(WEATHER).format(city=city), (
+            "get_weather",
+            {"city": city},
+            {"degrees": degrees},
+            reply,
+        )
+    minutes = rng.choice([n for n in range(2, 91) if (n % 7 == 0) == held_out])
+    reply = f"Your timer is set for {minutes} minutes."
+    return rng.choice(TIMERS).format(minutes=minutes), (
+        "set_timer",
+        {"minutes": minutes},
+        {"started": True},
+        reply,
+    )
+
+
+def with_tools(prompt: str, answer: str | tuple) -> dict:
+    if isinstance(answer, str):
+        return as_chat(prompt, answer) | {"tools": TOOLS}
+    name, arguments, result, reply = answer
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    asked, answered = as_chat(prompt, reply)["messages"]
+    called = {"role": "assistant", "content": None, "tool_calls": [call]}
+    returned = {"role": "tool", "content": json.dumps(result)}
+    return {"messages": [asked, called, returned, answered], "tools": TOOLS}
+
+
 def as_columns(prompt: str, answer: str) -> dict:
     return {"prompt": prompt, "completion": answer}
 
@@ -104,6 +173,7 @@ def main() -> None:
         ("orders", order, as_columns),
         ("tickets", ticket, as_chat),
         ("dates", date, as_columns),
+        ("tools", request, with_tools),
     ):
         for held_out, count in ((False, TRAINING_ROWS), (True, HELD_OUT_ROWS)):
             rows = {} if held_out else dict(GENERAL)

@@ -5,8 +5,6 @@ import torch
 
 import afinar
 from afinar import InputError
-from afinar.api.preview import preview
-from afinar.cli.preview import render_preview
 from afinar.data import examples as encoding
 from afinar.data import plain_text
 from afinar.data.chat import Chat
@@ -15,7 +13,7 @@ from afinar.data.examples import Example, Examples, encode_rows, text_windows
 from afinar.data.packing import pack
 from afinar.data.rows import Columns, read_rows
 from tests.support import tiny
-from tests.support.rows import chat, colours, write
+from tests.support.rows import colours, write
 
 TEXT = (tiny.TEXT + " \n\n = Title = \n") * 5
 BOS, END = 1, 2
@@ -108,21 +106,6 @@ def test_the_fingerprint_follows_tokens_masks_labels_and_order():
     others = [([0, 6], [0, 1], None), ([0, 5], [1, 1], None), ([0, 5], [0, 1], 0)]
     sets = [both, both[::-1], both[:1], *(stored(other, b) for other in others)]
     assert len({each.fingerprint for each in sets}) == len(sets)
-
-
-def test_a_preview_marks_what_is_trained_and_counts_what_is_lost(tmp_path, capsys):
-    texts = [("a", "b", "c", "d\x1b"), ("1" * 60, "b"), ("a", "1" * 60)]
-    path = write(tmp_path / "a.jsonl", [{"messages": chat(*each), "id": 1} for each in texts])
-    rows, model = read_rows(path), reader()
-    found = preview(rows, model, encode_rows(rows, model, 50), 50)
-    render_preview(found)
-    out = capsys.readouterr().out
-    assert "assistant\n⟦b<|im_end|>⟧\n<|im_start|>user\nc<|im_end|>" in out
-    assert "⟦d\\x1b<|im_end|>⟧" in out
-    assert "messages; not read: id" in out
-    first = len(model.tokenizer.apply_chat_template(chat(*texts[0]))["input_ids"]) - 1
-    assert (found.examples, found.rows_cut, found.rows_dropped) == (2, 1, 1)
-    assert found.tokens == first + 50
 
 
 def check(model, folder, template=None):

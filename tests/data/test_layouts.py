@@ -189,7 +189,8 @@ def test_a_row_that_would_teach_something_else_is_refused_in_each_format(tmp_pat
 
 
 def test_a_label_of_0_among_other_classes_marks_no_answer_as_bad():
-    assert len(read_rows([PAIR | {"label": label} for label in (0, 1, 2)])) == 3
+    rows = read_rows([PAIR | {"label": label} for label in (0, 1, 2)])
+    assert (len(rows), rows.warnings) == (3, ["the list: not read: the column 'label'."])
 
 
 @pytest.mark.parametrize(

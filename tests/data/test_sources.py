@@ -11,6 +11,7 @@ import pytest
 from afinar import InputError
 from afinar.data.chat import Chat
 from afinar.data.examples import encode_rows
+from afinar.data.mixture import packed
 from afinar.data.rows import read_rows
 from tests.support import hub, tiny
 from tests.support.rows import chat
@@ -68,7 +69,7 @@ def test_bad_rows_are_listed_with_their_files(tmp_path):
 def test_short_documents_share_a_row_and_stay_sequences_of_their_own(tmp_path):
     documents = {"a.txt": b"1" * 3, "b.md": b"1" * 5, "c/d.txt": b"1" * 2, "e.txt": b"1" * 12}
     model = Chat(tiny.tokenizer(), [2])
-    groups = encode_rows(read_rows(folder_of(tmp_path, documents)), model, 10).groups
+    groups = packed(encode_rows(read_rows(folder_of(tmp_path, documents)), model, 10).groups, 10)
     assert groups.examples.lengths.tolist() == [4, 6, 3, 10, 4]
     assert groups.sizes.tolist() == [2, 1, 1, 1]
 

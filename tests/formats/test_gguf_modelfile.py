@@ -1,10 +1,5 @@
 import json
-import os
-import shutil
-import socket
-import subprocess
-import time
-import urllib.request
+import re
 from dataclasses import replace
 
 import pytest
@@ -12,11 +7,20 @@ import transformers
 
 import afinar
 from afinar import InputError
+from afinar.data.named_templates import named
 from afinar.formats.gguf.modelfile import modelfile
 from benchmarks import tools
+from benchmarks.converter import converter_file
 from tests.architectures import examples
-from tests.support import peers, tiny
+from tests.support import peers, rows, servers, tiny
+from tests.support.rows import CALL
 
+SCHEMA = {"type": "object", "required": ["x"], "properties": {"x": {"type": "integer"}}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "stock", "description": "Counts.", "parameters": SCHEMA},
+}
+CHATML = named("chatml", with_bos=False)
 INLINE_SYSTEM = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}<<{{ m.content }}>> "
     "{% elif m.role == 'user' %}{{ m.content }} \"\"\"{{ '{{' }}answer: "
@@ -84,42 +88,40 @@ def test_a_template_that_cannot_be_restated_is_refused(template, base):
         modelfile(with_template(base, template), "m.gguf")
 
 
+def test_what_a_modelfile_cannot_keep_is_said(base, tmp_path):
+    calls = "{% for c in m.tool_calls or [] %}<{{ c.function.name }}>{% endfor %}"
+    listed = "{{ tools | tojson if tools }}" + tiny.CHAT_TEMPLATE.replace(
+        "<|im_end|>", calls + "<|im_end|>"
+    )
+    model = with_template(base, listed + "{{ '(no thought)' if not enable_thinking }}")
+    warnings = afinar.save(model, tmp_path / "m.gguf", modelfile=True).warnings
+    assert [warning.split(",")[0].split(".")[0] for warning in warnings] == [
+        "The Modelfile has no tool calling",
+        "The Modelfile has no thinking",
+    ]
+    assert not afinar.save(
+        with_template(base, CHATML), tmp_path / "m.gguf", modelfile=True, force=True
+    ).warnings
+
+
+def test_a_file_puts_no_end_token_after_a_prompt(tmp_path):
+    tokenizer = examples.tokenizer("spm")
+    tokenizer.add_eos_token = True
+    tokenizer.save_pretrained(folder := examples.build("llama", tmp_path))
+    [warning] = afinar.convert(folder, tmp_path / "m.gguf").warnings
+    assert "llama.cpp cannot generate" in warning
+    assert not examples.fields(tmp_path / "m.gguf")["tokenizer.ggml.add_eos_token"]
+
+
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    """A private server, with its cloud features off. Gives a function that sends it a model."""
-    # It needs a prefix of its own: beside llama.cpp it loads that ggml, and crashes.
-    own = tools.ROOT / ".venv-peers" / "ollama" / "bin"
-    program = shutil.which("ollama", path=own) or shutil.which("ollama")
-    if program is None:
-        peers.missing(f"ollama is neither in {own} nor on the PATH")
-    with socket.create_server(("127.0.0.1", 0)) as vacant:
-        host = f"127.0.0.1:{vacant.getsockname()[1]}"
-    home = tmp_path_factory.mktemp("ollama")
-    environment = {"PATH": os.environ["PATH"], "HOME": home, "OLLAMA_HOST": host}
-    environment["OLLAMA_NO_CLOUD"] = "1"
-    client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def chat(request):
-        body = json.dumps({"model": "tested", "stream": False, **request}).encode()
-        with client.open(f"http://{host}/api/chat", body, timeout=120) as response:
-            return json.load(response)
-
     def create(model, folder):
         examples.to_gguf(model, folder / "a model.gguf")
         (folder / "Modelfile").write_bytes(modelfile(model, "a model.gguf"))
-        command = [program, "create", "tested", "-f", folder / "Modelfile"]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return chat
+        return from_modelfile(folder / "Modelfile")
 
-    with subprocess.Popen([program, "serve"], env=environment) as server:
-        try:
-            while subprocess.run([program, "list"], env=environment).returncode:
-                assert server.poll() is None
-                time.sleep(0.1)
-            yield create
-        finally:
-            server.terminate()
+    with servers.ollama(tmp_path_factory.mktemp("ollama")) as from_modelfile:
+        yield create
 
 
 def assert_same_prompts(chat, tokenizer):
@@ -150,3 +152,73 @@ def test_ollama_renders_a_template_with_quotes_and_braces(ollama, base, tmp_path
     chat = ollama(with_template(base, INLINE_SYSTEM), tmp_path)
 
     assert_same_prompts(chat, tiny.tokenizer(chat_template=INLINE_SYSTEM))
+
+
+def real_template(name):
+    try:
+        return converter_file(f"models/templates/{name}.jinja").read_text()
+    except tools.MissingTool as error:
+        peers.missing(error)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    "name", ["chatml", "Qwen-Qwen3-0.6B", "Qwen-Qwen2.5-7B-Instruct", "ibm-granite-granite-4.0"]
+)
+def test_ollama_prompts_with_tools_and_thinking_as_transformers_does(ollama, base, tmp_path, name):
+    """Ollama writes JSON with no spaces, and a schema's keys in an order of its own."""
+    template = CHATML if name == "chatml" else real_template(name)
+    chat, tokenizer = (
+        ollama(with_template(base, template), tmp_path),
+        tiny.tokenizer(chat_template=template),
+    )
+    offered = [TOOL] * 2
+    asked, answered = rows.chat("Lamps?", "Three.")
+    called, result = answered | {"tool_calls": [CALL] * 2}, {"role": "tool", "content": "3"}
+    turns = [asked, called, result, result, called | {"content": ""}, result, answered, asked]
+    for messages in ([{"role": "system", "content": "Be brief."}, asked], turns[:4], turns):
+        for think in (True, False) if "<think>" in template else (False,):
+            request = {"messages": messages, "tools": offered, "think": think}
+            found = chat(request | {"_debug_render_only": True})["_debug_info"]["rendered_template"]
+            expected = tokenizer.apply_chat_template(
+                messages, offered, tokenize=False, add_generation_prompt=True, enable_thinking=think
+            )
+            assert re.sub("([:,]) ", r"\1", found) == re.sub("([:,]) ", r"\1", expected)
+
+
+@pytest.mark.peer
+def test_both_servers_parse_the_reasoning_and_the_calls_that_were_trained(base, tmp_path):
+    offered, [asked] = [TOOL], rows.chat("Lamps?")
+    answer = {"role": "assistant", "reasoning_content": "Count them.", "tool_calls": [CALL]}
+    compact = CHATML.replace(
+        "tool | tojson", "tool | tojson(separators=(',', ':'))"
+    )  # as Ollama has it
+    (tmp_path / "t.jinja").write_text(compact)
+    model = tiny.save(tiny.model(max_position_embeddings=1024), tmp_path / "base")
+    data = [{"messages": [asked, answer], "tools": offered}]
+    afinar.train(
+        model,
+        data=data,
+        chat_template=tmp_path / "t.jinja",
+        output=tmp_path / "t",
+        full=True,
+        lr=0.01,
+        steps=200,
+    )
+    afinar.convert(tmp_path / "t", tmp_path / "m.gguf", modelfile=True)
+    request = {"messages": [asked], "tools": offered}
+
+    with servers.llama_server(tmp_path / "m.gguf") as complete:
+        found = complete(request | {"temperature": 0, "max_tokens": 100})["choices"][0]["message"]
+    [call] = found["tool_calls"]
+    assert found["reasoning_content"].strip() == "Count them."
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == (
+        "stock",
+        {"x": 1},
+    )
+    with servers.ollama(tmp_path) as create:
+        options = {"temperature": 0, "num_predict": 100, "repeat_penalty": 1, "num_thread": 1}
+        found = create(tmp_path / "Modelfile")(request | {"options": options})["message"]
+    [call] = found["tool_calls"]
+    assert found["thinking"].strip() == "Count them."
+    assert (call["function"]["name"], call["function"]["arguments"]) == ("stock", {"x": 1})

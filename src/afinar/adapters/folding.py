@@ -2,17 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from afinar.adapters import qlora
 from afinar.adapters.classifiers import with_saved_head
 from afinar.adapters.config import LoraConfig, read_config
 from afinar.adapters.low_rank import Update, updated
 from afinar.adapters.names import as_stored
-from afinar.checkpoint import Array, Checkpoint, SideFiles, Tensor
+from afinar.adapters.token_rows import ROWS, with_rows
+from afinar.checkpoint import Checkpoint, SideFiles, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.layers import CONV1D_MODELS
 from afinar.checkpoint.mapping import derive
@@ -20,12 +18,12 @@ from afinar.checkpoint.names import embedding_name, match_prefix, split_layer
 from afinar.checkpoint.side_files import (
     ADAPTER_CONFIG,
     CHAT_TEMPLATE,
-    GENERATION_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
     is_of_modules,
     is_of_processor,
     with_setting,
+    with_stop_tokens,
 )
 from afinar.checkpoint.tying import HEAD, settle_tie, untie
 from afinar.checkpoint.views import equal
@@ -41,7 +39,7 @@ _ROLES = {
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
     "lora_B.bias": "bias_change",
-    "token_adapter.trainable_tokens_delta": "token_rows",
+    ROWS: "token_rows",
     "trainable_tokens_delta": "token_rows",
 }
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
@@ -96,6 +94,18 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
     )
 
 
+def with_tokens_of(base: Checkpoint, adapter: Checkpoint) -> tuple[Checkpoint, list[int]]:
+    """The base with only an adapter's tokenizer and token rows, and the tokens that have those."""
+    config, changes = read_config(adapter), changes_of(adapter)
+    modules = [name.rpartition(".")[0] for name in changes if "token_rows" in changes[name]]
+    if config.classifies:
+        return base, []
+    rows = {key: tensor for key, tensor in adapter.items() if key.endswith(ROWS.partition(".")[2])}
+    folded = fold(base, replace(adapter, tensors=rows), original_base=True)
+    tokens = sorted({token for module in modules for token in config.tokens_of(module)})
+    return replace(base, tensors=folded.tensors, files=folded.files), tokens
+
+
 def classifier_under(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     """The base with the head and labels of a classifier's adapter."""
     changes = changes_of(adapter)
@@ -132,7 +142,7 @@ def _apply(original: Tensor | None, parts: _Parts, config: LoraConfig, module: s
     if "bias_change" in parts:
         return _with_bias_change(tensor, parts["bias_change"], config.scale_of(module))
     if "token_rows" in parts:
-        return _with_rows(tensor, config.tokens_of(module), parts["token_rows"])
+        return with_rows(tensor, config.tokens_of(module), parts["token_rows"])
     if parts.keys() == {"whole"}:
         return tensor
     return updated(tensor, _update(tensor, parts, config, module))
@@ -162,20 +172,6 @@ def _with_bias_change(bias: Tensor, change: Tensor, scale: float) -> Tensor:
     return replace(bias, read=lambda rows: bias.values(rows) + scale * change.values(rows))
 
 
-def _with_rows(table: Tensor, tokens: Sequence[int], replacements: Tensor) -> Tensor:
-    if replacements.shape != (len(tokens), table.width) or max(tokens) >= table.height:
-        raise InputError(f"trainable_token_indices do not fit the {list(table.shape)} embedding")
-    ids = np.array(tokens)
-
-    def read(rows: slice) -> Array:
-        values = table.values(rows).copy()
-        here = (ids >= rows.start) & (ids < rows.stop)
-        values[ids[here] - rows.start] = replacements.values(slice(0, len(ids)))[here]
-        return values
-
-    return replace(table, read=read)
-
-
 def _stays_tied(changes: dict[str, _Parts], base: Checkpoint, config: LoraConfig) -> bool:
     """Whether the head is still the embedding after folding."""
     embedding, head = changes.get(embedding_name(base) or "", {}), changes.get(HEAD, {})
@@ -195,6 +191,7 @@ def _with_vocabulary(
         files = stopping_at_its_end_token(files.with_tokenizer_of(adapter_files))
         if template and not files.chat_template:
             files = files.replacing({CHAT_TEMPLATE: template.encode()})
+    files = with_stop_tokens(files, adapter_files.stop_tokens)
     embedding = embedding_name(base)
     if embedding and tensors[embedding].shape != base[embedding].shape:
         files = with_setting(files, "vocab_size", tensors[embedding].height)
@@ -207,6 +204,4 @@ def stopping_at_its_end_token(files: SideFiles) -> SideFiles:
     token = token.get("content") if isinstance(token, dict) else token
     added = files.json(TOKENIZER).get("added_tokens", [])
     ids = [entry["id"] for entry in added if entry["content"] == token]
-    if set(ids) <= set(files.stop_tokens):
-        return files
-    return files.updating(GENERATION_CONFIG, {"eos_token_id": [*ids, *files.stop_tokens]})
+    return with_stop_tokens(files, ids)

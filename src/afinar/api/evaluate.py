@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -10,8 +11,8 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from afinar import distributed, progress
 from afinar.adapters.classifiers import is_classifier
-from afinar.api.data_options import TaskOptions
-from afinar.api.options import SEVERAL, InputPath, Model, Models, command, options
+from afinar.api.data_options import Sources, TaskOptions, distinct
+from afinar.api.options import SEVERAL, Model, Models, command, options
 from afinar.api.require_torch import require_torch
 from afinar.checkpoint import Checkpoint
 from afinar.data.rows import Message, Row, Rows, is_answer
@@ -34,8 +35,8 @@ class EvaluateOptions(TaskOptions):
     models: Models
     """The models to score."""
     _: KW_ONLY
-    data: Annotated[Sequence[InputPath], SEVERAL]
-    """Files of held-out text, chat rows or labelled rows, in the layouts that `train` reads."""
+    data: Sources
+    """Held-out text, chat rows or labelled rows, as `train` reads them. Each is scored apart."""
     reference: Model | None = None
     """Also measure how far each model's predictions are from this one's."""
     max_rows: PositiveInt | None = None
@@ -96,7 +97,6 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
     rows += [Row(_unanswered(prompt), "--ask") for prompt in options.ask]
     warnings = [warning for model in everyone for warning in model.warnings]
     with distributed.joined(), require_torch():
-        from afinar.data.chat import Chat
         from afinar.evaluation import comparison
         from afinar.nn.building import build_network
         from afinar.nn.precision import choose_compute
@@ -107,7 +107,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
         reading = comparison.Reading(length, options.max_rows, options.llama_windows)
         for model in everyone[1:] if reference else ():
             warnings += comparison.check_comparable(everyone[0], model)
-        chat_of, data = functools.cache(Chat.of), {}
+        chat_of, data = functools.cache(options.chat), {}
         for model in [reference] if reference else everyone:  # KL needs the same tokens in both
             data[model], found = reading.encode(files, model, chat_of(model))
             warnings += found
@@ -129,9 +129,9 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
             del network  # before the next is loaded
             if labels:
                 answers = _choices(labels, scored, shown)
-            scores = [summarise(str(file.path), file.kind, scored[file.path]) for file in files]
+            scores = [summarise(file.name, file.kind, scored[file]) for file in files]
             results[model] = ModelResult(model.name, model.nbytes, scores, answers)
-    if reference and any(file.kind == "chat" for file in files):
+    if reference and not options.chat_template and any(file.kind == "chat" for file in files):
         warnings += _other_templates(models, reference)
     return EvaluateReport(
         [results[model] for model in models],
@@ -157,7 +157,7 @@ def _read(options: EvaluateOptions, models: Sequence[Checkpoint]) -> list[Rows]:
         if is_classifier(model) != classifies:
             why = f"the task is {options.task}" if options.task else f"unlike {models[0].name}"
             raise InputError(f"{model.name} is {'not ' * classifies}a classifier, {why}.")
-    files = [options.read(path, classifies) for path in dict.fromkeys(options.data)]
+    files = options.read(distinct(options.data), options.columns(classifies), bool(options.ask))
     kinds = {file.kind for file in files}
     idle = {
         "llama_windows": "text" not in kinds and "has no effect: none of the files is plain text.",
@@ -171,7 +171,7 @@ def _read(options: EvaluateOptions, models: Sequence[Checkpoint]) -> list[Rows]:
 
 
 def _unanswered(prompt: str) -> list[Message]:
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": None}]
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": ""}]
 
 
 def _last_answer(row: Row) -> int:
@@ -180,9 +180,11 @@ def _last_answer(row: Row) -> int:
 
 def _question(row: Row) -> Question:
     if not row.messages:
-        return Question(row.text, row.label)
+        return Question("\n".join(filter(None, [row.text, row.pair])), row.label)
     last = _last_answer(row)
-    return Question(row.messages[last - 1]["content"], row.messages[last]["content"])
+    asked, answer = row.messages[last - 1 : last + 1]
+    calls = [json.dumps(c["function"], ensure_ascii=False) for c in answer.get("tool_calls", ())]
+    return Question(asked["content"], "\n".join(filter(None, [answer["content"], *calls])) or None)
 
 
 def _choices(labels: Sequence[str], scored: "Scored", shown: int) -> list[str]:
@@ -198,9 +200,8 @@ def _answers(
     engine, answers = Engine(network, chat.stop_tokens), []
     with progress.task(f"Answering with {model.name}", len(rows), "rows") as task:
         for row in rows:
-            prompt = row.messages[: _last_answer(row)]
             try:
-                request = engine.request(chat.prompt(prompt), max_tokens or _ANSWER_TOKENS)
+                request = engine.request(chat.question(row), max_tokens or _ANSWER_TOKENS)
             except InputError as error:
                 raise InputError(f"{row.place}: {model.name} cannot answer. {error}") from None
             answer = complete(engine, chat, request)

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from afinar import progress
 from afinar.adapters.classifiers import is_classifier
+from afinar.api.data_options import ChatOptions
 from afinar.api.options import Model, command, options
 from afinar.api.require_torch import require_torch
 from afinar.errors import InputError, OptionError
@@ -17,7 +18,7 @@ from afinar.printing import Printable
 
 
 @options
-class GenerateOptions:
+class GenerateOptions(ChatOptions):
     model: Model
     """The model that answers."""
     prompt: str
@@ -76,7 +77,6 @@ def generate(options: _StreamOptions) -> GenerateReport:
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
     messages = [*system, {"role": "user", "content": options.prompt}]
     with require_torch():
-        from afinar.data.chat import Chat
         from afinar.generation.engine import Engine
         from afinar.generation.sampling import Sampling
         from afinar.generation.text import complete
@@ -85,7 +85,7 @@ def generate(options: _StreamOptions) -> GenerateReport:
 
         compute = choose_compute(options.device, options.dtype)
         model.prepare()
-        network, chat = build_network(model, compute), Chat.of(model)
+        network, chat = build_network(model, compute), options.chat(model)
         engine = Engine(network, chat.stop_tokens)
         sampling = Sampling(options.temperature, options.top_p or 1.0, options.seed or 0)
         request = engine.request(chat.prompt(messages), options.max_tokens, sampling)

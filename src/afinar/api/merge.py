@@ -166,7 +166,8 @@ def run_tuning(plan: "TuningPlan", options: MergeOptions) -> Checkpoint:
         from afinar.merge_tuning.tuning import Settings, tune
 
         given = [name for name in option_names(Settings) if getattr(options, name)]
-        return tune(plan, files, Settings(**{name: getattr(options, name) for name in given}))
+        settings = Settings(**{name: getattr(options, name) for name in given})
+        return tune(plan, files, options.chat(plan.blended.result), settings)
 
 
 def _blend(described: Merge, options: MergeOptions) -> Blended:

@@ -44,9 +44,11 @@ class Resolver:
     model: Callable[[Any], Any]
     file: Callable[[Path], Path]
     adapter: Callable[[Any], Any]
+    source: Callable[[str], str]
+    """Of rows."""
 
 
-def _model(value: Any, info: ValidationInfo) -> Any:
+def resolved_model(value: Any, info: ValidationInfo) -> Any:
     # An adapter that is to be trained further must not be folded into its base.
     is_adapter = info.field_name == "adapter"
     value = as_source(value, adapter_alone=is_adapter)
@@ -55,7 +57,7 @@ def _model(value: Any, info: ValidationInfo) -> Any:
     return (info.context.adapter if is_adapter else info.context.model)(value)
 
 
-def _existing_file(path: Path, info: ValidationInfo) -> Path:
+def existing_file(path: Path, info: ValidationInfo) -> Path:
     path = info.context.file(path) if info.context else path
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on too long a name)
         raise ValueError(f"{path} is not a file.")
@@ -77,6 +79,12 @@ def _one_or_more(value: Any) -> Any:
     return [value] if is_model(value) else value
 
 
+def _listed_sources(value: Any) -> Any:
+    """A list of dicts is one source of rows, and not several."""
+    is_list = isinstance(value, list | tuple) and not (value and isinstance(value[0], Mapping))
+    return value if is_list or value is None else [value]
+
+
 def _split_commas(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else value
 
@@ -84,16 +92,19 @@ def _split_commas(value: Any) -> Any:
 SEVERAL = BeforeValidator(_one_or_more)
 """Marks a list. On the command line its items are separate words."""
 
+SOURCES = BeforeValidator(_listed_sources)
+"""Marks a list of `SEVERAL` as one of sources of rows."""
+
 COMMA_SEPARATED = BeforeValidator(_split_commas)
 
 if TYPE_CHECKING:
     Model = Any  # anything that `api.models` takes, and once checked a `ModelSource`
     Models = Sequence[Model]
 else:
-    Model = Annotated[Any, AfterValidator(_model)]
+    Model = Annotated[Any, AfterValidator(resolved_model)]
     Models = Annotated[list[Model], SEVERAL]
 
-InputPath = Annotated[Path, AfterValidator(_existing_file)]
+InputPath = Annotated[Path, AfterValidator(existing_file)]
 ByteCount = Annotated[int | str, AfterValidator(parse_size)]
 
 

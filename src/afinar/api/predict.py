@@ -7,10 +7,11 @@ from typing import Annotated, Literal
 
 from pydantic import PositiveInt
 
-from afinar.api.options import COMMA_SEPARATED, InputPath, Models, command, options
+from afinar.api.data_options import Encoding, Sources, labelled_columns, read_sources
+from afinar.api.options import COMMA_SEPARATED, Models, command, options
 from afinar.api.require_torch import require_torch
 from afinar.api.save import WriteOptions, claiming_output
-from afinar.data.rows import Columns, read_rows
+from afinar.data.rows import joined
 from afinar.data.writing import WRITERS
 from afinar.errors import InputError, OptionError
 from afinar.evaluation.voting import Job, PredictReport, Rule, with_text
@@ -23,7 +24,7 @@ class PredictOptions(WriteOptions):
     models: Models
     """Classifiers with the same labels, or regressors."""
     _: KW_ONLY
-    data: InputPath
+    data: Sources
     """Rows with a text, and perhaps a label to score against; or a .txt file with one on a line."""
     output: Path
     """A .csv or .jsonl file, for the rows with their predictions."""
@@ -35,10 +36,14 @@ class PredictOptions(WriteOptions):
     """Divide the weights by their sum."""
     text_column: str | None = None
     """The column that holds a row's text, if it is not `text`."""
+    pair_column: str | None = None
+    """The column that holds the second text of a pair, if it is not `sentence2` or the like."""
     label_column: str | None = None
     """The column that holds a row's true label or number, if it is not `label`."""
     sheet: str | None = None
     """The sheet to read of a spreadsheet. The default is the one that has the columns."""
+    encoding: Encoding | None = None
+    """The text files' encoding, such as cp1250. By default it is detected."""
     score: bool = True
     """Score the models on the rows that have a label."""
     max_length: PositiveInt | None = None
@@ -49,8 +54,8 @@ class PredictOptions(WriteOptions):
     """The arithmetic of the models' products; auto is the fastest on the device."""
 
     def __post_init__(self) -> None:
-        if not self.models:
-            raise OptionError({"models": "needs at least one."})
+        if empty := [name for name in ("models", "data") if not getattr(self, name)]:
+            raise OptionError(dict.fromkeys(empty, "needs at least one."))
         if self.output.suffix.lower() not in WRITERS:
             raise OptionError({"output": f"should end in {' or '.join(WRITERS)}."})
         if self.label_column and not self.score:
@@ -67,10 +72,7 @@ class PredictOptions(WriteOptions):
 @claiming_output
 def predict(options: PredictOptions) -> PredictReport:
     """Write each row with the models' vote on it. One model is in memory at a time."""
-    columns = Columns(
-        "predict", text=options.text_column, label=options.label_column, sheet=options.sheet
-    )
-    every_row = read_rows(options.data, columns)
+    every_row = joined(read_sources(options.data, labelled_columns("predict", options)))
     job = Job(
         every_row=every_row,
         rows=with_text(every_row),

@@ -118,7 +118,7 @@ def prune(options: PruneOptions) -> Checkpoint:
         calibration = options.calibration(model)
         from afinar.calibration.pruning import pruners
 
-        calibrated = pruners(calibration, options.calibrate)
+        calibrated = pruners(calibration)
     cuts = engine.Cuts(
         drop_layers=options.drop_layers,
         depth=options.depth,

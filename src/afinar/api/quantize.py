@@ -1,7 +1,6 @@
 """Quantizing a model."""
 
 from dataclasses import KW_ONLY, replace
-from pathlib import Path
 from typing import Annotated
 
 import pydantic
@@ -112,26 +111,28 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
     job, measure = Job(model, plan, _record(options)), None
     if path := options.imatrix:
         importance = imatrix.match(imatrix.read(path), model, plan, path)
-        job = replace(job.reading(path), importance=importance)
+        job = replace(job.reading({path}), importance=importance)
     if options.calibrate:
-        job, measure = _calibrating(job, options, options.calibrate)
+        job, measure = _calibrating(job, options)
     if options.type is None:
         size = int(options.target_size) if options.target_size else None
         job = budget.within(job, size, options.bits_per_weight, measure)
     return engine.quantize(job)
 
 
-def _calibrating(job: Job, options: QuantizeOptions, path: Path) -> tuple[Job, Measure]:
+def _calibrating(job: Job, options: QuantizeOptions) -> tuple[Job, Measure]:
     """The data is checked now. The model runs only when the job's result is first read."""
     model = planning.as_written(job.model, _setting(options))
     codecs = engine.codecs_to_calibrate(model, job.plan)
     if options.type and not (codecs or options.save_imatrix):
-        raise InputError(f"{path} would change nothing: no tensor is to be rounded to integers.")
+        raise InputError(
+            "Calibration would change nothing: no tensor is to be rounded to integers."
+        )
     calibration = options.calibration(model)
     with require_torch():
         from afinar.calibration.quantizing import calibrating
 
-        return calibrating(job, model, codecs, calibration, path, options.save_imatrix)
+        return calibrating(job, model, codecs, calibration, options.save_imatrix)
 
 
 def _record(options: QuantizeOptions) -> Json:

@@ -8,24 +8,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from afinar import distributed, progress
-from afinar.adapters.classifiers import is_classifier, labels_of
-from afinar.adapters.config import read_config
+from afinar.adapters.classifiers import labels_of
 from afinar.adapters.method import Method
-from afinar.api.data_options import TaskOptions
+from afinar.api.data_options import recorded
 from afinar.api.models import remembering_base
-from afinar.api.options import InputPath, Model, command, option_names, options
+from afinar.api.options import Model, command, option_names, options
 from afinar.api.preview import Preview, preview
 from afinar.api.require_torch import require_torch
 from afinar.api.save import WriteOptions, claiming_output
-from afinar.api.train_loop import LoopOptions
+from afinar.api.train_data import (
+    Read,
+    TrainDataOptions,
+    encode,
+    objective_and_columns,
+    with_vocabulary,
+)
 from afinar.api.train_method import MethodOptions
 from afinar.api.train_objective import ObjectiveOptions
-from afinar.checkpoint import Checkpoint, Json
-from afinar.data.rows import Rows
-from afinar.errors import InputError, OptionError
+from afinar.checkpoint import Json
+from afinar.errors import OptionError
 from afinar.formats.loading import load
 from afinar.formats.table import has_model_suffix
-from afinar.objectives.table import Entry
 from afinar.printing import Written
 
 if TYPE_CHECKING:
@@ -41,12 +44,10 @@ _UNRECORDED = (
 
 
 @options
-class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions, ObjectiveOptions):
+class TrainOptions(WriteOptions, TrainDataOptions, MethodOptions):
     model: Model
     """The model to fine-tune."""
     _: KW_ONLY
-    data: InputPath
-    """The rows to train on: JSON Lines, JSON, CSV, TSV, xlsx, Parquet or text."""
     output: Path | None = None
     """The folder for the adapter, or with --full for the model. Required, except with --preview."""
     preview: bool = False
@@ -56,8 +57,7 @@ class TrainOptions(WriteOptions, TaskOptions, LoopOptions, MethodOptions, Object
 
     def __post_init__(self) -> None:
         MethodOptions.__post_init__(self)
-        LoopOptions.__post_init__(self)
-        ObjectiveOptions.__post_init__(self)
+        TrainDataOptions.__post_init__(self)
         if self.full and self.lora_plus:
             raise OptionError({"lora_plus": "is for training an adapter, and not all the weights."})
         if not (self.output or self.preview):
@@ -122,48 +122,44 @@ def train(options: _PythonOptions) -> TrainReport:
     Each of the `callbacks` gets the `training.History` after a step. One that returns True ends
     the run, and the output is written.
     """
-    model, method = load(options.model), options.method()
-    entry, files = _read(options, model, method)
-    rows = files[options.data]
+    base, method = load(options.model), options.method()
+    entry, columns = objective_and_columns(options, base, method.adapter)
+    read = Read.of(options, columns)
     with distributed.joined(), require_torch():
-        from afinar.data.chat import Chat
         from afinar.data.end_tokens import check_end_tokens
         from afinar.data.examples import length_limit
-        from afinar.training.batches import hold_out
         from afinar.training.plan import plan_model
         from afinar.training.run import Run
 
-        inputs = [*model.sources, *files, *(method.adapter.sources if method.adapter else ())]
+        inputs = [*base.sources, *(method.adapter.sources if method.adapter else ())]
+        inputs += [path for rows in read.everything for path in rows.files]
+        inputs += [options.chat_template] if isinstance(options.chat_template, Path) else []
         if destination := _destination(options):
             distributed.on_first(lambda: destination.check(inputs))
             if method.dtype == "auto" and (
                 dtype := distributed.on_first(destination.resumed_dtype)
             ):
                 method = replace(method, dtype=dtype)
+        model, chat, tokens = with_vocabulary(options, base, method.adapter, read.has_conversations)
         plan = plan_model(
             model,
             method,
             options.seed,
-            rows.labels or None,
+            read.labels or None,
             sharded=options.shard,
             precise=entry.has_reference,
+            tokens=tokens,
         )
         distributed.check_device(plan.compute.device)
 
-        chat, limit = Chat.of(model), length_limit(plan.skeleton.config, options.max_length)
-        labels = labels_of(plan.model) if rows.labels else None
-        objective = entry.make(**({"labels": labels} if rows.labels else options.own_options()))
-        encoded = {path: objective.encode(file, chat, limit) for path, file in files.items()}
-        data = encoded[options.data]
-        groups = data.groups
-        held_out = encoded[options.validation].groups if options.validation else None
-        if options.validation_split:
-            groups, held_out = hold_out(groups, options.validation_split, options.seed)
+        limit = length_limit(plan.skeleton.config, options.max_length)
+        labels = labels_of(plan.model) if read.labels else None
+        objective = entry.make(**({"labels": labels} if read.labels else options.own_options()))
+        data = encode(options, read, objective, chat, limit)
+        groups, held_out = data.epoch, data.held_out
 
         hyper = options.hyperparameters(len(groups))
-        warnings = [*model.warnings, *plan.warnings]
-        for path, file in files.items():
-            warnings += [*file.warnings, *encoded[path].warnings(path, limit)]
+        warnings = [*model.warnings, *plan.warnings, *data.warnings]
         if options.warmup(steps := hyper.steps) >= steps:
             warnings.append(f"All {steps} steps are warm-up, so the rate never reaches its peak.")
         report = TrainReport(
@@ -181,12 +177,12 @@ def train(options: _PythonOptions) -> TrainReport:
             validation_rows=len(held_out or ()),
         )
         if not destination:
-            return replace(report, preview=preview(rows, chat, data, limit, labels))
+            return replace(report, preview=preview(read, data, chat, limit, labels))
 
-        if options.check_end_token and rows.kind == "chat" and not method.full:
-            check_end_tokens(model, chat, groups.examples)
+        if options.check_end_token and read.has_conversations and not (method.full or tokens):
+            check_end_tokens(base, chat, groups.examples)
         run = Run(
-            base=model,
+            base=base,
             continued=method.adapter,
             plan=plan,
             objective=objective,
@@ -217,32 +213,9 @@ def _destination(options: TrainOptions) -> "Destination | None":
     return Destination(**{each.name: getattr(options, each.name) for each in fields(Destination)})
 
 
-def _read(
-    options: TrainOptions, model: Checkpoint, method: Method
-) -> tuple[Entry, dict[Path, Rows]]:
-    """The objective, the rows to train on, and those of any validation file."""
-    adapter = method.adapter
-    classifies = is_classifier(model) or bool(adapter and read_config(adapter).classifies)
-    entry = options.entry(options.task == "classify" if options.task else classifies)
-    paths = filter(None, (options.data, options.validation))
-    files = {
-        path: options.read(path, classifies, alternatives=entry.alternatives) for path in paths
-    }
-    if len(labels := files[options.data].labels) == 1:
-        raise InputError(
-            f"Every row of {options.data} has the label '{labels[0]}', and a classifier needs two "
-            "or more. Check --label-column."
-        )
-    return entry, files
-
-
 def _settings(options: TrainOptions, method: Method) -> Json:
     """The options as the output records them."""
-    settings = {
-        name: value.name if isinstance(value, Path) else value
-        for name, value in vars(options).items()
-        if name not in _UNRECORDED
-    }
+    settings = recorded({n: value for n, value in vars(options).items() if n not in _UNRECORDED})
     # The default objective is left unsaid, as in the checkpoints of releases that had no other.
     settings = {
         name: v for name, v in settings.items() if name not in option_names(ObjectiveOptions)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afinar import optim
-from afinar.api.options import ByteCount, InputPath, options
+from afinar.api.data_options import OptionalSources
+from afinar.api.options import ByteCount, options
 from afinar.errors import OptionError
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class LoopOptions:
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
 
-    validation: InputPath | None = None
+    validation: OptionalSources = None
     """Held-out rows, whose loss is measured before, during and after training."""
     validation_split: _Share | None = None
     """Hold out this share of the data for that, in place of a file."""

@@ -1,14 +1,12 @@
 """The options of `merge --tune`."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated
 
 from pydantic import PositiveFloat, PositiveInt
 
 from afinar.adapters.classifiers import chooses_one_label, is_classifier
-from afinar.api.data_options import TaskOptions
-from afinar.api.options import SEVERAL, InputPath, option_names, options
+from afinar.api.data_options import Sources, SourceWeights, TaskOptions, check_weights, distinct
+from afinar.api.options import option_names, options
 from afinar.checkpoint import Checkpoint
 from afinar.data.rows import Rows
 from afinar.errors import OptionError
@@ -17,8 +15,10 @@ from afinar.errors import OptionError
 @options
 class TuneOptions(TaskOptions):
     _: KW_ONLY
-    tune: Annotated[Sequence[InputPath], SEVERAL] = ()
-    """Learn a weight for each model and layer on these files, one for each task."""
+    tune: Sources = ()
+    """Learn a weight for each model and layer on these sources, one for each task."""
+    source_weights: SourceWeights = None
+    """How much each task counts in the loss, such as 2,1. The default is 1 for each."""
     steps: PositiveInt | None = None
     """The most steps to tune for. The default is 40."""
     batch_size: PositiveInt | None = None
@@ -34,6 +34,7 @@ class TuneOptions(TaskOptions):
         given = [name for name in option_names(TuneOptions) if getattr(self, name)]
         if given and not self.tune:
             raise OptionError(dict.fromkeys(given, "has no effect unless the merge is tuned."))
+        check_weights(self.source_weights, distinct(self.tune))
 
     def read_tasks(self, merged: Checkpoint) -> list[Rows]:
         classifies = is_classifier(merged)
@@ -46,4 +47,4 @@ class TuneOptions(TaskOptions):
                 "regressors, try --weights, and compare the merges with `afinar predict`."
             )
             raise OptionError({"tune": reason})
-        return [self.read(path, classifies) for path in dict.fromkeys(self.tune)]
+        return self.read(distinct(self.tune), self.columns(classifies))

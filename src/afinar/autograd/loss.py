@@ -29,15 +29,24 @@ def linear_cross_entropy(hidden: Tensor, head: Tensor | Frozen, targets: Tensor)
             f"hidden must be [tokens, width] and targets [tokens], and they are "
             f"{list(hidden.shape)} and {list(targets.shape)}"
         )
-    log_probs, hits = _LogProbs.apply(hidden, as_frozen(head), targets, None, None)
+    log_probs, hits = _LogProbs.apply(hidden, as_frozen(head), targets, None, None, None, None)
     return Scores(-log_probs.sum(), -log_probs.detach(), hits)
 
 
 def linear_log_probs(
-    hidden: Tensor, head: Frozen, targets: Tensor, bias: Tensor | None, softcap: float | None
+    hidden: Tensor,
+    head: Frozen,
+    targets: Tensor,
+    bias: Tensor | None,
+    softcap: float | None,
+    columns: Tensor | None = None,
+    added: Tensor | None = None,
 ) -> Tensor:
-    """log softmax(capped(hidden·Wᵀ + bias))[target] as [tokens], each with its own gradient."""
-    log_probs: Tensor = _LogProbs.apply(hidden, head, targets, bias, softcap)[0]
+    """log softmax(capped(hidden·Wᵀ + bias))[target] as [tokens], each with its own gradient.
+
+    `added` is [tokens, columns]. It joins the logits of those few `columns`, and has a gradient.
+    """
+    log_probs: Tensor = _LogProbs.apply(hidden, head, targets, bias, softcap, columns, added)[0]
     return log_probs
 
 
@@ -66,11 +75,15 @@ class _LogProbs(torch.autograd.Function):
         targets: Tensor,
         bias: Tensor | None,
         softcap: float | None,
+        columns: Tensor | None,
+        added: Tensor | None,
     ) -> tuple[Tensor, ...]:
         parts = chunks(hidden, head.outputs), chunks(targets[:, None], head.outputs)
-        log_probs, hits, gradients = [], [], []
+        log_probs, hits, gradients, of_added, stop = [], [], [], [], 0
         for part, wanted in zip(*parts, strict=True):
             logits = head.forward(part).to(torch.promote_types(part.dtype, torch.float32))
+            if columns is not None and added is not None:
+                logits.index_add_(1, columns, added[stop : (stop := stop + len(part))].to(logits))
             logits = capped(logits if bias is None else logits.add_(bias), softcap).contiguous()
             slopes = None if softcap is None else 1 - (logits / softcap).square_()
             chosen = logits.gather(1, wanted)
@@ -82,15 +95,20 @@ class _LogProbs(torch.autograd.Function):
                 logits.scatter_add_(1, wanted, -norms)  # norm·(softmax − onehot)
                 if slopes is not None:
                     logits *= slopes
+                if columns is not None:
+                    of_added.append(logits[:, columns] / -norms)
                 if part.dtype == torch.float16:  # which cannot hold a large vocabulary's norm
                     logits, norms = logits.div_(norms), torch.ones_like(norms)
                 gradients.append(head.backward(logits.to(part.dtype)).div_(-norms))
         if gradients:
-            ctx.save_for_backward(torch.cat(gradients))
+            ctx.save_for_backward(torch.cat(gradients), torch.cat(of_added) if of_added else None)
         hit = torch.cat(hits).ravel()
         ctx.mark_non_differentiable(hit)
         return torch.cat(log_probs).ravel(), hit
 
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * d_log_probs[:, None], None, None, None, None
+        d_hidden, d_added = (
+            x if x is None else x * d_log_probs[:, None] for x in ctx.saved_tensors
+        )
+        return d_hidden, None, None, None, None, None, d_added

@@ -4,7 +4,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -30,9 +29,9 @@ _Change = Mapping[str, torch.Tensor]
 """A linear layer's new `weight`, as [outputs, inputs], and whatever else is to be kept."""
 
 
-def pruners(calibration: Calibration, data: Path) -> Calibrated:
+def pruners(calibration: Calibration) -> Calibrated:
     return Calibrated(
-        data,
+        calibration.files,
         calibration.warnings,
         shallower=partial(shallower, calibration),
         narrower=partial(narrower, calibration),

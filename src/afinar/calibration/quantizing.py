@@ -23,17 +23,17 @@ def calibrating(
     model: Checkpoint,
     codecs: Mapping[str, BlockType | Grid],
     calibration: Calibration,
-    data: Path,
     save_imatrix: bool,
 ) -> tuple[Job, Measure]:
     """The job with GPTQ in it, and the measure for a budget. `model` is the job's, as written."""
     linears = gptq.linear_weights(model, codecs)
     check_memory(model, calibration, hessians=4 if codecs else 0, runs=1 + 1 / STRIDE)
+    name = ", ".join(Path(rows.name).name for rows in calibration.sources)
     header = imatrix.Header(
-        data.name, len(calibration.windows), calibration.length, calibration.tokens, linears
+        name, len(calibration.windows), calibration.length, calibration.tokens, linears
     )
     job = replace(
-        job.reading(data, calibration.warnings),
+        job.reading(calibration.files, calibration.warnings),
         calibrate=running_models()(partial(gptq.gptq, model, calibration)),
         imatrix_header=header if save_imatrix else None,
     )

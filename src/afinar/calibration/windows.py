@@ -1,7 +1,8 @@
 """The tokens that a model is calibrated on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from afinar.adapters.classifiers import is_classifier
 from afinar.checkpoint import Checkpoint
 from afinar.data.chat import Chat
 from afinar.data.examples import encode_rows, length_limit
+from afinar.data.mixture import Mixture
 from afinar.data.rows import Rows
 from afinar.errors import InputError
 from afinar.nn.loading import skeleton_of
@@ -29,16 +31,27 @@ class Calibration:
     length: int = _LENGTH
     """The most tokens that a window may have."""
     warnings: Sequence[str] = ()
+    sources: Sequence[Rows] = ()
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self.windows))
 
+    @property
+    def files(self) -> set[Path]:
+        """Which no output may replace."""
+        return {path for rows in self.sources for path in rows.files}
+
 
 def sample(
-    model: Checkpoint, rows: Rows, budget: int, max_length: int | None, compute: Compute
+    model: Checkpoint,
+    weighted: Mapping[Rows, float],
+    chat: Chat,
+    budget: int,
+    max_length: int | None,
+    compute: Compute,
 ) -> Calibration:
-    """Windows of about `budget` tokens in all, from evenly spaced places in the file.
+    """Windows of about `budget` tokens in all, from evenly spaced places in the sources.
 
     A window is a conversation as the model's template writes it, or a stretch of a text.
     """
@@ -47,20 +60,25 @@ def sample(
     if is_classifier(model):
         raise InputError(f"{model.name} is a classifier, and calibration needs a language model.")
     length = min(length_limit(config, max_length), max_length or _LENGTH)
-    data = encode_rows(rows, Chat.of(model), length)
-    examples = data.examples
+    parts, warnings = [], []
+    for rows in weighted:
+        data = encode_rows(rows, chat, length)
+        parts.append(data.groups)
+        warnings += [*rows.warnings, *data.notes]
+        if data.dropped:  # a row that is only cut still shows the model's inputs
+            warnings.append(
+                f"{rows.name}: {data.dropped} rows have no answer within {length} tokens, and were "
+                "left out of calibration. Raise --max-length to use them."
+            )
+    mixture = Mixture.of(parts, list(weighted.values()))
+    examples = mixture.groups.select(mixture.epoch(seed=0)).examples
     count = min(len(examples), max(1, round(budget / examples.lengths.mean())))
     chosen = examples.select(np.arange(count) * len(examples) // count)
-    tokens, warnings = int(chosen.lengths.sum()), list(rows.warnings)
-    if data.dropped:  # a row that is only cut still shows the model's inputs
-        warnings.append(
-            f"{rows.path}: {data.dropped} rows have no answer within {length} tokens, and were "
-            "left out of calibration. Raise --max-length to use them."
-        )
+    tokens = int(chosen.lengths.sum())
     if tokens < (enough := _FEW_TOKENS_PER_INPUT * config.hidden_size):
         warnings.append(
             f"Calibration has only {tokens:,} tokens, and will tell little about {model.name}. "
             f"Give it {enough:,} at the least."
         )
     windows = [torch.from_numpy(example.tokens).long() for example in chosen]
-    return Calibration(windows, compute, length, warnings)
+    return Calibration(windows, compute, length, warnings, list(weighted))

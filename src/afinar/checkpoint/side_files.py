@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from afinar import limits
@@ -200,6 +200,13 @@ def with_setting(files: SideFiles, key: str, value: Any) -> SideFiles:
         return files
     text_config(config)[key] = value
     return files.replacing({CONFIG: dump_json(config)})
+
+
+def with_stop_tokens(files: SideFiles, tokens: Iterable[int]) -> SideFiles:
+    """With these among the tokens that end generation."""
+    if not (new := [token for token in tokens if token not in files.stop_tokens]):
+        return files
+    return files.updating(GENERATION_CONFIG, {"eos_token_id": [*new, *files.stop_tokens]})
 
 
 def parse_json(content: bytes, where: object, *, whole_characters: bool = False) -> Json:

@@ -43,6 +43,8 @@ class Command(Generic[R]):
     status: Callable[[R], int] = lambda report: 0
     stream: Callable[..., R] | None = None
     """Prints as it works. Without `--json`, it takes the place of `call` and `render`."""
+    begin: Callable[[dict[str, Any]], Callable[[R], None]] | None = None
+    """Prints what is known early, unless with `--json`. Returns what renders the rest."""
     distributes: bool = False
     """Whether the processes that torchrun starts share out its work."""
 
@@ -71,6 +73,8 @@ def execute(name: str, summary: str, words: list[str]) -> int:
         common = validate(CommonOptions, take(values, CommonOptions))
         stream = None if common.json else command.stream
         with use_threads(common.threads), display() as listener, progress.listening(listener):
+            begin = None if common.json or distributed.launched() else command.begin
+            render = begin(values) if begin else command.render
             report = (stream or command.call)(**values)
     except OptionError as error:
         spellings = {argument.name: argument.spelling for argument in arguments}
@@ -83,7 +87,7 @@ def execute(name: str, summary: str, words: list[str]) -> int:
     if common.json:
         print(json.dumps({"schema": JSON_SCHEMA, **_as_json(report)}, indent=2))
     elif not stream:
-        command.render(report)
+        render(report)
     return command.status(report)
 
 

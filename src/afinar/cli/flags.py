@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from afinar.api.hints import hint
-from afinar.api.options import SEVERAL, descriptions
+from afinar.api.options import SEVERAL, SOURCES, descriptions
 from afinar.errors import InputError
 from afinar.wording import shortened
 
@@ -84,14 +84,31 @@ def parse(
     )
     parser = _Parser(program, f"{program} {bare} [options]", summary, allow_abbrev=False)
     for argument in sorted(arguments, key=_is_minor):
-        add(parser, argument)
+        action = add(parser, argument)
+        action.required &= not argument.positional  # a flag may have taken its word
     if strangers := _unknown_flags(words, parser):  # before any complaint of what they stand for
         parser.error("\n".join(_unexpected(flag, arguments) for flag in strangers))
     parsed, unknown = parser.parse_known_intermixed_args(_join_negative_values(words))
     if unknown:
         word = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
         parser.error(f"{shortened(word)} is not expected here.")
-    return {name: value for name, value in vars(parsed).items() if value is not None}
+    values = {name: value for name, value in vars(parsed).items() if value is not None}
+    for argument in arguments:
+        if argument.positional and argument.name not in values:
+            if not (words := _give_back(values, arguments, _is_list(argument))):
+                parser.error(f"the following arguments are required: {argument.spelling}")
+            values[argument.name] = words if _is_list(argument) else words[0]
+    return values
+
+
+def _give_back(values: dict[str, Any], arguments: list[Argument], all_but_one: bool) -> list[str]:
+    """In `--data rows.jsonl MODEL`, the last word is no source."""
+    for argument in arguments:
+        if SOURCES in argument.field.metadata and len(words := values.get(argument.name, ())) > 1:
+            kept = 1 if all_but_one else len(words) - 1
+            values[argument.name] = words[:kept]
+            return list(words[kept:])
+    return []
 
 
 def _unknown_flags(words: list[str], parser: argparse.ArgumentParser) -> list[str]:

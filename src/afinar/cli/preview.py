@@ -1,19 +1,33 @@
 """What `afinar train --preview` prints."""
 
-from afinar.api.preview import Preview, Span
+from collections.abc import Sequence
+
+from afinar.api.preview import Preview, ShownExample, Span
 from afinar.cli.text import in_colour, printable
 
 _ENDS = 300  # characters shown at each end of a long span
 _MOST_LABELS = 20
-_KINDS = {"chat": "conversations", "text": "windows of text", "classify": "labelled rows"}
+_KINDS = {
+    "chat": "conversations",
+    "text": "windows of text",
+    "classify": "labelled rows",
+    "mixed": "conversations and windows of text",
+}
 
 
-def render_preview(preview: Preview) -> None:
-    for number, example in enumerate(preview.first, 1):
+def render_examples(examples: Sequence[ShownExample], rows: int | None = None) -> None:
+    """`rows` is how many there are, once that is known."""
+    for example in examples:
+        among = f" of {rows:,}" if rows else ""
         label = "" if example.label is None else f", label {printable(example.label)}"
-        print(f"── {number} of {preview.examples:,}: {example.tokens:,} tokens{label}")
-        print("".join(map(_marked, example.spans)), end="\n\n")
+        print(f"── {example.row:,}{among}: {example.tokens:,} tokens{label}")
+        print("".join(map(_marked, example.spans)), end="\n\n", flush=True)
 
+
+def render_preview(preview: Preview, already_shown: int = 0) -> None:
+    render_examples(preview.first[already_shown:], preview.examples)
+    spells = any(span.spelt for example in preview.first for span in example.spans)
+    leaks = f"; {preview.also_in_validation:,} also occur in the validation data"
     counts = list(preview.labels.items())
     labels = [f"{name} ({count:,})" for name, count in counts[:_MOST_LABELS]]
     trained = f", of which {preview.trained_tokens:,} are trained, marked ⟦so⟧"
@@ -25,6 +39,9 @@ def render_preview(preview: Preview) -> None:
         "length": f"median {preview.median_length:,}, longest {preview.longest:,}",
         "too long": f"{preview.rows_cut:,} rows cut and {preview.rows_dropped:,} dropped, at "
         f"{preview.max_length:,} tokens",
+        "repeats": f"{preview.duplicates:,} rows are exact duplicates"
+        + (leaks if preview.also_in_validation else ""),
+        "special": "text that only spells a special token is marked «so»" if spells else "",
     }
     print(f"{printable(preview.data)}: {preview.examples:,} {_KINDS[preview.kind]}")
     for name, text in lines.items():
@@ -34,8 +51,10 @@ def render_preview(preview: Preview) -> None:
 
 def _marked(span: Span) -> str:
     """Brackets, so that the marks survive in a log, and colour too on a terminal."""
-    text, hidden = span.text, len(span.text) - 2 * _ENDS
-    if hidden > _ENDS:
+    text = span.text
+    for start, stop in reversed(span.spelt):
+        text = f"{text[:start]}«{text[start:stop]}»{text[stop:]}"
+    if (hidden := len(text) - 2 * _ENDS) > _ENDS:
         text = f"{text[:_ENDS]} … {hidden:,} characters … {text[-_ENDS:]}"
     if not span.trained:
         return printable(text)

@@ -1,15 +1,32 @@
 """`afinar train`."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from afinar.api.options import validate
+from afinar.api.preview import first_rows
 from afinar.api.train import TrainOptions, TrainReport, train
 from afinar.cli.command import Command
 from afinar.cli.curve import loss_curve
-from afinar.cli.preview import render_preview
+from afinar.cli.preview import render_examples, render_preview
 from afinar.cli.text import duration, wrote
+from afinar.formats.loading import load
 
 
-def render(report: TrainReport) -> None:
+def begin(values: dict[str, Any]) -> Callable[[TrainReport], None]:
+    """A preview's first rows do not wait until all are read."""
+    if not values.get("preview"):
+        return render
+    options = validate(TrainOptions, values)
+    shown = first_rows(options, load(options.model), options.method().adapter)
+    render_examples(shown)
+    return partial(render, already_shown=len(shown))
+
+
+def render(report: TrainReport, already_shown: int = 0) -> None:
     if report.preview:
-        render_preview(report.preview)
+        render_preview(report.preview, already_shown)
         return
     if len(report.losses) > 1:
         print(*loss_curve(report.losses, report.validation_losses), sep="\n")
@@ -44,4 +61,4 @@ def render(report: TrainReport) -> None:
         print(f"  kept the weights of step {report.kept_step}, whose validation loss was lowest")
 
 
-COMMAND = Command(TrainOptions, train, render, distributes=True)
+COMMAND = Command(TrainOptions, train, render, begin=begin, distributes=True)

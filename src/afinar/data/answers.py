@@ -72,11 +72,8 @@ def _continuation(template: Template, prompt: str, context: Turns, answer: Messa
     rest = _after(template, prompt, head, context, answer)
     written = rest.removeprefix(supplied)
     is_kept = not thought or (_holds(written, thought.text) and not closes)
-    if (
-        rest.startswith(supplied)
-        and is_kept
-        and (not known or _is_one_block(written, bare, known, opens))
-    ):
+    is_balanced = not known or _is_one_block(written, bare, known, opens)
+    if rest.startswith(supplied) and is_kept and is_balanced:
         return written
     if thought and not known:
         raise InputError(_NO_PLACE)
@@ -95,7 +92,8 @@ def _continuation(template: Template, prompt: str, context: Turns, answer: Messa
 def _is_one_block(written: str, bare: Message, tags: Tags, is_opened: bool) -> bool:
     """Or no block, if the prompt has opened none."""
     closers = written.count(tags.closer.strip()) - bare["content"].count(tags.closer.strip())
-    return closers == 1 and not tags.split_start(written)[0] if is_opened else closers <= 1
+    opens_again = bool(tags.split_start(written)[0])
+    return (closers == 1 and not opens_again) if is_opened else closers <= 1
 
 
 def _with_reasoning(rest: str, thought: Thought, tags: Tags, is_opened: bool) -> str:

@@ -66,6 +66,13 @@ class Chat:
         found = self.tokenizer("a", return_special_tokens_mask=True)
         return list(found["input_ids"][: [*found["special_tokens_mask"], 0].index(0)])
 
+    @property
+    def ends_every_prompt(self) -> bool:
+        """Whether the tokenizer, left to itself, would put an end token after one."""
+        return (
+            not self.tokenizer.chat_template and self.tokenizer.encode("a")[-1] in self.known_stops
+        )
+
     def prompt(
         self,
         messages: Sequence[Message],

@@ -5,6 +5,8 @@ nearly equal. An adapter leaves the head alone. It could not make one of them li
 rest, and the model would never stop.
 """
 
+from typing import Any
+
 import numpy as np
 
 from afinar.checkpoint import Checkpoint, Tensor
@@ -25,30 +27,32 @@ _ALIKE_IF_DECLARED = 0.03
 
 
 def check_end_tokens(model: Checkpoint, chat: Chat, examples: Examples) -> None:
-    """Reads some two hundred rows of the head."""
-    name = head_name(model) or embedding_name(model)
-    if name is None:
-        return
     used = {int(t) for example in examples[:_SAMPLE] for t in example.tokens[example.supervised]}
     for token in sorted(used & set(chat.stop_tokens)):
-        least = _ALIKE_IF_DECLARED if token in model.files.stop_tokens else _ALIKE
-        if _distinctness(model[name], token, chat) < least:
+        if is_untrained(model, token, chat.tokenizer):
             raise InputError(
                 f"Answers end with {chat.tokenizer.decode(token)}, a token that {model.name} was "
-                f"never trained on: its row of {name} is like that of an unused token. An adapter "
+                "never trained on: its row of the head is like that of an unused token. An adapter "
                 "does not change that row, so the model would not learn to stop.\n"
-                "Start from the instruct version of the model, or train all weights with --full, "
-                "or remove the chat template so that answers end with the model's own end token. "
-                "If the model does know this token, give --no-check-end-token."
+                "Give --chat-template, which trains the rows of a template's tokens, and may name "
+                "this very model. Or start from the instruct model, or train all weights with "
+                "--full. If the model does know this token, give --no-check-end-token."
             )
 
 
-def _distinctness(head: Tensor, token: int, chat: Chat) -> float:
+def is_untrained(model: Checkpoint, token: int, tokenizer: Any) -> bool:
+    """Reads some two hundred rows of the head."""
+    name = head_name(model) or embedding_name(model)
+    least = _ALIKE_IF_DECLARED if token in model.files.stop_tokens else _ALIKE
+    return name is not None and _distinctness(model[name], token, tokenizer) < least
+
+
+def _distinctness(head: Tensor, token: int, tokenizer: Any) -> float:
     """How far a token's row is from those of the added tokens near it, and of the padding."""
     if token >= head.height:
         return 0.0
-    added = sorted(chat.tokenizer.added_tokens_decoder, key=lambda other: abs(other - token))
-    padding = range(len(chat.tokenizer), head.height)
+    added = sorted(tokenizer.added_tokens_decoder, key=lambda other: abs(other - token))
+    padding = range(len(tokenizer), head.height)
     others = [i for i in (*added[:_SAMPLE], *padding[:_SAMPLE]) if token != i < head.height]
     usual = np.linspace(0, head.height - 1, _SAMPLE, dtype=np.int64)
     rows = take_rows(head, np.array([token, *others, *usual])).astype(FLOAT32).numpy()

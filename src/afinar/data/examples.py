@@ -91,16 +91,14 @@ def encode_rows(
 ) -> Dataset:
     """The first `limit` groups. `labels` names the classes, if they are not just the rows'."""
     tally = _Tally()
-    if max_length < (
-        least := max(2, chat.tokenizer.num_special_tokens_to_add("pair" in rows.parts) + 1)
-    ):
+    added = chat.tokenizer.num_special_tokens_to_add(pair="pair" in rows.parts)
+    if max_length < (least := max(2, added + 1)):
         raise InputError(f"--max-length must be at least {least} for this model.")
     made: Iterator[Sequence[Example]]
     if rows.kind == "chat":
         made = _conversations(rows, chat, max_length, tally)
     elif rows.kind == "text":
-        windows = _texts(rows, chat, max_length)
-        made = _filling(max_length, windows) if rows.are_documents else zip(windows)
+        made = zip(_texts(rows, chat, max_length))
     else:
         names = rows.labels if labels is None else labels
         made = zip(_classified(rows, chat, max_length, names, tally))
@@ -108,7 +106,7 @@ def encode_rows(
     groups = Groups.of(itertools.islice(checked, limit))
     if not groups:
         raise InputError(
-            f"No row of {rows.path} has any answer within its first {max_length} tokens. "
+            f"No row of {rows.name} has any answer within its first {max_length} tokens. "
             "Raise --max-length."
         )
     return Dataset(groups, tally.cut, tally.dropped, tally.sentences())
@@ -140,7 +138,7 @@ def text_windows(
     examples = Examples.of(itertools.islice(_embedded(windows(), rows, chat), limit))
     if not examples:
         raise InputError(
-            f"{rows.path} is shorter than one window of {length} tokens. Give more text, or lower "
+            f"{rows.name} is shorter than one window of {length} tokens. Give more text, or lower "
             "--max-length."
         )
     return examples
@@ -151,7 +149,7 @@ def _embedded(examples: Iterable[Example], rows: Rows, chat: Chat) -> Iterator[E
     for example in examples:
         if chat.vocabulary and (last := int(example.tokens.max(initial=0))) >= chat.vocabulary:
             raise InputError(
-                f"{rows.path} needs the token {chat.tokenizer.decode(last)!r}, number {last}, and "
+                f"{rows.name} needs the token {chat.tokenizer.decode(last)!r}, number {last}, and "
                 f"the model has only {chat.vocabulary}. Use the model's own tokenizer and chat "
                 "template, or resize its embedding."
             )
@@ -222,20 +220,6 @@ def _texts(rows: Rows, chat: Chat, limit: int) -> Iterator[Example]:
             tokens = np.array(start, np.int32)
 
 
-def _filling(limit: int, windows: Iterable[Example]) -> Iterator[list[Example]]:
-    """Short texts share a row. Each stays a sequence of its own, so none sees another."""
-    group: list[Example] = []
-    room = limit
-    for window in windows:
-        if len(window.tokens) > room:
-            yield group
-            group, room = [], limit
-        group.append(window)
-        room -= len(window.tokens)
-    if group:
-        yield group
-
-
 def _classified(
     rows: Rows, chat: Chat, limit: int, labels: Sequence[str], tally: _Tally
 ) -> Iterator[Example]:
@@ -244,17 +228,19 @@ def _classified(
         # One token over the limit tells a text that was cut from one that just fits.
         texts = [row.text if row.pair is None else (row.text, row.pair) for row in batch]
         found = chat.tokenizer(texts, truncation=True, max_length=limit + 1)
-        for row, tokens in zip(batch, found["input_ids"], strict=True):
-            if len(tokens) > limit:
+        for index, row in enumerate(batch):
+            own = {key: found[key][index] for key in found}
+            if len(own["input_ids"]) > limit:
                 tally.cut += 1
-                tokens = chat.tokenizer.encode(
-                    row.text, row.pair, truncation=True, max_length=limit
-                )
+                own = chat.tokenizer(row.text, row.pair, truncation=True, max_length=limit)
+            tokens, types = own["input_ids"], own.get("token_type_ids", ())
+            second = types.index(1) if row.pair is not None and 1 in types else 0
             try:
                 label = index_of(row.label) if labels and row.label is not None else UNLABELLED
             except InputError as error:
                 raise InputError(f"{row.place}: {error}") from None
-            yield Example(np.array(tokens), np.arange(len(tokens)) == len(tokens) - 1, label)
+            is_last = np.arange(len(tokens)) == len(tokens) - 1
+            yield Example(np.array(tokens), is_last, label, second=second)
 
 
 def _tokenized(rows: Rows, chat: Chat, **settings: bool) -> Iterator[tuple[Row, Array]]:

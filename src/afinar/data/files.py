@@ -21,7 +21,8 @@ from afinar.storage.disk import watch
 
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".raw")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
+BINARY_SUFFIXES = (".parquet", ".xlsx", ".xls", ".ods")
+TABLE_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", *BINARY_SUFFIXES)
 
 _BINARY_FORMATS = {
     b"PAR1": open_parquet,

@@ -158,10 +158,20 @@ def _to_write(header: _Header) -> dict[str, str]:
     raise _missing(wanted, header.names, flags)
 
 
+def main_columns(layout: Layout) -> list[str]:
+    """Those that make a row, and do not only say more about a conversation."""
+    further = (
+        ()
+        if "text" in layout
+        else (*_OF_ANY_CONVERSATION, "reasoning", "label", "choices", *LETTERS)
+    )
+    return [name for part, name in layout.items() if part not in further]
+
+
 def parts_found(names: Iterable[str], columns: Columns) -> int:
     """How many parts of a row these names would make. Ambiguous ones count as two."""
     try:
-        return len(find_layout(tuple(names), columns))
+        return len(main_columns(find_layout(tuple(names), columns)))
     except _MissingColumnError:
         return 0
     except InputError:

@@ -44,12 +44,14 @@ def pack(examples: Sequence[Example]) -> Pack:
 def _pack_whole(examples: Sequence[Example]) -> Pack:
     """Rows to classify share nothing: in an encoder, a row's first tokens see its last."""
     bounds = [0, *itertools.accumulate(len(example.tokens) for example in examples)]
+    types = [torch.arange(len(e.tokens)) >= (e.second or len(e.tokens)) for e in examples]
     return Pack(
         tokens=torch.from_numpy(np.concatenate([example.tokens for example in examples])).long(),
         positions=torch.cat([torch.arange(len(example.tokens)) for example in examples]),
         bounds=bounds,
         predictors=torch.tensor(bounds[1:]) - 1,
         targets=torch.tensor([example.label for example in examples]),
+        token_types=torch.cat(types).long() if any(e.second for e in examples) else None,
     )
 
 

@@ -27,7 +27,7 @@ class Style:
     """How a run wants its conversations written."""
 
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """For the template. A row's own come first."""
+    """For the template. A row may override them."""
     drop_reasoning: bool = False
     parse_special: bool = False
     """Whether a special token that a turn spells is that token, and not text."""

@@ -11,7 +11,7 @@ from afinar.data.files import BadRow, Reader, from_records, open_file
 from afinar.data.in_memory import is_table, open_table
 from afinar.data.labels import in_order, respellings
 from afinar.data.layouts import Columns, Kind, find_layout
-from afinar.data.sources import Located, Source, locate
+from afinar.data.sources import Located, Source, locate, name_of
 from afinar.data.turns import Message, is_answer
 from afinar.data.values import as_truth
 from afinar.errors import InputError, refuse_any
@@ -25,9 +25,9 @@ _MOST_PROBLEMS = 1000
 class Rows:
     """Only a spreadsheet's are held in memory. A text file's are the pieces of its text."""
 
-    path: Path
-    """The source's name, which need not be that of a file."""
+    name: str
     files: Sequence[Path]
+    """None for a table in memory."""
     kind: Kind
     count: int
     labels: tuple[str, ...]
@@ -45,24 +45,39 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         for row in self.reader():
             if isinstance(row, BadRow):
-                raise InputError(f"{self.path} changed while it was being read.")
+                raise InputError(f"{self.name} changed while it was being read.")
             yield row
 
     @property
     def are_documents(self) -> bool:
         """Whether they are whole text files, out of a folder or the like."""
-        return not self.columns and list(self.files) != [self.path]
+        return not self.columns and list(self.files) != [Path(self.name)]
+
+
+def joined(sources: Sequence[Rows]) -> Rows:
+    """The rows of one source after another."""
+    if len(sources) == 1:
+        return sources[0]
+    labels = in_order({label for rows in sources for label in rows.labels})
+    return Rows(
+        ", ".join(rows.name for rows in sources),
+        [path for rows in sources for path in rows.files],
+        sources[0].kind,
+        sum(map(len, sources)),
+        labels,
+        {name: is_read for rows in sources for name, is_read in rows.columns.items()},
+        frozenset(part for rows in sources for part in rows.parts),
+        [warning for rows in sources for warning in rows.warnings],
+        lambda: itertools.chain.from_iterable(sources),
+    )
 
 
 def read_rows(source: Source, columns: Columns | None = None, first: int | None = None) -> Rows:
     """Check all the rows, or only the `first` few, and list the bad ones together."""
     columns = columns or Columns()
-    if is_table(source):
-        if columns.sheet is not None:
-            raise InputError(f"A table is not a spreadsheet, so it has no sheet '{columns.sheet}'.")
-        where = Located(f"the {type(source).__name__}", [])
-    else:
-        where = locate(source)
+    where = Located(name_of(source), []) if is_table(source) else locate(source)
+    if columns.sheet is not None and not where.files:
+        raise InputError(f"A table is not a spreadsheet, so it has no sheet '{columns.sheet}'.")
     opened: dict[Path, Reader] = {}
 
     def rows() -> Iterator[Row | BadRow]:
@@ -76,26 +91,30 @@ def read_rows(source: Source, columns: Columns | None = None, first: int | None 
     def reader() -> Iterator[Row | BadRow]:
         return itertools.islice(rows(), first)
 
-    name = str(Path(where.name))
+    name = where.name
     with progress.waiting(f"Checking {name}"):
         survey = _Survey.of(reader(), name)
     kind = survey.checked_kind(columns)
-    layouts = [find_layout(header, columns) for header in survey.headers if header]
-    used = {column for layout in layouts for column in layout.values()}
+    parts = {
+        (part, column)
+        for header in filter(None, survey.headers)
+        for part, column in find_layout(header, columns).items()
+        if part != "label" or kind == "classify" or survey.has_verdicts
+    }
+    used = {column for _, column in parts}
     found = {column: column in used for header in survey.headers for column in header if column}
     warnings = [*where.warnings, *(each for file in opened.values() for each in file.warnings)]
-    if unread := [column for column, is_read in found.items() if not is_read]:
-        warnings.append(
-            f"{name}: not read: the column{'s' * (len(unread) > 1)} {', '.join(map(repr, unread))}."
-        )
+    if unread := [repr(column) for column, is_read in found.items() if not is_read]:
+        noun = "columns" if len(unread) > 1 else "column"
+        warnings.append(f"{name}: not read: the {noun} {', '.join(unread)}.")
     if survey.padded:
         warnings.append(
             f"{survey.padded}: the answer ends with a space, which counts as part of it. "
             "Later rows may too."
         )
     labels = in_order(survey.labels) if kind == "classify" else ()
-    parts = frozenset(part for layout in layouts for part in layout)
-    return Rows(Path(name), where.files, kind, survey.count, labels, found, parts, warnings, reader)
+    held = frozenset(part for part, _ in parts)
+    return Rows(name, where.files, kind, survey.count, labels, found, held, warnings, reader)
 
 
 @dataclass
@@ -139,6 +158,11 @@ class _Survey:
         if any(answer["content"].endswith((" ", "\t", "\xa0")) for answer in answers):
             self.padded = row.place
 
+    @property
+    def has_verdicts(self) -> bool:
+        """Whether the labels of conversations tell good answers from bad, and are not classes."""
+        return None not in map(as_truth, self.labels)
+
     def checked_kind(self, columns: Columns) -> Kind:
         if self.first is None and len({problem for _, problem in self.problems}) == 1:
             raise InputError("{}: {}.".format(*self.problems[0]))
@@ -158,15 +182,14 @@ class _Survey:
                 BadRow(at[b], f"the label '{b}' is spelt '{a}' at {self._line(at[a])}")
                 for a, b in respellings(in_order(at))
             ]
-        truths = {label: as_truth(label) for label in at}
-        if columns.task == "predict" or None in truths.values():  # then they are classes
+        if columns.task == "predict" or not self.has_verdicts:
             return []
         problem = (
             "its label, {}, marks the answer as bad, and later ones may too. Leave such rows out, "
             "or pair each with a good answer for --objective dpo. If the label means something "
             "else, rename its column"
         )
-        return [BadRow(at[label], problem.format(label)) for label in at if not truths[label]]
+        return [BadRow(at[label], problem.format(label)) for label in at if not as_truth(label)]
 
     def _line(self, place: str) -> str:
         return place.removeprefix(f"{self.name}, ")

@@ -1,6 +1,7 @@
 """Where rows come from: a file, a folder, a glob, a data set on the hub, or a table in memory."""
 
 import glob
+import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from afinar.data.files import DOCUMENT_SUFFIXES, TABLE_SUFFIXES, suffix_of
+from afinar.data.in_memory import is_table, open_table
 from afinar.errors import InputError
 from afinar.storage import hub_datasets
 
@@ -26,16 +28,42 @@ class Located(NamedTuple):
 
 def could_exist(name: str) -> bool:
     """What can be told with no request to the hub."""
-    return bool(os.path.isfile(name) or os.path.isdir(name) or _matches(name) or _on_hub(name))  # noqa: PTH112, PTH113
+    return bool(_is_here(name) or _matches(name) or _on_hub(name))
+
+
+def name_of(source: Source) -> str:
+    """As an output records it: with no folders of this machine."""
+    if not isinstance(source, str | os.PathLike):
+        return f"the {type(source).__name__}"
+    name = os.fspath(source)
+    return name if _on_hub(name) and not _is_here(name) else Path(name).name
+
+
+def digest(source: Source) -> str:
+    """The SHA-256 of its files end to end, or of a table's values."""
+    found = hashlib.sha256()
+    if is_table(source):
+        for record in open_table(source).read():
+            found.update(ascii(record.values).encode())
+    for path in () if is_table(source) else locate(source).files:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: found)
+    return found.hexdigest()
+
+
+def under(root: Path, name: str) -> str:
+    """A source that a file in `root` names. Only a hub id is left as it is."""
+    pattern = str(Path(glob.escape(str(root)), name))
+    if _is_here(path := str(root / name)):
+        return path
+    return pattern if _matches(pattern) else name if _on_hub(name) else path
 
 
 def locate(source: str | os.PathLike[str]) -> Located:
     """What is here comes first: a file's name may have brackets, or look like a hub id."""
     name = os.fspath(source)
-    if os.path.isfile(name):  # noqa: PTH113 (Path.is_file raises on too long a name)
-        return Located(name, [Path(name)])
-    if os.path.isdir(name):  # noqa: PTH112
-        return _folder(Path(name))
+    if _is_here(name):
+        return _folder(path) if (path := Path(name)).is_dir() else Located(str(path), [path])
     if matches := _matches(name):
         inside = [_folder(path) if path.is_dir() else Located("", [path]) for path in matches]
         files = dict.fromkeys(file for each in inside for file in each.files)
@@ -44,6 +72,11 @@ def locate(source: str | os.PathLike[str]) -> Located:
         split, fetched = hub_datasets.fetch_split(reference, _is_data)
         return Located(name if reference.split else f"{name}:{split}", fetched)
     raise InputError(f"{name} is not a file or a folder, and no file matches it.")
+
+
+def _is_here(name: str) -> bool:
+    """Path's own methods raise on too long a name. A pipe could be read only once."""
+    return os.path.isfile(name) or os.path.isdir(name)  # noqa: PTH112, PTH113
 
 
 def _matches(pattern: str) -> list[Path]:

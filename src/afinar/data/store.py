@@ -1,6 +1,7 @@
 """Examples in a temporary file, so that a dataset may be larger than memory."""
 
 import hashlib
+import itertools
 import tempfile
 import threading
 import weakref
@@ -19,7 +20,11 @@ UNLABELLED = -1
 
 _NO_CLASS = -2
 _ENTRY = np.dtype(
-    [("offset", "i8"), ("length", "i4"), ("targets", "i4"), ("label", "i4"), ("cut", "?")]
+    [
+        ("offset", "i8"),
+        *((name, "i4") for name in ("length", "targets", "label", "second")),
+        ("cut", "?"),
+    ]
 )
 
 
@@ -32,6 +37,8 @@ class Example:
     """The class of a row to classify, which stands in for its one supervised token."""
     cut: bool = False
     """Whether the length limit took the end of its answers."""
+    second: int = 0
+    """Where the second text of a pair starts, if the model gives each a token type."""
 
     @property
     def targets(self) -> int:
@@ -47,7 +54,7 @@ class _Tokens:
         self.lock = threading.Lock()
         weakref.finalize(self, self.file.close)
 
-    def write(self, examples: Iterable[Example]) -> Iterator[tuple[int, int, int, int, bool]]:
+    def write(self, examples: Iterable[Example]) -> Iterator[tuple[int, ...]]:
         offset = 0
         for example in examples:
             stored = np.where(example.supervised, ~example.tokens, example.tokens).astype(np.int32)
@@ -55,7 +62,7 @@ class _Tokens:
                 self.file.write(stored.tobytes())
                 self.file.flush()
             label = _NO_CLASS if example.label is None else example.label
-            yield offset, len(stored), example.targets, label, example.cut
+            yield offset, len(stored), example.targets, label, example.second, example.cut
             offset += stored.nbytes
 
     def read(self, offset: int, length: int) -> bytes:
@@ -66,7 +73,7 @@ class _Tokens:
 
 @dataclass(frozen=True, eq=False)
 class Examples(Sequence[Example]):
-    """Only an index of 21 bytes an example stays in memory."""
+    """Only an index of 25 bytes an example stays in memory."""
 
     _tokens: _Tokens
     _entries: Array
@@ -93,7 +100,7 @@ class Examples(Sequence[Example]):
         """A digest of all that training sees: tokens, masks and labels, in order."""
         digest = hashlib.sha256()
         for entry in self._entries:
-            offset, length, _, label, _ = entry.item()
+            offset, length, _, label, *_ = entry.item()
             digest.update(b"%d %d " % (length, label) + self._tokens.read(offset, length))
         return digest.hexdigest()
 
@@ -110,11 +117,10 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> "Example | Examples":
         if isinstance(index, slice):
             return replace(self, _entries=self._entries[index])
-        offset, length, _, label, cut = self._entries[index].item()
+        offset, length, _, label, second, cut = self._entries[index].item()
         stored = np.frombuffer(self._tokens.read(offset, length), np.int32)
-        return Example(
-            np.maximum(stored, ~stored), stored < 0, None if label == _NO_CLASS else label, cut
-        )
+        label = None if label == _NO_CLASS else label
+        return Example(np.maximum(stored, ~stored), stored < 0, label, cut, second)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +146,10 @@ class Groups:
     def singly(examples: Examples) -> "Groups":
         return Groups(examples, np.ones(len(examples), np.int32))
 
+    @staticmethod
+    def joined(parts: Sequence["Groups"]) -> "Groups":
+        return parts[0] if len(parts) == 1 else Groups.of(itertools.chain.from_iterable(parts))
+
     @property
     def lengths(self) -> Array:
         """The tokens in each group."""
@@ -157,3 +167,7 @@ class Groups:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def __iter__(self) -> Iterator[Examples]:
+        for start, size in zip(self._starts, self.sizes, strict=True):
+            yield self.examples[start : start + size]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from afinar.data.layouts import Columns, find_layout, parts_found
+from afinar.data.layouts import Columns, find_layout, main_columns, parts_found
 from afinar.data.records import Record
 from afinar.errors import InputError
 
@@ -63,8 +63,9 @@ def used_names(header: Line, columns: Columns, path: Path) -> list[str]:
         raise InputError(f"{path}, {header.place}: {error}.") from None
 
 
-def used_places(header: Line, columns: Columns, path: Path) -> list[int]:
-    return list(map(_names(header.cells).index, used_names(header, columns, path)))
+def main_places(header: Line, columns: Columns) -> list[int]:
+    names = _names(header.cells)
+    return list(map(names.index, main_columns(find_layout(names, columns))))
 
 
 def last_name(cells: list[str]) -> int:
@@ -93,7 +94,7 @@ def records(lines: Iterator[Line], header_place: str, columns: Columns) -> Itera
     """A line with nothing in the columns that are read, such as a total, is not a row."""
     header = next(cells for place, cells in lines if place == header_place)
     names, last = _names(header), last_name(header)
-    read = find_layout(names, columns).values()
+    read = main_columns(find_layout(names, columns))
     for place, cells in _filled(lines):
         values = dict(itertools.zip_longest(names, cells[:last], fillvalue=""))
         if width(cells[last:]):

@@ -70,7 +70,7 @@ def open_workbook(path: Path, columns: Columns) -> Records:
         )
     [(name, header)] = headers.items()
     sheet = sheets.pop(name)
-    sheet.unmerge(header, tables.used_places(header, columns, path))
+    sheet.unmerge(header, tables.main_places(header, columns))
     sheet.drop_margin(header)
     warnings: tuple[str, ...] = ()
     if others := [other.name for other in sheets.values() if other.holds_table()]:

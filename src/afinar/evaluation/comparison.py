@@ -8,19 +8,19 @@ from afinar.adapters.classifiers import is_classifier, labels_of
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.names import embedding_name
 from afinar.data.chat import Chat
-from afinar.data.examples import Dataset, Examples, encode_rows, length_limit, text_windows
+from afinar.data.examples import Dataset, encode_rows, length_limit, text_windows
 from afinar.data.rows import Rows
 from afinar.data.store import Groups
 from afinar.errors import InputError
-from afinar.evaluation.records import RowScore
+from afinar.evaluation.records import RowScore, by_row
 from afinar.evaluation.reference import remembered
 from afinar.evaluation.scoring import Predictor, predictor, score
 from afinar.merging.vocabulary import compare_tokens
 from afinar.nn.loading import skeleton_of
 from afinar.nn.network import Network
 
-Encoded = dict[Path, Examples]
-Scored = dict[Path, list[RowScore]]
+Encoded = dict[Rows, Groups]
+Scored = dict[Rows, list[RowScore]]
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Reading:
         encoded, warnings = {}, []
         for rows in files:
             data = self._encode(rows, model, chat)
-            encoded[rows.path] = data.examples
-            warnings += [*rows.warnings, *data.warnings(rows.path, self.max_length)]
+            encoded[rows] = data.groups
+            warnings += [*rows.warnings, *data.warnings(rows.name, self.max_length)]
         return encoded, warnings
 
     def _encode(self, rows: Rows, model: Checkpoint, chat: Chat) -> Dataset:
@@ -91,10 +91,10 @@ def check_comparable(reference: Checkpoint, model: Checkpoint) -> list[str]:
 def differently_split(files: Sequence[Rows], data: Collection[Encoded]) -> list[str]:
     """Warnings for the texts whose tokens are not the same for all the models."""
     return [
-        f"The models split {rows.path} into different tokens, so their perplexities cannot be "
+        f"The models split {rows.name} into different tokens, so their perplexities cannot be "
         "compared."
         for rows in files
-        if rows.kind == "text" and len({each[rows.path].fingerprint for each in data}) > 1
+        if rows.kind == "text" and len({each[rows].examples.fingerprint for each in data}) > 1
     ]
 
 
@@ -106,7 +106,7 @@ def score_network(
 
 def score_reference(network: Network, model: Checkpoint, data: Encoded) -> tuple[Scored, Predictor]:
     """Its own scores, and the least that gives its logits on the same data again."""
-    targets = sum(int(examples.targets.sum()) for examples in data.values())
+    targets = sum(int(groups.examples.targets.sum()) for groups in data.values())
     memory = remembered(network, targets, model.parameters)
     scored = _score_files(memory or predictor(network), model.name, data, None)
     if memory:
@@ -115,7 +115,10 @@ def score_reference(network: Network, model: Checkpoint, data: Encoded) -> tuple
 
 
 def _score_files(model: Predictor, name: str, data: Encoded, reference: Predictor | None) -> Scored:
-    return {
-        path: score(model, examples, f"Scoring {name} on {path.name}", reference)
-        for path, examples in data.items()
-    }
+    scored = {}
+    for rows, groups in data.items():
+        label = f"Scoring {name} on {Path(rows.name).name}"
+        scored[rows] = by_row(
+            score(model, groups.examples, label, reference), groups.sizes.tolist()
+        )
+    return scored

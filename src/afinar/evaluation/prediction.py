@@ -40,7 +40,7 @@ def predict_rows(job: Job, compute: Compute) -> PredictReport:
     for model in models:
         limit = length_limit(load_config(model), job.max_length)
         encoded.append(encode_rows(rows, Chat.of(model), limit, labels=()))
-        warnings += encoded[-1].warnings(rows.path, limit)
+        warnings += encoded[-1].warnings(rows.name, limit)
     weights = vote_weights(rule.voting, rule.weights, rule.normalize, len(models))
     plan = PredictReport(
         output=str(job.output),

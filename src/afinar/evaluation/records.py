@@ -3,7 +3,12 @@
 Records from several processes join by concatenation, and give the scores that one process would.
 """
 
+import functools
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from afinar.checkpoint import Array
 
@@ -24,6 +29,23 @@ class RowScore:
     """KL(reference ‖ model) at each target."""
     agreements: int = 0
     """At how many targets the two have the same likeliest choice."""
+
+
+def by_row(scores: Iterable[RowScore], sizes: Iterable[int]) -> list[RowScore]:
+    """From the scores of sequences, of which a conversation may have needed several."""
+    remaining = iter(scores)
+    return [functools.reduce(_together, itertools.islice(remaining, size)) for size in sizes]
+
+
+def _together(a: RowScore, b: RowScore) -> RowScore:
+    divergences = [each for each in (a.divergences, b.divergences) if each is not None]
+    return RowScore(
+        loss=a.loss + b.loss,
+        targets=a.targets + b.targets,
+        exact=None if None in (a.exact, b.exact) else a.exact and b.exact,
+        divergences=np.concatenate(divergences) if divergences else None,
+        agreements=a.agreements + b.agreements,
+    )
 
 
 @dataclass(frozen=True)

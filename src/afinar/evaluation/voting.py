@@ -50,10 +50,10 @@ class Job:
                 f"{other.name} is not a sequence classifier or regressor. `afinar train --task "
                 "classify` makes one."
             )
-        data = self.rows.path
-        inputs = [data, *(source for model in self.models for source in model.sources)]
+        files = self.rows.files
+        inputs = [*files, *(source for model in self.models for source in model.sources)]
         atomic.check_destination(self.output, inputs, is_folder=False, force=self.force)
-        check_disk_space(self.output, data.stat().st_size)  # the rows are written again
+        check_disk_space(self.output, sum(file.stat().st_size for file in files))  # written again
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def with_text(rows: Rows) -> Rows:
     if not (empty := [row.place for row in rows if not row.text]):
         return rows
     if len(empty) == len(rows):
-        raise InputError(f"The text is empty in every row of {rows.path}. Check --text-column.")
+        raise InputError(f"The text is empty in every row of {rows.name}. Check --text-column.")
     warning = f"{len(empty)} rows have no text, and get no prediction. The first is {empty[0]}."
     return replace(
         rows,
@@ -101,7 +101,7 @@ def added_columns(labels: list[str], voting: str, rows: Rows) -> list[str]:
     share = "votes" if voting == "majority" else "probability"
     added = ["prediction", *(f"{share}_{label}" for label in labels)]
     if taken := [name for name in added if name in rows.columns]:
-        raise InputError(f"{rows.path} has a column '{taken[0]}', as the output will. Rename it.")
+        raise InputError(f"{rows.name} has a column '{taken[0]}', as the output will. Rename it.")
     return added
 
 

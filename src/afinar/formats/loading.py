@@ -14,13 +14,13 @@ from afinar.adapters.folding import fold
 from afinar.adapters.qlora import quantized_base
 from afinar.adapters.record import read_record
 from afinar.checkpoint import Checkpoint, SideFiles, Tensor
-from afinar.checkpoint.side_files import ADAPTER_CONFIG
+from afinar.checkpoint.side_files import ADAPTER_CONFIG, TOKENIZER_CONFIG
 from afinar.checkpoint.tying import shared_storage
 from afinar.errors import InputError
 from afinar.formats import mlx, table
-from afinar.formats.huggingface import ties
+from afinar.formats.huggingface import folder, ties
 from afinar.formats.references import as_path, exists, locate, on_hub, split_reference
-from afinar.storage import safe_paths
+from afinar.storage import hub, safe_paths
 
 ModelSource = str | os.PathLike[str] | Checkpoint | Mapping[str, Any]
 
@@ -47,6 +47,18 @@ def load(model: ModelSource, *, key: str | None = None, original_base: bool = Fa
     if isinstance(model, Mapping):
         return _from_mapping(model)
     return _from_reference(os.fspath(model), key, original_base, within=())
+
+
+def load_side_files(model: ModelSource) -> Checkpoint:
+    """A model for its tokenizer and config. Where those are files, it needs no weights."""
+    if not isinstance(model, str | os.PathLike):
+        return load(model)
+    name, path = os.fspath(model), as_path(os.fspath(model))
+    if not exists(path) and (reference := on_hub(name)) and not reference.path:
+        path = hub.fetch(reference.repository, reference.revision).folder
+    if safe_paths.is_file(path / TOKENIZER_CONFIG):
+        return Checkpoint({}, folder.read_side_files(path), name=name)
+    return load(model)
 
 
 def _from_reference(

@@ -62,8 +62,10 @@ def save(
     for budget in budgets:
         _check_fits(path, size, budget)
     others = {other: plan for report in reports for other, plan in report.sidecars(path).items()}
+    warnings = list(output.warnings)
     if modelfile:
-        others[path.with_name(MODELFILE)] = FilePlan.of(modelfile_text(model, path.name))
+        text = modelfile_text(model, path.name, warnings.append)
+        others[path.with_name(MODELFILE)] = FilePlan.of(text)
     for other in others:
         atomic.check_sidecar(other, path, model.sources, force=force)
     output = replace(output, destinations={**output.destinations, **others})
@@ -84,7 +86,7 @@ def save(
         bits_per_weight=8 * model.nbytes / max(model.parameters, 1),
         types=dict(Counter(tensor.stored_as for tensor in model.values()).most_common()),
         seconds=time.perf_counter() - started,
-        warnings=[*stored.warnings, *output.warnings],
+        warnings=[*stored.warnings, *warnings],
         not_carried=_not_carried(model, kind),
     )
     for report in reports:

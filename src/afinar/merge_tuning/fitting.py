@@ -22,6 +22,7 @@ _PATIENCE = 3
 class Task:
     training: Groups
     held_out: Groups
+    weight: float = 1.0
 
 
 def fit_merge(
@@ -35,21 +36,22 @@ def fit_merge(
 ) -> History:
     """Leaves the merge at the coefficients that did best on the held-out rows.
 
-    The loss is the mean over the tasks of each one's mean loss, so that a task does not count for
+    The loss is the weighted mean of the tasks' mean losses, so that a task does not count for
     more by having more rows or longer answers.
     """
     supervised = BatchLoss(Supervised(), learned.network())
     streams = [batches(task.training, batch_size, seed) for task in tasks]
+    weights = [task.weight for task in tasks]
 
     def loss(learned: LearnedMerge, batch: Sequence[Groups]) -> Iterator[torch.Tensor]:
         learned.network()  # writes the coefficients into it
-        for rows in batch:
-            yield from (part.value / len(batch) for part in supervised.parts(rows))
+        for rows, weight in zip(batch, weights, strict=True):
+            yield from (part.value * weight / sum(weights) for part in supervised.parts(rows))
         learned.pull_back()  # by now the loop has differentiated every part
 
     def held_out_loss(learned: LearnedMerge) -> float:
         learned.network()
-        return fmean(float(supervised.validate(task.held_out).value) for task in tasks)
+        return fmean([float(supervised.validate(task.held_out).value) for task in tasks], weights)
 
     every = max(_FEWEST_STEPS_BETWEEN, steps // _MOST_CHECKS)
     return fit(

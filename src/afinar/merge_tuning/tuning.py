@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 from afinar import progress
 from afinar.checkpoint import Checkpoint
 from afinar.data.chat import Chat
 from afinar.data.rows import Rows
-from afinar.data.store import Groups
 from afinar.errors import InputError
 from afinar.evaluation.comparison import Reading, common_length, score_network
 from afinar.evaluation.metrics import summarise
@@ -37,11 +37,12 @@ class Settings:
     device: str = "auto"
     held_out: int | None = None
     max_length: int | None = None
+    source_weights: Sequence[float] | None = None
 
 
-def tune(plan: TuningPlan, files: Sequence[Rows], settings: Settings) -> Checkpoint:
+def tune(plan: TuningPlan, files: Sequence[Rows], chat: Chat, settings: Settings) -> Checkpoint:
     """The merge at the coefficients that did best on the held-out rows. Each file is a task."""
-    tasks, warnings = _tasks(plan.blended.result, files, settings)
+    tasks, warnings = _tasks(plan.blended.result, files, chat, settings)
     configuration, history, low_rank = _learn(plan, files, tasks, settings)
     merged = plan.finish(configuration)
     held_out = partial(_held_out, files, tasks, choose_compute(settings.device, "float32"))
@@ -62,19 +63,18 @@ def tune(plan: TuningPlan, files: Sequence[Rows], settings: Settings) -> Checkpo
 
 
 def _tasks(
-    model: Checkpoint, files: Sequence[Rows], settings: Settings
+    model: Checkpoint, files: Sequence[Rows], chat: Chat, settings: Settings
 ) -> tuple[list[Task], list[str]]:
     reading = Reading(common_length([model], settings.max_length))
-    encoded, warnings = reading.encode(files, model, Chat.of(model))
+    encoded, warnings = reading.encode(files, model, chat)
     tasks = []
-    for path, examples in encoded.items():
-        count = settings.held_out or min(_HELD_OUT_SHARE * len(examples), _MOST_HELD_OUT)
+    for rows, weight in zip(files, settings.source_weights or [1.0] * len(files), strict=True):
+        groups = encoded[rows]
+        count = settings.held_out or min(_HELD_OUT_SHARE * len(groups), _MOST_HELD_OUT)
         try:
-            tasks.append(
-                Task(*hold_out(Groups.singly(examples), count / len(examples), settings.seed))
-            )
+            tasks.append(Task(*hold_out(groups, count / len(groups), settings.seed), weight))
         except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+            raise InputError(f"{rows.name}: {error}") from None
     return tasks, warnings
 
 
@@ -96,7 +96,7 @@ def _learn(
         lr=settings.lr,
         seed=settings.seed,
     )
-    names = json.dumps([file.path.name for file in files])
+    names = json.dumps([Path(file.name).name for file in files])
     heading = f"# Tuned on {names} with seed {settings.seed}, up to step {history.best_step}.\n"
     text = plan.draft.text((learned.layers, learned.table), blended.averaged)
     return heading + text, history, learned.low_rank
@@ -105,10 +105,12 @@ def _learn(
 def _held_out(
     files: Sequence[Rows], tasks: Sequence[Task], compute: Compute, model: Checkpoint, name: str
 ) -> HeldOut:
-    data = {file.path: task.held_out.examples for file, task in zip(files, tasks, strict=True)}
+    data = {file: task.held_out for file, task in zip(files, tasks, strict=True)}
     scored = score_network(build_network(model, compute), name, data)
-    scores = [summarise(str(file.path), file.kind, scored[file.path]) for file in files]
-    return HeldOut(name, fmean(score.loss for score in scores), scores)
+    scores = [summarise(file.name, file.kind, scored[file]) for file in files]
+    return HeldOut(
+        name, fmean([score.loss for score in scores], [task.weight for task in tasks]), scores
+    )
 
 
 def _parents(blended: Blended) -> list[Checkpoint]:

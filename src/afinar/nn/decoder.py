@@ -122,6 +122,7 @@ class Decoder(Network):
     def forward(self, pack: Pack, cache: KvCache | None) -> Tensor:
         pack, attend = pack.to(self.compute.device), attention_for(pack, cache)
         x = self.embedding[pack.tokens]
+        x = self.token_rows.embedded(pack.tokens, x) if self.token_rows else x
         cos, sin = (w[0, :, None].chunk(2, 2)[0] for w in self.rotary(x, pack.positions[None]))
         for layer in self.layers:
             # After the last attention no token sees another, so only the predictors go on.

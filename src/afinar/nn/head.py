@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from afinar.autograd.loss import capped, chunks, linear_log_probs
 from afinar.kernels.frozen import Frozen
 from afinar.nn.precision import Compute
+from afinar.nn.token_rows import TokenRows
 
 
 class Head(Protocol):
@@ -38,6 +39,7 @@ class FrozenHead:
     inputs: int
     bias: Tensor | None
     tail: Tail
+    token_rows: TokenRows | None = None
 
     @staticmethod
     def of(weight: Tensor, bias: Tensor | None, tail: Tail, compute: Compute) -> "FrozenHead":
@@ -54,11 +56,14 @@ class FrozenHead:
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         for part in chunks(self._scaled(hidden), self.weight.outputs):
             logits = self.weight.forward(part).float()
+            logits = self.token_rows.added_to(logits, part) if self.token_rows else logits
             yield capped(logits if self.bias is None else logits + self.bias, self.tail.softcap)
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         hidden = self._scaled(hidden)
-        return linear_log_probs(hidden, self.weight, targets, self.bias, self.tail.softcap)
+        rows = self.token_rows
+        added = (rows.tokens, rows.logits(hidden).float()) if rows else (None, None)
+        return linear_log_probs(hidden, self.weight, targets, self.bias, self.tail.softcap, *added)
 
     def _scaled(self, hidden: Tensor) -> Tensor:
         return hidden if self.tail.scale == 1 else hidden * self.tail.scale

@@ -1,16 +1,18 @@
 """The one way to run a model, for training, scoring and generating."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from afinar.kernels.devices import send
-from afinar.nn.head import Head
+from afinar.nn.head import FrozenHead, Head
 from afinar.nn.lora import Lora
 from afinar.nn.pack import Pack
 from afinar.nn.precision import Compute
+from afinar.nn.token_rows import TokenRows
 
 
 class Cache(Protocol):
@@ -39,6 +41,7 @@ class Network(torch.nn.Module):
         self.config, self.compute = config, compute
         # Layers only refer to these, so their names are the same however the model is run.
         self.lora = torch.nn.ModuleList(lora.values()).to(compute.device)
+        self.token_rows: TokenRows | None = None
         self.recompute = False
         """Keep only each layer's input, and run the layer again in the backward pass."""
 
@@ -55,6 +58,11 @@ class Network(torch.nn.Module):
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         """float32 [predictors, vocabulary or labels], in order, some predictors at a time."""
         return self.head.logits(hidden)
+
+    def train_tokens(self, rows: TokenRows) -> None:
+        self.token_rows = rows.to(self.compute.device)
+        if isinstance(self.head, FrozenHead):
+            self.head = replace(self.head, token_rows=rows)
 
     def forward(self, pack: Pack, cache: Any) -> Tensor:
         """The body, for `hidden` to call."""

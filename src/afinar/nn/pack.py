@@ -35,6 +35,8 @@ class Pack:
     """Those next tokens, where they are known. For a classifier, each row's label."""
     spans: Sequence[Span] = ()
     """The rows, if they are to be run with a cache."""
+    token_types: Tensor | None = None
+    """For pairs of texts to classify, 1 at each token of the second."""
 
     @staticmethod
     def continuing(spans: Sequence[Span]) -> "Pack":

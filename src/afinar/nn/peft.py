@@ -1,15 +1,19 @@
 """A trainable adapter, to and from PEFT's files."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from afinar.adapters.config import new_config, read_config
 from afinar.adapters.folding import KEY_PREFIX, changes_of
 from afinar.adapters.method import Method
-from afinar.checkpoint import Checkpoint, Json
-from afinar.checkpoint.names import match_prefix
+from afinar.adapters.token_rows import ROWS
+from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint.dtypes import FLOAT32
+from afinar.checkpoint.names import embedding_name, head_name, match_prefix
+from afinar.checkpoint.views import take_rows
 from afinar.errors import refuse_any
 from afinar.nn.loading import to_torch
 from afinar.nn.lora import Lora, Update, is_transposed, linear_shapes
@@ -28,6 +32,25 @@ def stored_key(parameter: str, modules: Sequence[str]) -> str:
         index, _, part = name.partition(".")
         name = f"{modules[int(index)]}.{_KEYS[part]}"
     return KEY_PREFIX + name
+
+
+def token_tables(model: Checkpoint, skeleton: Any) -> dict[str, Tensor]:
+    """The embedding and any head of its own, by the names of their modules."""
+    names = {module: name for name, module in skeleton.named_modules()}
+    modules = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+    stored = embedding_name(model), head_name(model)
+    return {names[m]: model[name] for m, name in zip(modules, stored, strict=True) if name}
+
+
+def stored_rows(
+    tables: Mapping[str, Tensor], tokens: Sequence[int], changes: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """The trained rows whole, as PEFT stores them."""
+    found = {}
+    for (module, table), change in zip(tables.items(), changes, strict=True):
+        rows = take_rows(table, np.array(tokens)).astype(FLOAT32).numpy() + change.numpy()
+        found[f"{KEY_PREFIX}{module}.{ROWS}"] = Tensor.of(rows, module)
+    return found
 
 
 def config_of(method: Method, lora: Lora, skeleton: Any, head: Collection[str]) -> Json:
@@ -53,7 +76,11 @@ def read_lora(
 ) -> tuple[Lora, dict[str, torch.Tensor | None]]:
     """A stored adapter's updates, and DoRA's magnitudes by module."""
     config, shapes = read_config(adapter), linear_shapes(skeleton)
-    changes = {name: parts for name, parts in changes_of(adapter).items() if name not in head}
+    changes = {
+        name: parts
+        for name, parts in changes_of(adapter).items()
+        if name not in head and parts.keys() != {"token_rows"}
+    }
     renamed = match_prefix(changes, {f"{module}.weight" for module in shapes})
     lora, problems = {}, []
     magnitudes: dict[str, torch.Tensor | None] = {}

@@ -25,6 +25,7 @@ from afinar.nn.network import Cache, Network
 from afinar.nn.own_cache import OwnCache
 from afinar.nn.pack import Pack, Span
 from afinar.nn.precision import Compute
+from afinar.nn.token_rows import TokenRows
 
 _TRIAL = Pack.continuing([Span(0, 0, [0, 1])])
 
@@ -59,6 +60,17 @@ class TransformersNetwork(Network):
             with suppress(NotImplementedError, AttributeError, TypeError):
                 self._packed(_TRIAL, None)
                 self.packs = True
+
+    def train_tokens(self, rows: TokenRows) -> None:
+        super().train_tokens(rows)
+
+        def embedded(table: Any, inputs: tuple[Tensor], x: Tensor) -> Tensor:
+            return rows.embedded(inputs[0], x, getattr(table, "embed_scale", 1))
+
+        self.module.get_input_embeddings().register_forward_hook(embedded)
+        self.module.get_output_embeddings().register_forward_hook(  # for a head that still runs
+            lambda _, inputs, logits: rows.added_to(logits, inputs[0])
+        )
 
     def forward(self, pack: Pack, cache: KvCache | OwnCache | None) -> Tensor:
         self._settle_recompute()
@@ -102,7 +114,11 @@ class TransformersNetwork(Network):
         by_row: dict[int, Tensor] = {}
         padding = -math.inf if self.takes_rows_singly else self.padding
         for group in _similar_lengths([len(row) for row in rows], padding):
-            run = partial(self._call, self._padded_inputs([rows[i] for i in group]))
+            inputs = self._padded_inputs([rows[i] for i in group])
+            if pack.token_types is not None and self._takes("token_type_ids"):
+                types = [pack.token_types[pack.bounds[i] : pack.bounds[i + 1]] for i in group]
+                inputs["token_type_ids"] = send(pad_sequence(types, True), self.compute.device)
+            run = partial(self._call, inputs)
             if self.classifies:
                 states = run().logits
             else:
@@ -125,7 +141,7 @@ class TransformersNetwork(Network):
         """One row, with the module's own cache. That comes out of its body, before the head."""
         device, kept = self.compute.device, {}
         inputs: dict[str, Any] = {"input_ids": send(torch.tensor([tokens]), device), **state}
-        if "position_ids" in inspect.signature(self.module.forward).parameters:
+        if self._takes("position_ids"):
             inputs["position_ids"] = torch.arange(start, start + len(tokens), device=device)[None]
 
         def keep(_: Any, inputs: Any, output: Any) -> None:
@@ -155,6 +171,9 @@ class TransformersNetwork(Network):
         with head.register_forward_pre_hook(pick) if head else nullcontext():
             logits: Tensor = run().logits.flatten(0, 1)
         return logits if picked else logits[places]
+
+    def _takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.module.forward).parameters
 
     def _call(self, inputs: dict[str, Any]) -> Any:
         with self._autocast():

@@ -30,7 +30,7 @@ class Cuts:
 class Calibrated:
     """The cuts that are chosen by running the model on data. `calibration` supplies them."""
 
-    data: Path
+    files: set[Path]
     warnings: Sequence[str]
     shallower: Callable[[Checkpoint, int], tuple[Checkpoint, Callable[[], list[int]]]]
     narrower: Callable[[Checkpoint, int], Checkpoint]
@@ -42,7 +42,7 @@ def prune(
 ) -> Checkpoint:
     model, amount = original, cuts.amount
     if calibrated:
-        model = replace(model, sources=model.sources | {calibrated.data})
+        model = replace(model, sources=model.sources | calibrated.files)
 
     dropped: list[int] | Callable[[], list[int]] = sorted(set(cuts.drop_layers))
     if cuts.drop_layers:

@@ -46,9 +46,9 @@ class Job:
     """Gives the plan with its final types, which takes long enough to be left until needed."""
     size_limit: int | None = None
 
-    def reading(self, path: Path, warnings: Sequence[str] = ()) -> "Job":
-        """The job with one more input, which no output may replace."""
-        sources, warnings = self.model.sources | {path}, (*self.model.warnings, *warnings)
+    def reading(self, files: set[Path], warnings: Sequence[str] = ()) -> "Job":
+        """The job with more inputs, which no output may replace."""
+        sources, warnings = self.model.sources | files, (*self.model.warnings, *warnings)
         return replace(self, model=replace(self.model, sources=sources, warnings=warnings))
 
 

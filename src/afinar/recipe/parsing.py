@@ -8,6 +8,7 @@ from afinar.api.commands import STEPS, TUNED_MERGE, CommandRow
 from afinar.api.options import Resolver, option_names, validate
 from afinar.api.save import SaveOptions, WriteOptions
 from afinar.checkpoint import Json
+from afinar.data import sources
 from afinar.errors import InputError, OptionError, choose, refuse_any, suggestion
 from afinar.formats.references import as_path, exists, on_hub, split_reference
 from afinar.merging.mergekit.plan import read_plan
@@ -213,7 +214,11 @@ def _checked(step: Step, steps: dict[str, Step], names: list[str], root: Path) -
         reads.append(root / as_path(file))
         return reads[-1]
 
-    step.options(Resolver(check_model, note_file, check_model))
+    def note_source(name: str) -> str:
+        note_file(Path(name))
+        return sources.under(root, str(as_path(name)))
+
+    step.options(Resolver(check_model, note_file, check_model, note_source))
     if step.output:
         if step.kind.lazy:
             validate(SaveOptions, {"model": {}, "output": step.output, **step.saving})

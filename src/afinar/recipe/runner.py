@@ -12,6 +12,7 @@ from afinar.api.options import InputPath, Resolver, command, options
 from afinar.api.save import WriteOptions, save
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import ADAPTER_CONFIG
+from afinar.data import sources
 from afinar.errors import AfinarError, DivergenceError, InputError
 from afinar.formats.loading import load, open_adapter, open_source, recorded_base
 from afinar.formats.references import as_path, locate, split_reference
@@ -240,7 +241,12 @@ def _resolve(step: Step, state: _Run) -> tuple[dict[str, Any], Inputs]:
         inputs.stored_models.append(locate(source(reference))[0])
         return source(reference)
 
-    values = dict(vars(step.options(Resolver(model, file, adapter))))
+    def rows(name: str) -> str:
+        found = sources.under(root, str(as_path(name)))
+        inputs.files.extend(sources.locate(found).files)
+        return found
+
+    values = dict(vars(step.options(Resolver(model, file, adapter, rows))))
     if step.command == "train" and step.output and run_dir(step.output).exists():
         values["resume"] = not state.options.force
     return values, inputs

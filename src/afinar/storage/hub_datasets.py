@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from afinar import progress
-from afinar.checkpoint.side_files import MODEL_CARD
+from afinar.checkpoint.side_files import MODEL_CARD, Json
 from afinar.errors import InputError, choose
 from afinar.storage.hub import retrying, talking_to_hub
 
@@ -70,7 +70,9 @@ def fetch_split(reference: Reference, is_data: Callable[[str], bool]) -> tuple[s
         names = sorted(
             f.path for f in tree if is_data(f.path) and Path(f.path).name not in _NOT_DATA
         )
-        splits = _splits(_subsets(folder / MODEL_CARD, repository), subset, names, repository)
+        subsets = _subsets(folder / MODEL_CARD, repository)
+        if not (splits := _splits(_subset(subsets, subset, repository), names)):
+            raise InputError(f"{repository} has no data file{f' in {subset}' if subset else ''}.")
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         chosen = choose(splits, split, f"split of {repository}")
         download(folder.name, chosen)
@@ -95,7 +97,7 @@ def _is_out_of_reach(repository: str, revision: str | None) -> bool:
     return False
 
 
-def _subsets(card: Path, repository: str) -> dict[str, dict[str, Any]]:
+def _subsets(card: Path, repository: str) -> dict[str, Json]:
     """The `configs` of a data set's card, by name."""
     from huggingface_hub import metadata_load
 
@@ -108,34 +110,38 @@ def _subsets(card: Path, repository: str) -> dict[str, dict[str, Any]]:
         raise InputError(f"The configs in {repository}'s card cannot be read: {error!r}.") from None
 
 
-def _splits(
-    subsets: dict[str, dict[str, Any]], named: str | None, names: list[str], repository: str
-) -> dict[str, list[str]]:
-    """The files of each split: as the card lists them, or else by their names."""
+def _subset(subsets: dict[str, Json], named: str | None, repository: str) -> Json:
+    """Where a card lists none, a subset is a folder."""
+    if not subsets:
+        return {"data_dir": named}
     defaults = [name for name, each in subsets.items() if each.get("default") or name == "default"]
-    if not named and len(subsets) > 1 and not defaults:
+    if not (named or defaults) and len(subsets) > 1:
         raise InputError(
             f"{repository} has the subsets {', '.join(subsets)}. Name one and its split, as in "
             f"{repository}:{next(iter(subsets))}/train."
         )
-    config: dict[str, Any] = {"data_dir": named}
-    if subsets:
-        config = choose(subsets, named or [*defaults, *subsets][0], f"subset of {repository}")
-    folder = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
+    return choose(subsets, named or next(iter(defaults or subsets)), f"subset of {repository}")
+
+
+def _splits(subset: Json, names: list[str]) -> dict[str, list[str]]:
+    """The files of each split: as the card lists them, or else by their names."""
+    folder = f"{str(subset['data_dir']).strip('/')}/" if subset.get("data_dir") else ""
     inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+    if listed := _listed(subset.get("data_files")):
+        entries = [each if isinstance(each, dict) else {"path": each} for each in listed]
+        found = [
+            (str(entry.get("split", "train")), name)
+            for entry in entries
+            for name in inside
+            if _matches(name, entry.get("path"))
+        ]
+    else:
+        found = [(split, name) for name in inside if (split := split_of(name))]
+        found = found or [("train", name) for name in inside]
     splits: dict[str, list[str]] = {}
-    for entry in _listed(config.get("data_files")):
-        split, patterns = (
-            (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        )
-        splits.setdefault(split, []).extend(name for name in inside if _matches(name, patterns))
-    if not config.get("data_files"):
-        by_name = {name: split for name in inside if (split := split_of(name))}
-        for name, split in (by_name or dict.fromkeys(inside, "train")).items():
-            splits.setdefault(split, []).append(name)
-    if not any(splits.values()):
-        raise InputError(f"{repository} has no data file{f' in {folder}' if folder else ''}.")
-    return {split: [folder + name for name in files] for split, files in splits.items() if files}
+    for split, name in dict.fromkeys(found):
+        splits.setdefault(split, []).append(folder + name)
+    return splits
 
 
 def _matches(name: str, patterns: Any) -> bool:

@@ -34,12 +34,17 @@ def batches(groups: Groups, size: int, seed: int | None) -> Callable[[int], Grou
 
 
 def hold_out(groups: Groups, share: float, seed: int) -> tuple[Groups, Groups]:
+    rest, held_out = split_indices(len(groups), share, seed)
+    return groups.select(rest), groups.select(held_out)
+
+
+def split_indices(rows: int, share: float, seed: int) -> tuple[Array, Array]:
     """The rest, and a random share of at least one, each in the file's order."""
-    count = max(1, round(share * len(groups)))
-    if count >= len(groups):
-        raise InputError(f"Holding out {count} of {len(groups)} rows leaves none to train on.")
-    order = np.random.default_rng(seed).permutation(len(groups))
-    return groups.select(np.sort(order[count:])), groups.select(np.sort(order[:count]))
+    count = max(1, round(share * rows))
+    if count >= rows:
+        raise InputError(f"Holding out {count} of {rows} rows leaves none to train on.")
+    order = np.random.default_rng(seed).permutation(rows)
+    return np.sort(order[count:]), np.sort(order[:count])
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from afinar.nn.loading import load_config, skeleton_of, stored_names, to_torch
 from afinar.nn.lora import Lora, is_transposed, matching, new_lora, text_shapes
 from afinar.nn.network import Network
 from afinar.nn.precision import Compute, choose_compute
+from afinar.nn.token_rows import TokenRows
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class ModelPlan:
     adapter_config: Json = field(default_factory=dict)
     record: Json = field(default_factory=dict)
     """What folding the adapter must know, and PEFT's config has no place for."""
+    tokens: Sequence[int] = ()
+    """Those whose rows of the embedding and the head an adapter trains too."""
+
+    @property
+    def _tables(self) -> dict[str, Tensor]:
+        return peft.token_tables(self.model, self.skeleton) if self.tokens else {}
 
     @property
     def description(self) -> str:
@@ -65,6 +72,7 @@ class ModelPlan:
             sum(update.lora_A.numel() + update.lora_B.numel() for update in updates)
             + sum(len(self.lora[name].lora_B) for name in self.magnitudes)
             + sum(self.skeleton.get_parameter(name).numel() for name in self.whole)
+            + sum(len(self.tokens) * table.width for table in self._tables.values())
         )
 
     @property
@@ -91,7 +99,11 @@ class ModelPlan:
             across = is_transposed(self.skeleton, name)
             self.lora[name].decompose(weight.T if across else weight, magnitude)
         model = self.model if self.dropout else without_dropout(self.model)
-        return build_network(model, self.compute, self.lora, self.whole, sharded=self.sharded)
+        widths = [table.width for table in self._tables.values()]
+        rows = TokenRows(self.tokens, widths) if self.tokens else None
+        return build_network(
+            model, self.compute, self.lora, self.whole, sharded=self.sharded, token_rows=rows
+        )
 
     def export(self, weights: Mapping[str, Tensor], settings: Json) -> Checkpoint:
         """The adapter as PEFT stores it, or the whole model in float32.
@@ -99,9 +111,13 @@ class ModelPlan:
         `weights` are the network's trained parameters, by their names in it.
         """
         if self.lora:
-            modules = list(self.lora)
-            tensors = {peft.stored_key(name, modules): weight for name, weight in weights.items()}
-            files = SideFiles({ADAPTER_CONFIG: dump_json(self.adapter_config)})
+            modules, tables, others = list(self.lora), self._tables, dict(weights)
+            changes = [others.pop(f"token_rows.changes.{index}") for index in range(len(tables))]
+            tensors = {peft.stored_key(name, modules): weight for name, weight in others.items()}
+            tensors |= peft.stored_rows(tables, self.tokens, changes)
+            indices = {"trainable_token_indices": {name: [*self.tokens] for name in tables}}
+            config = self.adapter_config | indices if tables else self.adapter_config
+            files = SideFiles({ADAPTER_CONFIG: dump_json(config)})
         else:
             base = self.model.astype(FLOAT32)
             tensors, files = {**base, **self._as_stored(weights)}, base.files
@@ -128,6 +144,7 @@ def plan_model(
     *,
     sharded: bool = False,
     precise: bool = False,
+    tokens: Sequence[int] = (),
 ) -> ModelPlan:
     """With `labels` it is a classifier. A `precise` network has no dropout of its own, nor int8
     unless that is asked for."""
@@ -181,6 +198,7 @@ def plan_model(
         magnitudes,
         config,
         record,
+        tokens,
     )
 
 

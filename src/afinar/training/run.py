@@ -14,7 +14,7 @@ import torch
 from afinar import distributed, optim, progress
 from afinar.adapters.origin import with_base
 from afinar.checkpoint import Checkpoint, Json, Tensor
-from afinar.checkpoint.side_files import METRICS, MODEL_CARD
+from afinar.checkpoint.side_files import GENERATION_CONFIG, METRICS, MODEL_CARD, is_of_tokenizer
 from afinar.data.store import Groups
 from afinar.errors import AfinarError, DivergenceError, refuse_any
 from afinar.formats import saving
@@ -212,6 +212,7 @@ class Run:
             files = made.files.replacing({METRICS: metrics.json_lines(history)})
             made = replace(made, files=files, provenance=made.provenance | self._scores(history))
         if self.plan.lora:
+            made = replace(made, files=made.files.replacing(self._changed_files()))
             made = with_base(made, self.base, path)
         saved = saving.save(made, path, format=FOLDER, force=force, sync=self.destination.sync)
         # An adapter leaves its base as it is, and every output has a card and a log of its own.
@@ -227,6 +228,13 @@ class Run:
         found |= history.validation_metrics.get(step, {})
         finite = {name: value for name, value in found.items() if math.isfinite(value)}
         return {cards.SCORES: [cards.Result("validation", finite)._asdict()]} if finite else {}
+
+    def _changed_files(self) -> dict[str, bytes]:
+        """An adapter carries the tokenizer and the stop tokens, where they are not its base's."""
+        ours, theirs = self.plan.model.files, self.base.files
+        changed = {name for name in ours if ours.source(name) != theirs.source(name)}
+        names = [*filter(is_of_tokenizer, ours)] if any(map(is_of_tokenizer, changed)) else []
+        return {name: ours[name] for name in (*names, *changed & {GENERATION_CONFIG})}
 
     def _rescue(self, trained: Iterable[str]) -> str:
         """A resumed run would diverge again, so the checkpoint's weights are made a model."""

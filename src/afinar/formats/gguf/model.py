@@ -23,6 +23,7 @@ from afinar.storage.disk import FilePlan
 
 _RAW_BYTE = re.compile("[\udc80-\udcff]")
 _LICENCE = ("general.license", "general.license.name", "general.license.link")
+_ADD_EOS = "tokenizer.ggml.add_eos_token"
 _FILE_TYPE, _NAME = "general.file_type", "general.name"
 _FILE_TYPES = {
     "f32": 0, "float32": 0, "f16": 1, "float16": 1, "bf16": 32, "bfloat16": 32,
@@ -125,6 +126,12 @@ def _converted(
     if len(model.licences) == 1:
         credits |= {key: text for key, text in zip(_LICENCE, *model.licences, strict=True) if text}
     vocabulary, warnings = tokenizer_export.to_metadata(model.files, size, credits[_NAME])
+    if vocabulary.get(_ADD_EOS):
+        vocabulary[_ADD_EOS] = np.bool_(False)
+        warnings.append(
+            "The tokenizer puts an end token after every text. The file's does not, since "
+            "llama.cpp cannot generate from such a prompt."
+        )
     if (context := own["context_length"]) < found["max_position_embeddings"]:
         warnings.append(
             f"The file's context is {context} tokens, since llama.cpp ignores this model's "

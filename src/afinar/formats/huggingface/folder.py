@@ -104,6 +104,14 @@ def _read_weights(path: Path, first: str, read_file: Callable[[Path], Checkpoint
     )
 
 
+def read_side_files(path: Path) -> SideFiles:
+    """Of a folder that need have no weights."""
+    names = model_folders.side_files(path)
+    for name in names:
+        safe_paths.check_inside(path / name, path)
+    return SideFiles({name: side_file(path / name) for name in names})
+
+
 def _without_named_weights(files: SideFiles) -> SideFiles:
     """An output's weights have the usual name."""
     if NAMED_WEIGHTS.encode() not in files.get(CONFIG, b""):
