@@ -92,6 +92,17 @@ def test_a_gguf_gets_a_card_from_its_record_and_leaves_an_existing_one(fake, pub
     assert fake.files("me/x")["README.md"] == CARD
 
 
+def test_a_recipe_pushes_a_steps_output_once(fake, base):
+    steps = {
+        "small": {"quantize": {"model": str(base), "type": "int8", "output": "small"}},
+        "up": {"push": {"path": "small", "repo": "me/x"}},
+    }
+    Path("recipe.yaml").write_text(json.dumps({"version": 1, "steps": steps}))
+    runs = [afinar.run("recipe.yaml", dry_run=dry) for dry in (True, False, False)]
+    assert [run.steps[1].status for run in runs] == ["planned", "done", "unchanged"]
+    assert folders.read(Path("small")).items() <= fake.files("me/x").items()
+
+
 def test_scores_join_the_owners_own_card(fake, base):
     folders.write(shutil.copytree(base, Path("out")), {"README.md": CARD})
     scores = scores_file(other={"loss": 9.0}, out={"loss": 1.25, "kl": None})
@@ -118,6 +129,7 @@ def test_scores_join_the_owners_own_card(fake, base):
         ({"repo": "other/x"}, "may not write to other/x"),
         ({"repo": "me/x/y"}, "not a repository's name"),
         ({"path": "absent"}, "does not exist"),
+        ({"path": {}}, "Write the model to one first"),
         ({"path": "."}, "holds no model"),
         ({"scores": "scores.json"}, "should score .* once, and it scores other"),
     ],

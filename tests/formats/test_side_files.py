@@ -64,6 +64,28 @@ def test_each_file_is_carried_or_listed(model, tmp_path, operation):
     assert report.not_carried == ["LICENSE", "onnx/", "parts/unused.py", "train.py"]
 
 
+def test_training_carries_them_too_but_a_classifier_has_no_pooling(model, tmp_path):
+    folders.write(model, MODULES | {"train.py": ""})
+    folders.write(tmp_path, {"a.csv": "text\nred fox\n", "b.csv": "text,label\nred,x\nfox,y\n"})
+    settings = {"full": True, "steps": 1, "sync": False}
+    report = afinar.train(model, data=tmp_path / "a.csv", output=tmp_path / "a", **settings)
+    assert MODULES.keys() <= folders.read(tmp_path / "a").keys()
+    assert "Not carried over from the base: train.py." in report.warnings
+
+    settings["task"] = "classify"
+    report = afinar.train(model, data=tmp_path / "b.csv", output=tmp_path / "b", **settings)
+    assert not MODULES.keys() & folders.read(tmp_path / "b").keys()
+    assert "1_Pooling/config.json" in report.warnings[-1]
+
+
+def test_an_adapter_lists_what_it_cannot_hold_and_brings_what_it_has(base, fine_tunes, tmp_path):
+    tune = folders.write(shutil.copytree(fine_tunes[0], tmp_path / "tune"), MODULES)
+    report = afinar.extract(tune, base=base, rank=2, output=tmp_path / "adapter")
+    assert MODULES.keys() <= set(report.not_carried)
+    folders.write(tmp_path / "adapter", MODULES)
+    assert MODULES.keys() <= afinar.load(tmp_path / "adapter").files.keys()
+
+
 def test_a_file_lists_what_it_cannot_hold(model, tmp_path, cli):
     done = cli(
         "quantize", folders.write(model, MODULES), "--type", "q8_0", "-o", tmp_path / "a.gguf"

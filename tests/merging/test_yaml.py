@@ -170,6 +170,8 @@ def test_mistakes_are_named_with_their_line(merge, text, message):
         ("parameters: {weight: 2, t: 0.5}", "line 4: 't' .* task_arithmetic does not read it"),
         ("parameters: {weight: 2, dtype: float16}", "line 4: 'dtype' has no effect"),
         ("parameters: {weight: [{filter: atn, value: 9}, {value: 2}]}", "Did you mean 'attn'"),
+        ("parameters: {weight: [{value: 2, density: 0.5}]}", "'density' has no effect in an"),
+        ("  parameters: {weight: 2, int8_mask: true}", "line 4: 'int8_mask' has no effect"),
         ("  parameters: {weight: 2, lambda: 9}", "line 4: 'lambda' .* a model in"),
         ("  parameters: {weight: 2}\n  weight: 9", "line 5: 'weight' has no effect"),
         ("  parameters: {weight: 2}\n  layer_range: [0, 1]", "line 5: 'layer_range'"),
@@ -186,9 +188,21 @@ def test_a_setting_that_mergekit_ignores_is_noted_or_under_strict_refused(merge,
         merge(text, strict=True)
 
 
+def test_nuslerp_by_rows_yields_to_flattening_as_in_mergekit(merge, fine_tunes):
+    text = (
+        f"merge_method: nuslerp\nmodels: [{{model: {fine_tunes[0]}}}, {{model: {fine_tunes[1]}}}]"
+    )
+    text += "\nparameters: {weight: 1, nuslerp_row_wise: %s}"
+    merged = merge(text % "true")
+    assert_holds(merged, {name: tensor.numpy() for name, tensor in merge(text % "false").items()})
+    assert "no effect unless nuslerp_flatten is false" in merged.warnings[0]
+
+
 def test_options_that_the_file_decides_are_refused(merge):
     with pytest.raises(afinar.InputError, match="density: cannot be combined"):
         merge(TIES, density=0.5)
+    with pytest.raises(afinar.InputError, match="strict: applies only to a YAML"):
+        afinar.merge(["a", "b"], method="linear", strict=True)
 
 
 def test_a_card_with_one_module_a_weighted_base_and_old_booleans(merge):

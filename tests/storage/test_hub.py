@@ -2,6 +2,8 @@
 
 import io
 import json
+import subprocess
+import sys
 import traceback
 from pathlib import Path
 
@@ -272,6 +274,13 @@ def test_a_gguf_header_is_read_from_afar(fake, ggufs, fault):
     assert (far.tensors, far.tokenizer, fake.downloaded) == (near.tensors, near.tokenizer, [])
 
 
+def test_planning_a_training_run_leaves_the_weights_on_the_hub(fake, base):
+    fake.publish("owner/base", folders.read(base))
+    Path("rows.csv").write_text("prompt,completion\nred,green\n")
+    assert afinar.train("owner/base", data="rows.csv", output="out", dry_run=True).steps
+    assert "model.safetensors" not in fake.downloaded
+
+
 def test_a_plan_that_needs_values_gets_the_true_ones(fake, monkeypatch):
     monkeypatch.setattr("afinar.storage.remote._MOST_IN_PIECES", 0)
     fake.publish("owner/model", LAYOUTS["one file"])
@@ -297,3 +306,14 @@ def test_the_hub_is_no_place_for_an_output(fake, cli, words):
     assert (done.status, fake.requests) == (2, [])
     assert "hf://me/x is an address" in done.err
     assert "afinar push" in done.err
+
+
+def test_the_client_is_quiet_from_its_first_import():
+    code = """
+import logging
+from afinar.storage import hub
+with hub.quiet_client():
+    from huggingface_hub import snapshot_download
+    logging.getLogger("huggingface_hub.any").warning("noise")
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""

@@ -91,7 +91,7 @@ COMMANDS = {
         "Run classifiers or regressors over a data file, and let them vote.",
         writes_rows=True,
     ),
-    "push": CommandRow("push", "Upload a model to the Hugging Face Hub.", is_step=False),
+    "push": CommandRow("push", "Upload a model to the Hugging Face Hub.", by_path=True),
 }
 """By the word on the command line and in a recipe, which also names the module in `cli`."""
 

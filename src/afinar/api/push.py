@@ -1,5 +1,6 @@
 """Uploading a model to the Hugging Face Hub."""
 
+import os
 import re
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from afinar.api.options import InputPath, command, options
+from afinar.api.options import InputPath, Model, command, options
 from afinar.checkpoint.side_files import MODEL_CARD
 from afinar.errors import AfinarError, InputError
 from afinar.formats.huggingface import cards, publishing
@@ -18,12 +19,6 @@ from afinar.storage import hub_uploads
 _WORD = r"\w(?:(?!--|\.\.)[\w.-]){0,95}(?<![.-])"
 
 
-def _stored(path: Path) -> Path:
-    if not exists(path := as_path(path)):
-        raise ValueError(f"{path} does not exist.")
-    return path
-
-
 def _repository(text: str) -> str:
     if not re.fullmatch(f"{_WORD}/{_WORD}", name := text.removeprefix("hf://"), re.ASCII):
         raise ValueError(f"{text!r} is not a repository's name, such as me/my-model.")
@@ -32,7 +27,7 @@ def _repository(text: str) -> str:
 
 @options
 class PushOptions:
-    path: Annotated[Path, AfterValidator(_stored)]
+    path: Model
     """A model's folder or file."""
     repo: Annotated[str, AfterValidator(_repository)]
     """The repository, as owner/name. It is made if it does not exist."""
@@ -63,8 +58,9 @@ class PushReport(Printable):
 @command(PushOptions)
 def push(options: PushOptions) -> PushReport:
     """Upload a model with its card, in one commit."""
-    upload, repo = publishing.upload_of(options.path), options.repo
-    scores = publishing.read_scores(options.scores, options.path) if options.scores else []
+    path, repo = _stored(options.path), options.repo
+    upload = publishing.upload_of(path)
+    scores = publishing.read_scores(options.scores, path) if options.scores else []
     warnings = list(upload.warnings)
     try:
         existing = hub_uploads.look_up(repo)
@@ -72,7 +68,7 @@ def push(options: PushOptions) -> PushReport:
         if not options.dry_run:
             raise
         existing = None
-        warnings.append(f"What the repository holds is not known. {error}")
+        warnings.append(f"What {repo} holds now is not known. {error}")
     if existing and existing.is_private == options.public:
         raise InputError(
             f"{repo} is private. Leave out --public, or change that in its settings on the hub."
@@ -81,12 +77,11 @@ def push(options: PushOptions) -> PushReport:
         )
 
     present = existing.files if existing else []
-    # A file joins others, such as one GGUF type its fellows, whose card may be its owner's work.
-    keeps_card = MODEL_CARD in present and not upload.is_folder
+    keeps_card = MODEL_CARD in present and not upload.has_own_card  # it may be its owner's work
     files = dict(upload.files)
     if scores or not keeps_card:
         card = hub_uploads.current_card(repo) if keeps_card else upload.card
-        files[MODEL_CARD] = cards.with_scores(card, scores, options.path.absolute().name).encode()
+        files[MODEL_CARD] = cards.with_scores(card, scores, path.absolute().name).encode()
     removed, commit = publishing.outdated(upload, present), None
     if not options.dry_run:
         if existing is None:
@@ -100,6 +95,14 @@ def push(options: PushOptions) -> PushReport:
         files=sorted(files),
         size_bytes=hub_uploads.size_of(files),
         removed=removed,
-        not_carried=upload.left_out,
+        not_carried=list(upload.left_out),
         warnings=warnings,
     )
+
+
+def _stored(model: Model) -> Path:
+    if not isinstance(model, str | os.PathLike):
+        raise InputError("Only a file or a folder can be pushed. Write the model to one first.")
+    if not exists(path := as_path(os.fspath(model))):
+        raise InputError(f"{path} does not exist.")
+    return path

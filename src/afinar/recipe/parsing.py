@@ -63,7 +63,7 @@ class Step:
     @property
     def folds(self) -> bool:
         """Whether an adapter that it names stands for its base with it folded in."""
-        return self.command != "inspect" and not self.values.get("as_adapter")
+        return self.command not in ("inspect", "push") and not self.values.get("as_adapter")
 
     @property
     def writes(self) -> list[Path]:

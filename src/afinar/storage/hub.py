@@ -133,7 +133,7 @@ def _resolve(repository: str, revision: str | None) -> tuple[str, str | None]:
     patience = constants.HF_HUB_ETAG_TIMEOUT * (_PATIENCE_IF_CACHED if cached else 1)
     ask = functools.partial(HfApi().model_info, repository, revision=revision, timeout=patience)
     try:
-        commit = str(retrying(ask, _WAITS[:1] if cached else _WAITS).sha)
+        commit = str(retrying(ask, is_cached=bool(cached)).sha)
     except Exception as error:
         if not cached or isinstance(error, errors.RevisionNotFoundError):
             raise
@@ -201,11 +201,12 @@ def _bar(task: progress.Task) -> Any:
     return Bar
 
 
-def retrying(request: Callable[[], T], waits: Sequence[float] = _WAITS) -> T:
-    """The client tries only some of its requests again when the hub is busy."""
+def retrying(request: Callable[[], T], is_cached: bool = False) -> T:
+    """The client tries only some of its requests again when the hub is busy. Where the cache can
+    answer instead, one more try is enough."""
     from huggingface_hub import errors, utils
 
-    for wait in waits:
+    for wait in _WAITS[: 1 if is_cached else None]:
         try:
             return request()
         except errors.HfHubHTTPError as error:
@@ -223,9 +224,10 @@ def retrying(request: Callable[[], T], waits: Sequence[float] = _WAITS) -> T:
 
 @contextmanager
 def quiet_client() -> Iterator[None]:
+    from huggingface_hub.utils.logging import get_logger  # whose import sets the level
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    logger = logging.getLogger("huggingface_hub")
+    logger = get_logger()
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

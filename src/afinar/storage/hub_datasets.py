@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -83,14 +84,15 @@ def _is_out_of_reach(repository: str, revision: str | None) -> bool:
     """Whether to make do with the cache. A download would wait for a silent hub without end."""
     from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree
 
+    is_cached = False
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        is_cached = bool(get_cached_repo_tree(repository, repo_type="dataset", revision=revision))
     try:
         ask = partial(HfApi().dataset_info, repository, revision=revision)
-        retrying(lambda: ask(timeout=constants.HF_HUB_ETAG_TIMEOUT))
+        retrying(lambda: ask(timeout=constants.HF_HUB_ETAG_TIMEOUT), is_cached)
     except Exception as error:
-        try:
-            get_cached_repo_tree(repository, repo_type="dataset", revision=revision)
-        except errors.CachedRepoTreeNotFoundError:
-            raise error from None
+        if not is_cached:
+            raise
         if not isinstance(error, errors.OfflineModeIsEnabled):
             progress.say(f"Using the cached {repository}, since the hub does not supply it.")
         return True

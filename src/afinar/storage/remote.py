@@ -14,6 +14,8 @@ _MOST_IN_PIECES = 1 << 26
 
 _files: dict[Path, "RemoteFile"] = {}
 _entries: dict[Path, set[str]] = defaultdict(set)
+_asking = threading.Lock()
+"""One for all files, since each request changes the client's settings and puts them back."""
 
 
 class RemoteFile:
@@ -30,10 +32,9 @@ class RemoteFile:
         self.path, self.size, self._piece, self._download = path, size, piece, download
         self._head = b""
         self._allowance = max(size // 4, _MOST_IN_PIECES)
-        self._lock = threading.Lock()
 
     def read(self, start: int, stop: int) -> bytes:
-        with self._lock:
+        with _asking:
             if not self.path.exists() and (content := self._from_afar(start, stop)) is not None:
                 return content
             self._download()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,9 +32,11 @@ class Upload:
     files: dict[str, Path | bytes]
     """By their names in the repository. The card is not among them."""
     card: str
-    is_folder: bool
-    left_out: list[str]
-    warnings: list[str]
+    """Its own, or else one that is made for it."""
+    has_own_card: bool = False
+    is_folder: bool = False
+    left_out: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 def upload_of(path: Path) -> Upload:
@@ -44,8 +46,7 @@ def upload_of(path: Path) -> Upload:
     model = replace(model, provenance={"path": path.absolute().name} | model.provenance)
     card = cards.card(model, is_gguf=format == "gguf").decode()
     if format != table.FOLDER:
-        parts = sorted(model.sources)
-        return Upload({_name(part, path.parent): part for part in parts}, card, False, [], [])
+        return Upload({_name(part, path.parent): part for part in sorted(model.sources)}, card)
 
     weights = {_name(source, path) for source in model.sources}
     side = {*model.files, *(n for n in safe_paths.entries(path) if _goes_along(path / n))}
@@ -56,7 +57,8 @@ def upload_of(path: Path) -> Upload:
     others = [name for name in model_folders.other_files(path, files) if not name.startswith(".")]
     if isinstance(own := files.pop(MODEL_CARD, None), bytes):
         card = _text_of(own, path / MODEL_CARD)
-    return Upload(files, card, True, others, [*model.warnings, *_unreachable_base(model)])
+    warnings = [*model.warnings, *_unreachable_base(model)]
+    return Upload(files, card, own is not None, is_folder=True, left_out=others, warnings=warnings)
 
 
 def outdated(upload: Upload, present: Iterable[str]) -> list[str]:

@@ -76,6 +76,8 @@ def _blend(plan: Plan, part: Part, names: list[_Names], models: Mapping[str, Che
     def parameters(tensor: str) -> tuple[list[Parameters], Parameters]:
         """A model's own parameters go by its name for the tensor, shared ones by the new name."""
         shared = resolve(method.shared, part.levels, tensor, places[tensor])
+        if shared.get("nuslerp_flatten"):
+            shared = {**shared, "nuslerp_row_wise": False}
         check_together(plan.name, method, shared)
         own = []
         for source, old in sources[part.uses_base :]:

@@ -9,7 +9,7 @@ from afinar.checkpoint.dtypes import parse_float
 from afinar.errors import InputError, refuse_any
 from afinar.merging.embeddings import TokenRule, VocabularyPlan
 from afinar.merging.mergekit import schema
-from afinar.merging.mergekit.settings import Level, read_level
+from afinar.merging.mergekit.settings import Level, Rule, read_level
 from afinar.merging.mergekit.templates import chat_template
 from afinar.merging.methods import Method, find_method
 from afinar.merging.operands import Parameters
@@ -87,11 +87,23 @@ class _Reader:
                     f"{' and '.join(level)} change nothing, since it has no delta."
                 )
             sources.insert(0 if index == base_at else index, Source(model.model, layers, level))
+        self._note_flattened_rows(levels)
         try:
             self._check(sources, base, uses_base)
         except InputError as error:
             self.problems.append(f"{self.document.place(*keys)}: {error}")
         return Part(sources, uses_base, levels)
+
+    def _note_flattened_rows(self, levels: list[Level]) -> None:
+        def rules(key: str) -> list[Rule]:
+            return [rule for level in levels for rule in level.get(key, ())]
+
+        if all(all(rule.knots) for rule in rules("nuslerp_flatten")):
+            self.idle.extend(
+                f"{rule.place}: 'nuslerp_row_wise' has no effect unless nuslerp_flatten is false."
+                for rule in rules("nuslerp_row_wise")
+                if any(rule.knots)
+            )
 
     def _check(self, sources: list[Source], base: str | None, uses_base: bool) -> None:
         if len(sources) == 1 and sources[0].layers is not None and self.method.base == "unused":
@@ -151,7 +163,7 @@ def read_plan(path: Path, text: str | None = None) -> Plan:
         options=file.afinar.model_dump(exclude={"version"}, exclude_none=True)
         if file.afinar
         else {},
-        idle=reader.idle,
+        idle=list(dict.fromkeys(reader.idle)),
     )
 
 

@@ -12,6 +12,7 @@ from afinar.yaml_file import Document, Keys
 
 _DEFAULTS = {"weight": None, "t": None, "density": 1.0}  # where mergekit's differ from ours
 _MEMORY_ONLY = "int8_mask"  # how mergekit stores a mask that afinar never builds
+_OF_MASKING_METHODS = {"lambda", "select_topk"}
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,15 @@ def read_level(
     document: Document, keys: Keys, block: Mapping[str, Any], name: str, valid: Parameters
 ) -> tuple[Level, list[str], list[str]]:
     """The `valid` parameters of the block at `keys`; what is wrong with it; and what is idle."""
-    level, problems, idle = {}, [], []
+    level, problems = {}, []
+    idle: list[str] = []
     for key, setting in block.items():
         place = document.place(*keys, "parameters", key)
         try:
             if key in valid:
-                level[key] = _rules(key, setting, valid[key], place)
-            elif key == _MEMORY_ONLY:
-                _rules(key, setting, False, place)  # only to check it
+                level[key] = _rules(key, setting, valid[key], place, idle)
+            elif key == _MEMORY_ONLY and valid.keys() & _OF_MASKING_METHODS:
+                _rules(key, setting, False, place, idle)  # only to check it
             elif is_real(key):
                 idle.append(f"{place}: '{key}' has no effect here: {name} does not read it.")
             else:
@@ -55,16 +57,14 @@ def read_level(
     return level, problems, idle
 
 
-def _rules(key: str, setting: Any, default: Any, place: str) -> list[Rule]:
+def _rules(key: str, setting: Any, default: Any, place: str, idle: list[str]) -> list[Rule]:
     conditional = isinstance(setting, list) and any(isinstance(item, dict) for item in setting)
     rules = []
     for entry in setting if conditional else [{"value": setting}]:
-        if (
-            not isinstance(entry, dict)
-            or "value" not in entry
-            or entry.keys() - {"value", "filter"}
-        ):
+        if not isinstance(entry, dict) or "value" not in entry or not all(map(is_real, entry)):
             raise InputError(f"each entry of {key} has a `value` and may have a `filter`: {entry}")
+        extra = (word for word in entry if word not in ("value", "filter"))
+        idle += [f"{place}: '{word}' has no effect in an entry of {key}." for word in extra]
         knots = entry["value"] if isinstance(entry["value"], list) else [entry["value"]]
         if not knots:
             raise InputError(f"{key} is an empty list.")
