@@ -96,7 +96,7 @@ class Run:
                 [line for other in others for line in checkpoints.differences(first, other)],
                 "The processes do not have the same data and options",
             )
-        self._memory_budget()
+        _ = self._memory_budget
         # At the end the output lies beside two checkpoints. All of them hold float32.
         copies, to = 1 + 2 * self.hyper.stored_copies + self.plan.sharded, self.destination
         distributed.on_first(lambda: to.check_space(4 * copies * self.plan.trainable_parameters))
@@ -136,7 +136,9 @@ class Run:
 
         return history, distributed.on_first(finish)
 
+    @cached_property
     def _memory_budget(self) -> int:
+        """Found before the weights are loaded: what a ulimit leaves would count them twice."""
         copies = self.hyper.stored_copies + 1 + self.has_reference  # with the gradient
         return memory.memory_budget(self.plan, copies, self.hyper.max_memory)
 
@@ -150,7 +152,7 @@ class Run:
         network = plan.build()
         longest = max(int(part.lengths.max()) for part in (self.rows, self.held_out) if part)
         tokens, network.recompute = memory.plan_micro_batches(
-            network.activation_bytes, self._memory_budget(), longest, device
+            network.activation_bytes, self._memory_budget, longest, device
         )
         if network.recompute:
             progress.say("Activations are recomputed in the backward pass, to fit in memory")
