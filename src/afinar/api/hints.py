@@ -36,6 +36,8 @@ _THEIR_NAMES = {
     "resume": "resume_from_checkpoint auto_resume_from_checkpoints",
     "force": "overwrite_output_dir overwrite",
     "text_column": "dataset_text_field",
+    "chat_template": "chat_template_path chat_template_jinja",
+    "template_args": "chat_template_kwargs chat_template_config",
     "shard": "fsdp deepspeed",
     "seed": "random_seed",
     "threads": "num_threads",
