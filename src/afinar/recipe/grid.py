@@ -12,18 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from afinar.api.train import TrainReport
 from afinar.checkpoint import Json
 from afinar.errors import InputError, OptionError, suggestion
 from afinar.evaluation.estimates import Estimate
 from afinar.evaluation.metrics import METRICS
+from afinar.evaluation.records import Score
 from afinar.formats.table import has_model_suffix
 
 KEYS = ("grid", "score")
 """What a step may have beside its command."""
 
-MOST_SETTINGS = 100
+_MOST_SETTINGS = 100
 _LONGEST_LABEL = 100
 _LOWER_IS_BETTER = ("loss", "perplexity", "kl", "kl_p99")
+
+SettingStatus = Literal["done", "unchanged", "planned", "diverged"]
 
 Scores = dict[str, dict[str, Estimate]]
 """By the data's name, then by the metric's."""
@@ -42,7 +46,7 @@ class Grid:
 @dataclass(frozen=True)
 class SettingResult:
     options: Json
-    status: Literal["done", "unchanged", "planned", "diverged"]
+    status: SettingStatus
     output: str | None
     size_bytes: int | None
     scores: Scores
@@ -64,8 +68,8 @@ def read_grid(body: Json, command: str) -> Grid:
         raise OptionError({"score": "should have the options of `eval`, other than its models."})
     if problems := {key: why for key in axes if (why := _unfit(key, axes[key], fixed))}:
         raise OptionError(problems)
-    if (count := math.prod(map(len, axes.values()))) > MOST_SETTINGS:
-        raise OptionError({"grid": f"has {count:,} settings, and the limit is {MOST_SETTINGS}."})
+    if (count := math.prod(map(len, axes.values()))) > _MOST_SETTINGS:
+        raise OptionError({"grid": f"has {count:,} settings, and the limit is {_MOST_SETTINGS}."})
     if fixed.get("modelfile"):
         raise OptionError({"modelfile": "would be one file for all. Write it in a later step."})
     evaluating = {key: value for key, value in score.items() if key != "by"}
@@ -137,21 +141,30 @@ def place_of(output: Path, label: str) -> Path:
 
 def scores_of(report: Any, by: str) -> Scores:
     """From the report of a setting's `eval`, or of its training. They must include `by`."""
-    scores: Scores = {}
-    if hasattr(report, "validation_metrics"):
-        own = report.validation_metrics.get(report.kept_step, {})
-        values = {"loss": report.validation_loss_after, **own}
-        scores["validation"] = {name: Estimate(value, None) for name, value in values.items()}
-    for score in report.models[0].scores if not scores else ():
-        scores[score.data] = {
-            name: Estimate(value, score.errors.get(name))
-            for name, value in score.metrics.items()
-            if name == by or name not in METRICS or score.kind in METRICS[name].shown
-        }
+    if isinstance(report, TrainReport):
+        scores = {"validation": _validation_scores(report)}
+    else:
+        scores = {score.data: _shown_scores(score, by) for score in report.models[0].scores}
     for data, found in scores.items():
         if by not in found:
             raise InputError(f"{data} has no {by} to choose by. It has: {', '.join(found)}.")
     return scores
+
+
+def _validation_scores(report: TrainReport) -> dict[str, Estimate]:
+    """Those of the weights that were written."""
+    step = report.kept_step or 0
+    values = {"loss": report.validation_losses[step], **report.validation_metrics.get(step, {})}
+    return {name: Estimate(value, None) for name, value in values.items()}
+
+
+def _shown_scores(score: Score, by: str) -> dict[str, Estimate]:
+    """Those that `eval` has room for in its table."""
+    return {
+        name: Estimate(value, score.errors.get(name))
+        for name, value in score.metrics.items()
+        if name == by or name not in METRICS or score.kind in METRICS[name].shown
+    }
 
 
 def best_of(settings: Sequence[SettingResult], by: str) -> int | None:

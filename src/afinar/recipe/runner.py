@@ -18,7 +18,7 @@ from afinar.formats.loading import load, open_adapter, open_source, recorded_bas
 from afinar.formats.references import as_path, locate, split_reference
 from afinar.formats.table import FOLDER, output_format
 from afinar.printing import Printable
-from afinar.recipe.grid import GridResult, SettingResult, best_of, scores_of
+from afinar.recipe.grid import GridResult, SettingResult, SettingStatus, best_of, scores_of
 from afinar.recipe.parsing import Step, Trial, read_recipe
 from afinar.recipe.step_cache import Inputs, StepCache, fingerprint
 from afinar.storage import atomic, safe_paths
@@ -161,7 +161,7 @@ def _try(trial: Trial, by: str, state: _Run) -> tuple[SettingResult, Any]:
     with _blaming(trial.step):
         scores = scores_of(scored.report, by)
     size = scored.report.models[0].size_bytes if trial.scoring else None
-    status: Any = "done" if "done" in (made.status, scored.status) else "unchanged"
+    status: SettingStatus = "done" if "done" in (made.status, scored.status) else "unchanged"
     return SettingResult(trial.options, status, output, size, scores), made.report
 
 
