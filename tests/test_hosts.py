@@ -1,6 +1,8 @@
 """afinar inside another program: called from several threads, with that program's own settings."""
 
 import logging
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -55,6 +57,24 @@ def test_two_threads_generate_what_two_calls_do(gpt2, monkeypatch):
         together = list(pool.map(answer, (1, 2), [lambda _: writing.wait(60)] * 2))
     assert (together, met) == (serial, [])
     assert settings() == before
+
+
+FIRST_CALLS = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import afinar
+
+def answer(seed):
+    return afinar.generate(sys.argv[1], "The quick", max_tokens=6, temperature=1, seed=seed).text
+
+with ThreadPoolExecutor(3) as pool:
+    assert list(pool.map(answer, range(3))) == list(map(answer, range(3)))
+"""
+
+
+@pytest.mark.slow
+def test_so_do_threads_that_are_the_first_to_import_torch(base):
+    subprocess.run([sys.executable, "-c", FIRST_CALLS, base], check=True)
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate", "generate", "calibrate"])

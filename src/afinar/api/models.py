@@ -4,7 +4,6 @@ Commands see only what `formats.loading` opens, which is a name or a mapping of 
 """
 
 import os
-import sys
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
@@ -43,8 +42,8 @@ def is_model(value: object) -> bool:
 
 
 def _is_module(value: object) -> bool:
-    torch = sys.modules.get("torch")  # whoever has a module has imported it
-    return torch is not None and isinstance(value, torch.nn.Module)
+    """By name: torch may not be imported, or another thread may be halfway through it."""
+    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(value).__mro__)
 
 
 def remembering_base(report: W, base: ModelSource) -> W:

@@ -43,7 +43,7 @@ _OF_PRETRAINING = re.compile(r"\.(pooler|seq_relationship)\.")
 """Parts that BERT's and RoBERTa's checkpoints have, and most of their classes do not use."""
 _OF_PATHS = re.compile(r"vocab|merges|init_inputs|.*_(files?|path|dir|spm|kwargs)")
 
-_BUILDING = threading.RLock()
+BUILDING = threading.RLock()
 """transformers builds a model with its own classes and torch's patched for the whole process, and
 imports on first use. Two threads at that would leave weights untied for good. No tensor is read
 under this lock, since a read may start a calibration."""
@@ -81,7 +81,7 @@ def load_config(model: Checkpoint) -> Any:
         raise InputError(f"{model.name} has no config.json, so its architecture is unknown.")
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know {model.name}'s architecture, {model_type}.")
-    with _BUILDING, _blaming(f"{model.name}'s config"):
+    with BUILDING, _blaming(f"{model.name}'s config"):
         settings = json.loads(json.dumps(model.config), object_hook=_decoded)
         return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
 
@@ -94,7 +94,7 @@ def load_tokenizer(model: Checkpoint) -> Any:
         for name in (name for name in model.files if name == CONFIG or is_of_tokenizer(name)):
             (Path(folder) / name).parent.mkdir(exist_ok=True, parents=True)
             (Path(folder) / name).write_bytes(_harmless(model.files, name))
-        with _BUILDING, _blaming(f"{model.name}'s tokenizer"):
+        with BUILDING, _blaming(f"{model.name}'s tokenizer"):
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
@@ -131,7 +131,7 @@ def _blaming(culprit: str) -> Iterator[None]:
 def skeleton_of(model: Checkpoint, model_class: Any = None) -> Any:
     """The model's modules and shapes, with no memory behind them."""
     config = load_config(model)
-    with _loading(model), _BUILDING, _blaming(f"{model.name}'s config"):
+    with _loading(model), BUILDING, _blaming(f"{model.name}'s config"):
         chosen = model_class or _model_class(model, config)
         with torch.device("meta"):
             return chosen(config)
@@ -178,7 +178,7 @@ def converted_names(model: Checkpoint, skeleton: Any) -> dict[str, str]:
 
 def _places(model: Checkpoint, skeleton: Any) -> Iterator[tuple[str, str, bool]]:
     places, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-    with _BUILDING:
+    with BUILDING:
         transforms = get_model_conversion_mapping(skeleton)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -210,7 +210,7 @@ def load_module(
     }
     with _loading(model):
         read = {name: to_torch(model[name], dtype) for name in model if name not in unread}
-        with _BUILDING:
+        with BUILDING:
             module, found = (model_class or _model_class(model, config)).from_pretrained(
                 None,
                 config=config,
@@ -246,7 +246,7 @@ def _read_wide_again(model: Checkpoint, module: Any) -> None:
 def load_converted(module: Any, model: Checkpoint, names: Collection[str]) -> None:
     """Fill the hollow parameters that these tensors are fused or split into, in float32."""
     read = {name: to_torch(model[name], torch.float32) for name in names}
-    with running_models(), _BUILDING:
+    with running_models(), BUILDING:
         mapping: Any = get_model_conversion_mapping(module)
         settings = LoadStateDictConfig(dtype=torch.float32, weight_mapping=mapping)
         found, _ = convert_and_load_state_dict_in_model(module, read, settings)

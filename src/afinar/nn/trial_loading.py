@@ -16,7 +16,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.names import split_layer
 from afinar.errors import refuse_any
-from afinar.nn.loading import running_models, skeleton_of, stored_names
+from afinar.nn.loading import BUILDING, running_models, skeleton_of, stored_names
 
 _SKIPPED = "llm_int8_skip_modules"
 """A key of bitsandbytes' block. Any other block is compressed-tensors'."""
@@ -88,7 +88,7 @@ def _initialising(model: Checkpoint, skeleton: Any, stored: dict[str, str]) -> l
             module.stored_name = own
         module._is_hf_initialized = False
     try:
-        with running_models():
+        with running_models(), BUILDING:
             skeleton.initialize_weights()
     except AttributeError as error:
         culprit = getattr(error.obj, "stored_name", "the quantized ones")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from afinar import progress
+from afinar.checkpoint.overlapping import overlapping
 from afinar.checkpoint.side_files import MODEL_CARD
 from afinar.errors import AfinarError, InputError, without_secrets
 from afinar.storage import remote
@@ -222,6 +223,7 @@ def retrying(request: Callable[[], T], is_cached: bool = False) -> T:
     return request()
 
 
+@overlapping
 @contextmanager
 def quiet_client() -> Iterator[None]:
     from huggingface_hub.utils.logging import get_logger  # whose import sets the level

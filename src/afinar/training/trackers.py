@@ -10,6 +10,7 @@ from typing import Any
 
 from afinar import progress
 from afinar.checkpoint import Json
+from afinar.checkpoint.overlapping import overlapping
 from afinar.errors import AfinarError, without_secrets
 
 Log = Callable[[Mapping[str, float], int], object]
@@ -45,6 +46,9 @@ def _trackio(trackio: Any, name: str, settings: Json) -> Iterator[Log]:
 _TRACKERS = {"wandb": _wandb, "mlflow": _mlflow, "trackio": _trackio}
 """By their packages' names."""
 
+_aside = overlapping(lambda: redirect_stdout(sys.stderr))
+"""Trackers print, and standard output is for the report."""
+
 
 @contextmanager
 def tracking(tracker: str, name: str, settings: Json) -> Iterator[Log]:
@@ -54,7 +58,7 @@ def tracking(tracker: str, name: str, settings: Json) -> Iterator[Log]:
     def attempt(call: Callable[..., object], *arguments: object) -> None:
         nonlocal has_failed
         try:
-            with redirect_stdout(sys.stderr):  # standard output is for the report
+            with _aside():
                 call(*arguments)
         except Exception as error:
             has_failed = True
@@ -65,7 +69,7 @@ def tracking(tracker: str, name: str, settings: Json) -> Iterator[Log]:
             attempt(log, metrics, step)
 
     try:
-        with redirect_stdout(sys.stderr):
+        with _aside():
             library = importlib.import_module(tracker)
             log = stack.enter_context(_TRACKERS[tracker](library, name, settings))
     except Exception as error:
