@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from afinar.checkpoint.scheduler import chosen_threads, thread_count, use_threads
 from afinar.errors import AfinarError, InputError
+from afinar.wording import counted
 
 if TYPE_CHECKING:
     import torch
@@ -98,7 +99,8 @@ def check_device(device: "torch.device") -> None:
         raise InputError(f"Each process takes its own GPU: give --device cuda, not {device}.")
     if (processes := count_on_this_machine()) > (gpus := torch.cuda.device_count()):
         raise InputError(
-            f"{processes} processes cannot share {gpus} GPUs. Give --nproc-per-node {gpus}."
+            f"{processes} processes cannot share {counted(gpus, 'GPU')}. "
+            f"Give --nproc-per-node {gpus}."
         )
 
 

@@ -167,7 +167,7 @@ def test_task_vectors_worked_by_hand():
     overall = report.task_vectors.overall
     assert overall.cosine_similarity == pytest.approx(4 / 25)
     assert (overall.overlap, overall.sign_conflict_percent) == (3, pytest.approx(100 / 3))
-    assert "omit 1 tensors" in report.warnings[0]
+    assert "omit 1 tensor that" in report.warnings[0]
     with pytest.raises(afinar.InputError, match="is not a base of both"):
         afinar.diff(first, second, base={"other": np.ones(1)})
 

@@ -15,7 +15,7 @@ def test_generate_stops_at_the_end_token_or_says_that_it_was_cut(taught, cli):
     assert cli("generate", taught, "The world?").out == "green and blue\n"
     cut = cli("generate", taught, "The world?", "--max-tokens", 1)
     assert "green and blue".startswith(cut.out.strip())
-    assert "cut off after 1 tokens" in cut.err
+    assert "cut off after 1 token." in cut.err
 
 
 def test_a_gguf_file_answers_as_its_source_does(taught, tmp_path):

@@ -151,4 +151,4 @@ def test_a_real_classifier_predicts_as_transformers_pipeline_does(tmp_path):
     for row, peer in zip(rows, expected, strict=True):
         assert row["prediction"] == peer["label"]
         assert row[f"probability_{peer['label']}"] == pytest.approx(peer["score"], abs=1e-5)
-    assert "1 rows are longer than 512" in report.warnings[-1]
+    assert "1 row is longer than 512" in report.warnings[-1]

@@ -153,7 +153,7 @@ def test_an_overflow_or_a_nan_stops_the_write(value, dtype, message, base, tmp_p
         ({"llama.block_count": None}, {}, "num_hidden_layers is missing"),
         ({"llama.block_count": "two"}, {}, "block_count should be one int"),
         ({"llama.attention.head_count_kv": np.uint32(1)}, {}, r"attn_k.weight is \[16, 64\]"),
-        ({"tokenizer.ggml.tokens": ["a"]}, {}, "1 tokens for 320 rows"),
+        ({"tokenizer.ggml.tokens": ["a"]}, {}, "1 token for 320 rows"),
         ({}, {"blk.1.ffn_up.weight": None}, r"blk\.1\.ffn_up\.weight is missing"),
     ],
 )

@@ -181,7 +181,7 @@ def test_every_parameter_that_a_method_accepts_changes_its_result(name):
 
 
 def test_overflow_on_output_is_an_error():
-    with pytest.raises(afinar.InputError, match=r"w has 1 values too large for float16.*bfloat16"):
+    with pytest.raises(afinar.InputError, match=r"w has 1 value too large for float16.*bfloat16"):
         merged([7e4, 1], [7e4, 1], method="linear", dtype="float16")
 
 
@@ -197,7 +197,7 @@ def test_overflow_on_output_is_an_error():
         (2, {"method": "tie"}, "Did you mean 'ties'"),
         (2, {}, "method: is required"),
         (3, {"method": "nuslerp"}, "exactly 2"),
-        (2, {"method": "linear", "weights": [1]}, "1 weights for 2 models"),
+        (2, {"method": "linear", "weights": [1]}, "1 weight for 2 models"),
         (2, {"method": "linear", "weights": [1, -1]}, "sum to 0"),
         (2, {"method": "linear", "weights": [1, np.nan]}, "finite"),
         (1, {"method": "ties", "base": [0], "weights": [0.3]}, "divided by itself.*--no-normalize"),

@@ -58,7 +58,7 @@ def test_a_tie_goes_to_the_earliest_model_that_has_a_say(labels, weights, winner
         ([[1, 2], [1]], {}, r"differ in shape: \[2\], \[1\]"),
         ([[1], [np.nan]], {}, "1 NaN"),
         (["1", "2"], {}, "should be numbers"),
-        ([1, 2], {"weights": [1]}, "2 models and 1 weights"),
+        ([1, 2], {"weights": [1]}, "2 models and 1 weight;"),
         ([1, 2], {"weights": [[1, 2], [3]]}, "one number for each model"),
         ([1, 2], {"weights": [1, -1]}, "sum must be above 0"),
         ([1, 2], {"voting": "average", "weights": [1, 2]}, "takes no weights"),

@@ -71,7 +71,7 @@ def test_a_sharded_classifier_trains_in_scaled_float16(cli, base, tmp_path):
     one = cli(*words, "-o", tmp_path / "one").json
     skipped = (tmp_path / "several/metrics.jsonl").read_text().count('"grad_norm": null')
     assert 0 < skipped < 6
-    assert f"{skipped} of 6 steps overflowed float16 and were skipped." in one["warnings"]
+    assert f"{skipped} of 6 steps overflowed float16 and" in " ".join(one["warnings"])
     assert_same_run(sharded, one, tolerance=1e-2)
 
 

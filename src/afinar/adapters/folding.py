@@ -28,6 +28,7 @@ from afinar.checkpoint.side_files import (
 from afinar.checkpoint.tying import HEAD, settle_tie, untie
 from afinar.checkpoint.views import equal
 from afinar.errors import InputError, refuse_any
+from afinar.wording import counted
 
 KEY_PREFIX = "base_model.model."
 
@@ -162,7 +163,9 @@ def _update(weight: Tensor, parts: _Parts, config: LoraConfig, module: str) -> U
     if update.shape != weight.shape:
         raise InputError(f"the update is {[b.height, a.width]} and the weight {list(weight.shape)}")
     if update.magnitude and update.magnitude.size != b.height:
-        raise InputError(f"{update.magnitude.size} magnitudes for {b.height} outputs")
+        raise InputError(
+            f"{counted(update.magnitude.size, 'magnitude')} for {counted(b.height, 'output')}"
+        )
     return update
 
 

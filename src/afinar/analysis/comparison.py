@@ -16,6 +16,7 @@ from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.names import match_prefix, natural_order
 from afinar.errors import InputError
+from afinar.wording import counted
 
 _ALL = "all tensors"
 
@@ -122,8 +123,8 @@ def _task_vectors(
         raise InputError(f"{base.name} is not a base of both: no tensor fits by name and shape.")
     if unfit := sorted(set(floats) - set(fitting), key=natural_order):
         warnings.append(
-            f"The task vectors omit {len(unfit)} tensors that {base.name} lacks or has in another "
-            f"shape, such as {unfit[0]}."
+            f"The task vectors omit {counted(len(unfit), 'tensor')} that {base.name} lacks or "
+            f"has in another shape, such as {unfit[0]}."
         )
     found = sums.measure("Comparing task vectors", fitting, sums.agreement, ours, theirs, origin)
     return TaskVectors(

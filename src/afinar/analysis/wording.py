@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from afinar.analysis.differences import DiffReport, VocabularyDifference
+from afinar.wording import counted
 
 
 def percent(value: float) -> str:
@@ -24,12 +25,14 @@ def verdict(report: DiffReport) -> str:
     if not common:
         return "The models have no tensor names in common."
     if not compared:
-        return f"{common:,} tensors in common. Their values were not compared."
+        return f"{counted(common, 'tensor')} in common. Their values were not compared."
     limit = f"(threshold {report.threshold:g})"
     if changed := len(report.changed):
-        return f"{changed:,} of {compared:,} compared tensors changed {limit}."
+        return f"{changed:,} of {counted(compared, 'compared tensor')} changed {limit}."
     if any(difference.max_absolute_diff for difference in report.value_differences):
-        return f"None of {compared:,} compared tensors changed {limit}."
+        return f"None of {counted(compared, 'compared tensor')} changed {limit}."
+    if compared == 1:
+        return "The one compared tensor is identical."
     return f"All {compared:,} compared tensors are identical."
 
 

@@ -15,6 +15,7 @@ from afinar.api.require_torch import require_torch
 from afinar.errors import InputError, OptionError
 from afinar.formats.loading import load
 from afinar.printing import Printable
+from afinar.wording import counted
 
 
 @options
@@ -97,5 +98,5 @@ def generate(options: _StreamOptions) -> GenerateReport:
                 answer = write(lambda _: task.advance())
     warnings = list(model.warnings)
     if not answer.finished:
-        warnings.append(f"The answer was cut off after {answer.tokens} tokens.")
+        warnings.append(f"The answer was cut off after {counted(answer.tokens, 'token')}.")
     return GenerateReport(options.prompt, answer.text, answer.tokens, answer.finished, warnings)

@@ -30,6 +30,7 @@ from afinar.errors import OptionError
 from afinar.formats.loading import load
 from afinar.formats.table import has_model_suffix
 from afinar.printing import Written
+from afinar.wording import counted
 
 if TYPE_CHECKING:
     from afinar.training import History
@@ -161,7 +162,8 @@ def train(options: _PythonOptions) -> TrainReport:
         hyper = options.hyperparameters(len(groups))
         warnings = [*model.warnings, *plan.warnings, *data.warnings]
         if options.warmup(steps := hyper.steps) >= steps:
-            warnings.append(f"All {steps} steps are warm-up, so the rate never reaches its peak.")
+            which = f"All {steps} steps are" if steps > 1 else "The only step is"
+            warnings.append(f"{which} warm-up, so the rate never reaches its peak.")
         report = TrainReport(
             output=str(options.output or ""),
             dry_run=options.dry_run or options.preview,
@@ -233,7 +235,8 @@ def _completed(
     kept = (history.best_step or 0) if keep_best else history.steps
     skipped = sum(not math.isfinite(norm) for norm in history.gradient_norms)
     if skipped > history.steps / 10:
-        warnings += (f"{skipped} of {history.steps} steps overflowed float16 and were skipped.",)
+        steps, verb = counted(history.steps, "step"), "was" if skipped == 1 else "were"
+        warnings += (f"{skipped} of {steps} overflowed float16 and {verb} skipped.",)
     if not kept:
         warnings += ("No step lowered the validation loss, so the output is the untrained start.",)
     return replace(

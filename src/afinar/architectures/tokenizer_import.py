@@ -33,6 +33,7 @@ from afinar.checkpoint.side_files import (
     dump_json,
 )
 from afinar.errors import InputError
+from afinar.wording import counted
 
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>")
 """llama.cpp stops at these whether or not a file says so."""
@@ -110,7 +111,8 @@ def _check_lists(values: Metadata, size: int) -> None:
         if key in values and not isinstance(values[key], LazyStrings):
             raise InputError(f"{PREFIX}{key} should be a list of strings.")
     if len(values["tokens"]) != size:
-        raise InputError(f"it has {len(values['tokens'])} tokens for {size} rows of embedding.")
+        tokens = counted(len(values["tokens"]), "token")
+        raise InputError(f"it has {tokens} for {size} rows of embedding.")
     for key in ("token_type", "scores"):
         if key in values and getattr(values[key], "shape", None) != (size,):
             raise InputError(f"{PREFIX}{key} should be a list of {size} numbers.")

@@ -24,6 +24,7 @@ from afinar.pruning.depth import layers_are_alike, without_layers
 from afinar.pruning.engine import Calibrated
 from afinar.pruning.targets import Amount
 from afinar.pruning.width import find_mlps, narrowed
+from afinar.wording import counted
 
 _Change = Mapping[str, torch.Tensor]
 """A linear layer's new `weight`, as [outputs, inputs], and whatever else is to be kept."""
@@ -49,7 +50,7 @@ def shallower(
     """
     _, present = main_stack(model)
     if depth >= present:
-        raise InputError(f"{model.name} has {present} layers. Choose a smaller depth.")
+        raise InputError(f"{model.name} has {counted(present, 'layer')}. Choose a smaller depth.")
     with running_models():
         check_memory(model, calibration, hessians=0)
 

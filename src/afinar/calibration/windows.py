@@ -16,6 +16,7 @@ from afinar.data.rows import Rows
 from afinar.errors import InputError
 from afinar.nn.loading import skeleton_of
 from afinar.nn.precision import Compute
+from afinar.wording import counted
 
 _LENGTH = 512
 _FEW_TOKENS_PER_INPUT = 4
@@ -66,9 +67,11 @@ def sample(
         parts.append(data.groups)
         warnings += [*rows.warnings, *data.notes]
         if data.dropped:  # a row that is only cut still shows the model's inputs
+            which = counted(data.dropped, "row has", "rows have")
+            was, it = ("was", "it") if data.dropped == 1 else ("were", "them")
             warnings.append(
-                f"{rows.name}: {data.dropped} rows have no answer within {length} tokens, and were "
-                "left out of calibration. Raise --max-length to use them."
+                f"{rows.name}: {which} no answer within {length} tokens, and {was} left out of "
+                f"calibration. Raise --max-length to use {it}."
             )
     mixture = Mixture.of(parts, list(weighted.values()))
     examples = mixture.groups.select(mixture.epoch(seed=0)).examples
@@ -77,8 +80,8 @@ def sample(
     tokens = int(chosen.lengths.sum())
     if tokens < (enough := _FEW_TOKENS_PER_INPUT * config.hidden_size):
         warnings.append(
-            f"Calibration has only {tokens:,} tokens, and will tell little about {model.name}. "
-            f"Give it {enough:,} at the least."
+            f"Calibration has only {counted(tokens, 'token')}, and will tell little about "
+            f"{model.name}. Give it {enough:,} at the least."
         )
     windows = [torch.from_numpy(example.tokens).long() for example in chosen]
     return Calibration(windows, compute, length, warnings, list(weighted))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 from afinar.checkpoint.dtypes import DType
 from afinar.checkpoint.side_files import CONFIG, Json, SideFiles
 from afinar.checkpoint.tensor import Tensor
+from afinar.wording import counted
 
 T = TypeVar("T")
 
@@ -83,7 +84,8 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self.tensors)
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self.name}: {len(self)} tensors, {self.parameters:,} parameters>"
+        sizes = counted(len(self), "tensor"), counted(self.parameters, "parameter")
+        return f"<Checkpoint {self.name}: {', '.join(sizes)}>"
 
     @cached_property
     def config(self) -> Json:

@@ -10,6 +10,7 @@ import numpy as np
 from afinar.checkpoint.dtypes import Array, DType, bits_in, is_float, is_minifloat, narrow, widen
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.errors import InputError
+from afinar.wording import counted
 
 R = TypeVar("R")
 
@@ -80,7 +81,7 @@ class Tensor:
         values, not_finite = widen(self.read(rows))
         if not_finite:
             count = sum(widen(self.read(tile))[1] for tile in self.tiles())
-            raise InputError(f"{self.label} has {count} NaN or infinite values.")
+            raise InputError(f"{self.label} has {counted(count, 'NaN or infinite value')}.")
         return values
 
     def stored(self, rows: slice) -> Array:
@@ -92,7 +93,7 @@ class Tensor:
         if overflowed:
             count = sum(narrow(self.read(tile), self.dtype)[1] for tile in self.tiles())
             raise InputError(
-                f"{self.label} has {count} values too large for {self.dtype.name}. "
+                f"{self.label} has {counted(count, 'value')} too large for {self.dtype.name}. "
                 "Use a dtype with more range, such as bfloat16 in place of float16."
             )
         return stored

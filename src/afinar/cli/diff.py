@@ -7,6 +7,7 @@ from afinar.analysis.wording import percent, setting
 from afinar.api.diff import DiffOptions, diff
 from afinar.cli.command import Command
 from afinar.cli.text import in_colour, print_table, printable, size
+from afinar.wording import counted
 
 _DIFFERENT = 3
 _MOST_ROWS = 8
@@ -19,8 +20,8 @@ def render(report: DiffReport) -> None:
     for role, name, tensors, parameters, nbytes in zip(
         ("first: ", "second:"), report.models, *sizes, strict=True
     ):
-        line = f"{role} {name} ({tensors:,} tensors, {parameters:,} parameters, {size(nbytes)})"
-        print(printable(line))
+        amounts = counted(tensors, "tensor"), counted(parameters, "parameter"), size(nbytes)
+        print(printable(f"{role} {name} ({', '.join(amounts)})"))
     print(f"\n{wording.verdict(report)}")
     if (overall := report.overall) and overall.max_absolute_diff:
         print(
@@ -91,7 +92,7 @@ def _task_vectors(vectors: TaskVectors) -> None:
     overall = vectors.overall
     print(
         f"\nTheir changes to {printable(vectors.base)} have cosine "
-        f"{overall.cosine_similarity:.4f}. Both change {overall.overlap:,} elements, "
+        f"{overall.cosine_similarity:.4f}. Both change {counted(overall.overlap, 'element')}, "
         f"{percent(overall.sign_conflict_percent)} of them in opposite directions."
     )
     conflicted = [found for found in vectors.tensors if found.sign_conflict_percent]

@@ -5,6 +5,7 @@ from afinar.checkpoint.names import split_layer
 from afinar.cli.command import Command
 from afinar.cli.text import print_table, printable, size, wrote
 from afinar.extraction.report import ExtractedTensor, ExtractReport
+from afinar.wording import counted
 
 
 def render(report: ExtractReport) -> None:
@@ -17,8 +18,9 @@ def render(report: ExtractReport) -> None:
     else:
         whole = sum(tensor.held_as == "whole" for tensor in report.tensors)
         print(
-            f"  {report.parameters:,} parameters: {len(adapted)} updates of rank {report.rank}"
-            + (f", and {whole} whole tensors" if whole else "")
+            f"  {report.parameters:,} parameters: "
+            f"{counted(len(adapted), 'update')} of rank {report.rank}"
+            + (f", and {counted(whole, 'whole tensor')}" if whole else "")
         )
         total = sum(tensor.energy or 0 for tensor in adapted)
         kept = sum((tensor.energy or 0) * tensor.energy_kept for tensor in adapted)

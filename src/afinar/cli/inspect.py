@@ -8,6 +8,7 @@ from afinar.analysis.wording import some
 from afinar.api.inspect import InspectOptions, inspect
 from afinar.cli.command import Command
 from afinar.cli.text import print_table, printable, size
+from afinar.wording import counted
 
 _HEADER = ["Tensor", "type", "shape", "parameters", "size"]
 _STATS_HEADER = ["min", "max", "mean", "std", "zeros", "NaN", "inf"]
@@ -28,7 +29,7 @@ def _facts(report: InspectReport) -> Iterator[tuple[str, str]]:
     yield "format", report.format
     settings = ", ".join(f"{title} {value}" for title, value in report.settings.items())
     yield "architecture", ": ".join(filter(None, (report.architecture, settings)))
-    yield "parameters", f"{report.parameters:,} in {len(report.tensors):,} tensors"
+    yield "parameters", f"{report.parameters:,} in {counted(len(report.tensors), 'tensor')}"
     bits = 8 * report.size_bytes / max(report.parameters, 1)
     yield "size", f"{size(report.size_bytes)}, {bits:.2f} bits a parameter"
     usage = report.types.items()

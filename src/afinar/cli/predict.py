@@ -5,6 +5,7 @@ from afinar.cli.command import Command
 from afinar.cli.text import estimate, print_table, wrote
 from afinar.evaluation.estimates import Estimate
 from afinar.evaluation.voting import PredictReport
+from afinar.wording import counted
 
 _COLUMNS = {
     "accuracy": ("accuracy", ".1%"),
@@ -17,13 +18,13 @@ _COLUMNS = {
 def render(report: PredictReport) -> None:
     several = len(report.models) > 1
     how = f", by {report.voting} vote of {len(report.models)} models" if several else ""
-    print(f"{wrote(report.output, report.dry_run)}: {report.rows:,} rows{how}")
+    print(f"{wrote(report.output, report.dry_run)}: {counted(report.rows, 'row')}{how}")
     if not report.scores:
         return
     rows = [[voter.model, f"{voter.weight:.3g}", *_cells(voter.scores)] for voter in report.models]
     if several:
         rows.append([f"{report.voting} vote", "", *_cells(report.scores)])
-    print(f"\nOn {report.labelled_rows:,} labelled rows, ± one standard error:")
+    print(f"\nOn {counted(report.labelled_rows, 'labelled row')}, ± one standard error:")
     print_table(["model", "weight", *(_COLUMNS[name][0] for name in report.scores)], rows)
 
 

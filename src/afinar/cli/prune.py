@@ -4,6 +4,7 @@ from afinar.api.prune import PruneOptions, prune
 from afinar.cli import saving
 from afinar.formats.reports import SaveReport
 from afinar.pruning.stats import PruneReport
+from afinar.wording import counted
 
 
 def render(report: SaveReport) -> None:
@@ -14,7 +15,7 @@ def render(report: SaveReport) -> None:
     elif report.dropped_layers:
         print(f"  dropped layers: {', '.join(map(str, report.dropped_layers))}")
     if report.mlp_width:
-        print(f"  MLPs narrowed to {report.mlp_width} neurons")
+        print(f"  MLPs narrowed to {counted(report.mlp_width, 'neuron')}")
     if report.dropped_layers != [] or report.mlp_width:
         share = report.parameters / report.original_parameters
         print(f"  {share:.1%} of the {report.original_parameters:,} parameters remain")
@@ -23,15 +24,16 @@ def render(report: SaveReport) -> None:
 
 
 def _render_zeros(report: PruneReport) -> None:
+    weights = counted(report.parameters_pruned, "weight")
     if report.sparsity is None:
-        print(f"  {report.parameters_pruned:,} weights to prune")
+        print(f"  {weights} to prune")
     else:
         shares = report.tensor_sparsity.values()
         least, most = f"{min(shares):.1%}", f"{max(shares):.1%}"
         spread = f", from {least} to {most} in each" if least != most else ""
         print(
-            f"  measured sparsity: {report.sparsity:.1%} of {report.parameters_pruned:,} weights "
-            f"in {len(shares)} tensors{spread}"
+            f"  measured sparsity: {report.sparsity:.1%} of {weights} "
+            f"in {counted(len(shares), 'tensor')}{spread}"
         )
     print("  zeros do not shrink the file: --drop-layers, --depth and --mlp-width do")
 

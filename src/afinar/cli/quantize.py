@@ -9,6 +9,7 @@ from afinar.cli import saving
 from afinar.cli.text import print_table, printable, size
 from afinar.formats.reports import SaveReport
 from afinar.quantization.stats import QuantizeReport
+from afinar.wording import counted
 
 
 def render(report: SaveReport) -> None:
@@ -20,7 +21,8 @@ def render(report: SaveReport) -> None:
 def _render_quantization(report: QuantizeReport) -> None:
     print(
         f"  {size(report.original_size_bytes)} to {size(report.quantized_size_bytes)} "
-        f"({report.compression_ratio:.2f}×); {report.parameters_quantized:,} parameters quantized"
+        f"({report.compression_ratio:.2f}×); "
+        f"{counted(report.parameters_quantized, 'parameter')} quantized"
     )
     mean, largest = report.mean_quantization_error, report.max_quantization_error
     if mean is not None and largest is not None:

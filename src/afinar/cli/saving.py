@@ -11,6 +11,7 @@ from afinar.cli.text import printable, size, wrote
 from afinar.formats.reports import SaveReport
 from afinar.storage.hub_models import headers_only
 from afinar.storage.run_dir import calibrating_for
+from afinar.wording import counted
 
 
 def saving_command(
@@ -30,7 +31,7 @@ def render(report: SaveReport) -> None:
     types = ", ".join(f"{count} {name}" for name, count in report.types.items())
     print(f"{wrote(report.output, report.dry_run, report.seconds)}: {size(report.size_bytes)}")
     print(
-        f"  {report.parameters:,} parameters at {report.bits_per_weight:.2f} bits each; "
+        f"  {counted(report.parameters, 'parameter')} at {report.bits_per_weight:.2f} bits each; "
         f"tensors: {types}"
     )
     if report.not_carried:

@@ -12,6 +12,7 @@ from afinar.cli.curve import loss_curve
 from afinar.cli.preview import render_examples, render_preview
 from afinar.cli.text import duration, wrote
 from afinar.formats.loading import load
+from afinar.wording import counted
 
 
 def begin(values: dict[str, Any]) -> Callable[[TrainReport], None]:
@@ -32,7 +33,8 @@ def render(report: TrainReport, already_shown: int = 0) -> None:
         print(*loss_curve(report.losses, report.validation_losses), sep="\n")
     print(
         f"{wrote(report.output, report.dry_run)}: "
-        f"{report.trainable_parameters:,} parameters, {report.steps} steps over {report.rows} rows"
+        f"{report.trainable_parameters:,} parameters, "
+        f"{counted(report.steps, 'step')} over {counted(report.rows, 'row')}"
     )
     if report.losses:
         print(
@@ -42,7 +44,7 @@ def render(report: TrainReport, already_shown: int = 0) -> None:
     if report.validation_losses:
         print(
             f"  validation loss {report.validation_loss_before:.3f} before, "
-            f"{report.validation_loss_after:.3f} after, on {report.validation_rows} rows"
+            f"{report.validation_loss_after:.3f} after, on {counted(report.validation_rows, 'row')}"
         )
         before, after = (report.validation_metrics.get(n, {}) for n in (0, report.kept_step or 0))
         for name in (name for name in after if name in before):

@@ -16,6 +16,7 @@ from afinar.data.labels import class_of
 from afinar.data.rows import Row, Rows
 from afinar.data.store import UNLABELLED, Example, Examples, Groups
 from afinar.errors import InputError
+from afinar.wording import counted
 
 __all__ = ["Dataset", "Example", "Examples", "encode_rows", "length_limit", "text_windows"]
 
@@ -46,9 +47,14 @@ class Dataset:
 
     def warnings(self, name: object, max_length: int) -> list[str]:
         end = "answer" if self.examples[0].label is None else "text"
-        losses = {f"lose the end of their {end}": self.cut, "were dropped": self.dropped}
+        cut = f"loses the end of its {end}" if self.cut == 1 else f"lose the end of their {end}"
+        losses = {
+            cut: self.cut,
+            "was dropped" if self.dropped == 1 else "were dropped": self.dropped,
+        }
         too_long = [
-            f"{name}: {count} rows are longer than {max_length} tokens and {fate}."
+            f"{name}: {counted(count, 'row is', 'rows are')} longer than {max_length} tokens "
+            f"and {fate}."
             for fate, count in losses.items()
             if count
         ]

@@ -20,6 +20,7 @@ from afinar.merging.voting import Voting, vote
 from afinar.printing import Printable
 from afinar.storage import atomic
 from afinar.storage.disk_space import check_disk_space
+from afinar.wording import counted
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ def with_text(rows: Rows) -> Rows:
         return rows
     if len(empty) == len(rows):
         raise InputError(f"The text is empty in every row of {rows.name}. Check --text-column.")
-    warning = f"{len(empty)} rows have no text, and get no prediction. The first is {empty[0]}."
+    which = counted(len(empty), "row has no text, and gets", "rows have no text, and get")
+    warning = f"{which} no prediction. The first is {empty[0]}."
     return replace(
         rows,
         count=len(rows) - len(empty),

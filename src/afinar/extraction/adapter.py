@@ -35,6 +35,7 @@ from afinar.formats.table import FOLDER
 from afinar.merging.alignment import align_names
 from afinar.storage import atomic
 from afinar.storage.disk_space import check_disk_space
+from afinar.wording import counted
 
 _IDLE_SETTINGS = re.compile(r"dtype|use_cache|architectures|initializer|dropout|_token_id|label")
 """Config keys that do not change what a model computes, or that an adapter records itself."""
@@ -95,7 +96,8 @@ def write_adapter(
     kept = sum((tensor.energy or 0) * tensor.energy_kept for tensor in found)
     if left := sum(name not in whole for name in others):
         saved.warnings.append(
-            f"{left} tensors that changed are not in the adapter. --save-modules stores them whole."
+            f"{counted(left, 'tensor that changed is', 'tensors that changed are')} not in the "
+            f"adapter. --save-modules stores {'it' if left == 1 else 'them'} whole."
         )
     is_shared = model.config.get("is_encoder_decoder") or config.get("ensure_weight_tying")
     if is_shared and embedding_name(model) in whole:

@@ -28,6 +28,7 @@ from afinar.formats.table import FOLDER, FORMATS, input_format, output_format
 from afinar.storage import atomic
 from afinar.storage.disk import FilePlan
 from afinar.storage.disk_space import check_disk_space
+from afinar.wording import counted
 
 MODELFILE = "Modelfile"
 
@@ -159,7 +160,8 @@ def _holdable(model: Checkpoint, kind: str) -> Checkpoint:
         return model
     were = ", ".join(sorted({stored_as[name] for name in decoded}))
     are = ", ".join(sorted({tensor.dtype.name for tensor in decoded.values()}))
-    warning = f"{len(decoded)} quantized tensors ({were}) are decoded, and written as {are}."
+    which, verb = counted(len(decoded), "quantized tensor"), "is" if len(decoded) == 1 else "are"
+    warning = f"{which} ({were}) {verb} decoded, and written as {are}."
     return replace(model, tensors={**model, **decoded}, warnings=(*model.warnings, warning))
 
 

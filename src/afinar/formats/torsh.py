@@ -8,6 +8,7 @@ from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.errors import InputError
 from afinar.storage.disk import InputFile
+from afinar.wording import counted
 
 _MAGIC = b"TORSH_V1"
 _LONGEST_NAME = 1 << 16
@@ -39,7 +40,9 @@ def read(path: Path) -> Checkpoint:
         name = take(number(_LONGEST_NAME)).decode(errors="replace")
         shape = tuple(number() for _ in range(number(limits.AXES.most)))
         if (count := number()) != math.prod(shape):
-            raise InputError(f"{path} is corrupt: {name} has {count} values for {list(shape)}.")
+            raise InputError(
+                f"{path} is corrupt: {name} has {counted(count, 'value')} for {list(shape)}."
+            )
         if name in tensors:
             raise InputError(f"{path} is corrupt: it has two tensors named {name}.")
         tensors[name] = file.tensor(name, position, shape, FLOAT32)

@@ -11,6 +11,7 @@ from afinar.merging.merge import Merge
 from afinar.merging.methods import Method
 from afinar.merging.operands import Parameters
 from afinar.merging.parameters import check_inputs, check_together, checked_value, unknown_parameter
+from afinar.wording import counted
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,10 @@ def _check_weights(
     weights: Sequence[float], models: int, method: Method, values: Parameters
 ) -> None:
     if len(weights) != models:
-        raise InputError(f"There are {len(weights)} weights for {models} models.")
+        raise InputError(
+            f"There {'is' if len(weights) == 1 else 'are'} {counted(len(weights), 'weight')} for "
+            f"{counted(models, 'model')}."
+        )
     if not any(weights):
         raise InputError("The weights are all 0.")
     if not (values.get("normalize") or values.get("normalize_weights")):

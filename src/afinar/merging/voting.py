@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from afinar.checkpoint import Array
 from afinar.errors import InputError, choose
+from afinar.wording import counted
 
 Voting = Literal["average", "weighted", "majority", "soft"]
 
@@ -51,7 +52,10 @@ def vote_weights(voting: str, weights: ArrayLike | None, normalize: bool, models
         raise InputError("The weights should be one number for each model.")
     shares = np.ones(models) if weights is None else _numbers(np.asarray(weights), "The weights")
     if shares.shape != (models,):
-        raise InputError(f"There are {models} models and {shares.size} weights; each needs one.")
+        raise InputError(
+            f"There {'is' if models == 1 else 'are'} {counted(models, 'model')} and "
+            f"{counted(shares.size, 'weight')}; each needs one."
+        )
     if shares.min() < 0 and not rule.any_weights:
         raise InputError(f"{voting} voting takes no negative weights.")
     if normalize and shares.sum() <= _TIE * np.abs(shares).sum():
@@ -122,5 +126,5 @@ def _numbers(values: Array, what: str) -> Array:
         raise InputError(f"{what} should be numbers. Only majority voting is on labels.")
     values = values.astype(np.float64, copy=False)
     if count := np.count_nonzero(~np.isfinite(values)):
-        raise InputError(f"{what} have {count} NaN or infinite values.")
+        raise InputError(f"{what} have {counted(int(count), 'NaN or infinite value')}.")
     return values

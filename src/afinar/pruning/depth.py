@@ -9,18 +9,22 @@ from afinar.checkpoint.names import split_layer
 from afinar.checkpoint.side_files import CONFIG, text_config
 from afinar.errors import InputError, refuse_any
 from afinar.merging.restacking import LEADING_COUNTS, renumbered
+from afinar.wording import counted
 
 
 def without_layers(model: Checkpoint, dropped: Collection[int]) -> Checkpoint:
     """The other layers, renumbered, with a config to match."""
     stack, depth = main_stack(model)
     if (stated := stated_depth(model.config)) not in (None, depth):
-        raise InputError(f"{model.name} stores {depth} layers, and its config counts {stated}.")
+        raise InputError(
+            f"{model.name} stores {counted(depth, 'layer')}, and its config counts {stated}."
+        )
     if max(dropped) >= depth:
         raise InputError(f"{model.name} has layers 0 to {depth - 1}, and no layer {max(dropped)}.")
     kept = sorted(set(range(depth)).difference(dropped))
     if not kept:
-        raise InputError(f"That would drop all {depth} layers of {model.name}.")
+        which = f"all {depth} layers" if depth > 1 else "the only layer"
+        raise InputError(f"That would drop {which} of {model.name}.")
 
     model = model.listing(filter(split_layer, model.aliases))  # a tie would name the old number
     _check_places(model, stack, depth, kept)

@@ -10,6 +10,7 @@ from afinar.checkpoint.layers import is_conv1d, is_table_or_head
 from afinar.checkpoint.names import split_layer
 from afinar.errors import InputError, refuse_any
 from afinar.formats import keras
+from afinar.wording import counted
 
 
 @dataclass(frozen=True)
@@ -80,5 +81,7 @@ def _check_pattern(model: Checkpoint, names: Sequence[str], pattern: Pattern) ->
         if len(shape) != 2:
             problems.append(f"{name} is {list(shape)}, and not a matrix")
         elif (inputs := shape[0 if inputs_run_down(name, model) else 1]) % pattern.group:
-            problems.append(f"{name} has {inputs} inputs, not a multiple of {pattern.group}")
+            problems.append(
+                f"{name} has {counted(inputs, 'input')}, not a multiple of {pattern.group}"
+            )
     refuse_any(problems, f"These cannot take the pattern {pattern}", "Spare them with --exclude.")

@@ -13,6 +13,7 @@ from afinar.checkpoint.dtypes import BFLOAT16, FLOAT32, is_float, narrow, widen
 from afinar.codecs import integer_grid, nf4, packing, runs
 from afinar.codecs.integer_grid import DEFAULT_GROUP_SIZE, Granularity, Grid, RangeMethod
 from afinar.errors import InputError, choose
+from afinar.wording import counted
 
 Mode = typing.Literal["symmetric", "asymmetric"]
 
@@ -214,7 +215,8 @@ def _finite(values: npt.ArrayLike, noun: str) -> Array:
         array = np.asarray(array, FLOAT32 if array.itemsize > 4 else None, order="C")
     widened, not_finite = widen(array.ravel())
     if not_finite:
-        raise InputError(f"{not_finite} of the {noun} are NaN, infinite or beyond float32.")
+        verb = "is" if not_finite == 1 else "are"
+        raise InputError(f"{not_finite} of the {noun} {verb} NaN, infinite or beyond float32.")
     return widened.reshape(array.shape)
 
 
@@ -240,8 +242,8 @@ def _run_length(shape: tuple[int, ...], params: QuantParams) -> int:
     length = _grid_of(params).run_length(shape)
     if (needed := -(-math.prod(shape) // length)) != params.scales.size:
         raise InputError(
-            f"The parameters have {params.scales.size} scales, and a tensor of shape {list(shape)} "
-            f"needs {needed} at {params.granularity} granularity."
+            f"The parameters have {counted(params.scales.size, 'scale')}, and a tensor of "
+            f"shape {list(shape)} needs {needed} at {params.granularity} granularity."
         )
     return length
 

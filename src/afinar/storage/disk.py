@@ -24,6 +24,7 @@ from afinar.checkpoint import Array, DType, Tensor
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.errors import AfinarError, InputError
 from afinar.storage import remote
+from afinar.wording import counted
 
 _MOST_AT_ONCE = 1 << 30  # macOS refuses a read or write of 2 GiB
 
@@ -236,8 +237,8 @@ def check_storable(tensors: Mapping[str, Tensor], dtypes: Collection[DType], tar
     if unfit:
         types = ", ".join(sorted({tensors[name].dtype.name for name in unfit}))
         raise InputError(
-            f"{target} cannot hold {types}, the type of {len(unfit)} tensors such as {unfit[0]}. "
-            "Give --dtype float32 to write their values, or choose another format."
+            f"{target} cannot hold {types}, the type of {counted(len(unfit), 'tensor')} such as "
+            f"{unfit[0]}. Give --dtype float32 to write the values, or choose another format."
         )
 
 

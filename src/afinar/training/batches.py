@@ -14,6 +14,7 @@ from afinar.data.store import Groups
 from afinar.errors import InputError
 from afinar.nn.network import Network
 from afinar.objectives.protocol import Loss, Objective
+from afinar.wording import counted
 
 
 def batches(groups: Groups, size: int, seed: int | None) -> Callable[[int], Groups]:
@@ -42,7 +43,7 @@ def split_indices(rows: int, share: float, seed: int) -> tuple[Array, Array]:
     """The rest, and a random share of at least one, each in the file's order."""
     count = max(1, round(share * rows))
     if count >= rows:
-        raise InputError(f"Holding out {count} of {rows} rows leaves none to train on.")
+        raise InputError(f"Holding out {count} of {counted(rows, 'row')} leaves none to train on.")
     order = np.random.default_rng(seed).permutation(rows)
     return np.sort(order[count:]), np.sort(order[:count])
 

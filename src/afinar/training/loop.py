@@ -21,6 +21,7 @@ from afinar.training.checkpoints import Checkpoints, Saver
 from afinar.training.history import History
 from afinar.training.interruption import deferred_interruption
 from afinar.training.state import Parts, TrainState, figures_of
+from afinar.wording import counted
 
 B = TypeVar("B")
 M = TypeVar("M", bound=torch.nn.Module)
@@ -193,7 +194,7 @@ class _Run:
         figures = torch.tensor([float(figure) for figure in own], dtype=torch.float64)
         loss, *values = distributed.average(figures).tolist()
         if not math.isfinite(loss):
-            self._diverged(f"After {history.steps} steps the validation loss is {loss}")
+            self._diverged(f"After {counted(history.steps, 'step')} the validation loss is {loss}")
         history.validation_losses[history.steps] = loss
         if metrics := dict(zip(self._metrics, values, strict=False)):
             history.validation_metrics[history.steps] = metrics

@@ -29,6 +29,7 @@ from afinar.training.destination import Destination
 from afinar.training.history import History
 from afinar.training.loop import Validation, fit
 from afinar.training.plan import ModelPlan
+from afinar.wording import counted
 
 _GPU_STEPS_BETWEEN_READINGS = 10
 
@@ -146,8 +147,8 @@ class Run:
         plan, device = self.plan, self.plan.compute.device
         among = f", shared among {distributed.count()} processes" if distributed.count() > 1 else ""
         progress.say(
-            f"Training {self.hyper.steps} steps on {len(self.rows)} rows with {plan.description}"
-            f"{among}{', with sharded weights' if plan.sharded else ''}"
+            f"Training {counted(self.hyper.steps, 'step')} on {counted(len(self.rows), 'row')} "
+            f"with {plan.description}{among}{', with sharded weights' if plan.sharded else ''}"
         )
         network = plan.build()
         longest = max(int(part.lengths.max()) for part in (self.rows, self.held_out) if part)

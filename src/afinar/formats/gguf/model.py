@@ -20,6 +20,7 @@ from afinar.errors import InputError
 from afinar.formats import provenance
 from afinar.formats.gguf import adapter, container
 from afinar.storage.disk import FilePlan
+from afinar.wording import counted
 
 _RAW_BYTE = re.compile("[\udc80-\udcff]")
 _LICENCE = ("general.license", "general.license.name", "general.license.link")
@@ -139,7 +140,9 @@ def _converted(
             "sliding_window to null in config.json."
         )
     if vision := tensors.vision_tensors(model):
-        warnings.append(f"The vision tower ({len(vision)} tensors) is left out: the file is text.")
+        warnings.append(
+            f"The vision tower ({counted(len(vision), 'tensor')}) is left out: the file is text."
+        )
     metadata = {
         "general.type": "model",
         **credits,

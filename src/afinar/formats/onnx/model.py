@@ -20,6 +20,7 @@ from afinar.formats.onnx.graph import MODEL_GRAPH, MODEL_METADATA, TENSOR_TYPE, 
 from afinar.storage import protobuf, safe_paths
 from afinar.storage.disk import FilePlan, InputFile, Piece
 from afinar.storage.protobuf import FileSource, Message
+from afinar.wording import counted
 
 FRAMEWORK = "ONNX"
 LARGEST_MESSAGE = 2**31 - 1
@@ -53,8 +54,9 @@ def read(path: Path) -> Checkpoint:
     warnings = []
     if nameless := contents.nameless:
         warnings.append(
-            f"{path}: the graph does not tell the original name and layout of {len(nameless)} "
-            f"tensors, such as {nameless[0]}. They keep their stored names and values."
+            f"{path}: the graph does not tell the original name and layout of "
+            f"{counted(len(nameless), 'tensor')}, such as {nameless[0]}. Stored names and values "
+            "are kept."
         )
     locations = {_location(slot.message) for slot in contents.slots} - {""}
     return Checkpoint(

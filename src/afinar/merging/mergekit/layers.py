@@ -7,6 +7,7 @@ from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.layers import main_stack
 from afinar.checkpoint.names import head_name, split_layer
 from afinar.errors import InputError, refuse_any
+from afinar.wording import counted
 
 _INPUT_WORDS = ("embed", "wte", "wpe", "shared", "vision", "visual", "audio", "projector")
 
@@ -35,8 +36,8 @@ def slice_names(
     stack, depth = main_stack(model)
     if not layers or layers.stop > depth:
         raise InputError(
-            f"layer_range [{layers.start}, {layers.stop}] is empty or beyond the {depth} layers "
-            f"of {model.name}."
+            f"layer_range [{layers.start}, {layers.stop}] is empty or beyond the "
+            f"{counted(depth, 'layer')} of {model.name}."
         )
     names, head = {}, head_name(model)
     for name in model:
