@@ -1,19 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint test-peers peers bench
+.PHONY: quickstart test lint test-slow test-peers peers bench
 
 quickstart: .venv/installed
 	$(BIN)/afinar run examples/quickstart.yaml
 
 test: lint
-	$(BIN)/pytest -m "not peer"
+	$(BIN)/pytest -n auto --dist worksteal -m "not peer and not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n auto --dist worksteal -m "slow and not peer"
 
 test-peers: .venv/installed
 	$(BIN)/pytest -m peer

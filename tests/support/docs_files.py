@@ -70,6 +70,8 @@ def _data(folder):
     chats = "a b rows test chats tickets dates tickets-test dates-test orders-test examples/orders"
     for name in chats.split():
         rows.write(folder / f"{name}.jsonl", [{"prompt": p, "completion": c} for p, c in PAIRS])
+    pairs = [{"prompt": p, "chosen": c, "rejected": "No."} for p, c in PAIRS]
+    rows.write(folder / "pairs.jsonl", pairs)
     for name in ("text.txt", "sample.txt", "wiki.test.txt"):
         (folder / name).write_text(tiny.TEXT * 4)
     for name in ("reviews.csv", "new-reviews.csv", "held-out.csv"):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from afinar import AfinarError, InputError, optim
-from afinar.training import Checkpoints, Validation, fit
+from afinar.training import Checkpoints, Loss, Validation, fit
 
 X = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))
 Y = X @ torch.tensor([[1.0], [-2.0], [0.5]]) + 0.3
@@ -273,3 +273,29 @@ def test_the_example_learns_its_spirals(monkeypatch):
     monkeypatch.setattr("sys.argv", ["own_loop.py"])
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/own_loop.py"))
     assert example["accuracy"] > 0.97
+
+
+def test_metrics_are_summed_over_parts_and_survive_in_a_checkpoint_of_version_2(tmp_path):
+    """The sample is from step 2 of this run. The weight goes 0, 0.6, 1.08, 1.464."""
+
+    def halves(module, _):
+        weights = [module.weight.sum() for _ in range(2)]
+        return [Loss((weight - 3).square() / 2, {"weight": weight / 2}) for weight in weights]
+
+    sample = Path(__file__).parent / "data/run-v2.safetensors"
+    shutil.copy(sample, tmp_path / "checkpoint.safetensors")
+    module = scalar()
+    history = fit(
+        module,
+        [None],
+        halves,
+        optimizer=torch.optim.SGD(module.parameters(), lr=0.1),
+        steps=3,
+        metrics=["weight"],
+        validation=Validation(lambda module: halves(module, None)[0], every=2),
+        checkpoints=Checkpoints(tmp_path, every=2, resume=True),
+    )
+    assert history.metrics == {"weight": pytest.approx([0, 0.6, 1.08])}
+    assert history.validation_metrics == {
+        step: {"weight": pytest.approx(half)} for step, half in {0: 0, 2: 0.54, 3: 0.732}.items()
+    }
