@@ -35,6 +35,7 @@ from afinar.merging.operands import Operands
 from afinar.pruning import magnitude
 from afinar.pruning.stats import with_stats
 from afinar.pruning.targets import Pattern
+from tests.kernels import test_compact
 
 SOURCE = Path(afinar.__file__).parent
 CASES = []
@@ -201,6 +202,17 @@ def attention_to_a_cache():
         spans, held = np.array([(2, 31, count), (0, 0, 1)]), torch.zeros(2, 3, keys, 48, width)
         q, k, v = (torch.randn(count + 1, each, width) for each in (queries, keys, keys))
         backends.NUMBA.cached_attention(q, k, v, held, spans, 1.0, window)
+
+
+@case
+def compact_weights():
+    kinds = {BFLOAT16: 32, FLOAT16: 288, "q8_0": 32, "q5_1": 544, "q6_k": 512, "int3-g32": 96}
+    sizes = itertools.product(kinds.items(), (1, 17, 48), test_compact.BITS)
+    for (kind, width), height, arithmetic in sizes:
+        weight = test_compact.held([test_compact.stored(kind, (height, width))[0]], arithmetic)
+        weight.rows(torch.tensor([height - 1]))
+        for tokens in (1, 2, 7, 241):
+            weight.forward(torch.randn(tokens, width))
 
 
 @case

@@ -32,6 +32,7 @@ class BlockType:
     put_codes: Callable[[Array, Array], None]
     """Gives blocks other codes, which run from 0 to `top`."""
     top: int
+    layout: ggml_layouts.Layout | None = None
 
 
 def _laid_out(name: str, code: int, layout: ggml_layouts.Layout, search: bool = False) -> BlockType:
@@ -45,6 +46,7 @@ def _laid_out(name: str, code: int, layout: ggml_layouts.Layout, search: bool = 
         partial(ggml_blocks.terms, layout),
         partial(ggml_blocks.put_codes, layout),
         layout.levels - 1,
+        layout,
     )
 
 

@@ -1,5 +1,6 @@
 """Llama and its close relatives on our own operations, computing what transformers does."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from afinar.adapters.classifiers import is_classifier
 from afinar.autograd.pointwise import rms_norm, rotate, swiglu
 from afinar.checkpoint import Checkpoint
+from afinar.kernels.cpu.compact import Compact
 from afinar.nn.configs import has_dropout, has_fixed_rotation
 from afinar.nn.head import FrozenHead, Tail
+from afinar.nn.inference_weights import compact
 from afinar.nn.kv_cache import Attend, KvCache, attention_for
 from afinar.nn.linear import AdaptedLinear
 from afinar.nn.loading import to_torch
@@ -106,13 +109,23 @@ class _Layer(torch.nn.Module):
         return result
 
 
+def _ends(model: Checkpoint, compute: Compute) -> tuple[Callable[[Tensor], Tensor], FrozenHead]:
+    """The embedding and the head, which are held once if they are tied."""
+    stored = model[_EMBEDDING]
+    table = compact([stored], compute) if compute.compact else None
+    if isinstance(table, Compact):
+        head = frozen([model[_HEAD]], compute) if _HEAD in model else table
+        return table.rows, FrozenHead(head, stored.width, None, Tail())
+    embedding = _read(model, compute, _EMBEDDING)
+    weight = _read(model, compute, _HEAD) if _HEAD in model else embedding
+    return embedding.__getitem__, FrozenHead.of(weight, None, Tail(), compute)
+
+
 class Decoder(Network):
     def __init__(self, model: Checkpoint, skeleton: Any, compute: Compute, lora: Lora) -> None:
         super().__init__(skeleton.config, compute, lora)
         self.rotary = type(skeleton.model.rotary_emb)(self.config).to(compute.device)
-        self.embedding = _read(model, compute, _EMBEDDING)
-        head = _read(model, compute, _HEAD) if _HEAD in model else self.embedding
-        self.head = FrozenHead.of(head, None, Tail(), compute)
+        self.embed, self.head = _ends(model, compute)
         self.final_norm = _read(model, compute, "model.norm.weight")
         self.layers = torch.nn.ModuleList(
             _Layer(model, self.config, compute, lora, f"model.layers.{index}")
@@ -121,7 +134,7 @@ class Decoder(Network):
 
     def forward(self, pack: Pack, cache: KvCache | None) -> Tensor:
         pack, attend = pack.to(self.compute.device), attention_for(pack, cache)
-        x = self.embedding[pack.tokens]
+        x = self.embed(pack.tokens)
         x = self.token_rows.embedded(pack.tokens, x) if self.token_rows else x
         cos, sin = (w[0, :, None].chunk(2, 2)[0] for w in self.rotary(x, pack.positions[None]))
         for layer in self.layers:

@@ -26,6 +26,9 @@ class Compute:
     automatic: bool = False
     """Whether afinar chose it, and so may choose again for a model that cannot use it."""
 
+    compact: bool = False
+    """Whether frozen weights stay as they are stored, which suits a network that never trains."""
+
     @property
     def activations(self) -> torch.dtype:
         return _ACTIVATIONS[self.name]
@@ -45,6 +48,10 @@ class Compute:
         if self.automatic and self.device.type == "cpu" and are_fastest:
             return replace(self, name="int8")
         return self
+
+    def for_inference(self) -> "Compute":
+        can_widen = self.device.type == "cpu" and self.name in ("float32", "int16")
+        return replace(self, compact=can_widen)
 
     def precise(self) -> "Compute":
         """Without bytes, for results that are small differences of large sums."""

@@ -9,6 +9,7 @@ from afinar.autograd.quantized import Nf4Weight
 from afinar.checkpoint import Tensor
 from afinar.codecs import nf4
 from afinar.kernels.frozen import Frozen
+from afinar.nn.inference_weights import compact
 from afinar.nn.loading import to_torch
 from afinar.nn.precision import Compute
 
@@ -22,6 +23,8 @@ def packed_scheme(tensor: Tensor, transposed: bool = False) -> nf4.Nf4 | None:
 
 def frozen(tensors: Sequence[Tensor], compute: Compute, transposed: bool = False) -> Frozen:
     """Projections of one input, stacked. `transposed` ones are stored [inputs, outputs]."""
+    if compute.compact and (held := compact(tensors, compute, transposed)):
+        return held
     schemes = {packed_scheme(tensor, transposed) for tensor in tensors}
     if len(schemes) > 1 or not (scheme := schemes.pop()):
         parts = [to_torch(tensor, compute.activations) for tensor in tensors]

@@ -39,6 +39,12 @@ def shorts(values: Array, codes: Array) -> np.float32:
 
 
 @inline
+def step_of_shorts(length: np.float32, top: np.float32) -> np.float32:
+    """The step that `shorts` takes for values of this length and largest magnitude."""
+    return np.float32(max(length / _LENGTH, top / np.float32(32767)) + _TINY)
+
+
+@inline
 def input_bytes(values: Array, gains: Array, mixed: Array, codes: Array) -> np.float32:
     _mix(values, gains, mixed)
     step = _largest_magnitude(mixed) / np.float32(_ZERO_POINT)

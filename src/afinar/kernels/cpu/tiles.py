@@ -117,9 +117,8 @@ def _pinned(build: Any, vector: Any) -> Any:
     return build.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], True)
 
 
-def _integer_product(add_products: Callable[..., Any], words: int = 1) -> Any:
+def _integer_product(add_products: Callable[..., Any], words: int = 1, height: int = ROWS) -> Any:
     """If `words` is more than 1, that many steps are added up in 16 bits before being widened."""
-    height = ROWS if words == 1 else ROWS // 2  # each place then has two sums
 
     def integer_product(
         build: Any,
@@ -189,10 +188,11 @@ def _prefetch(build: Any, place: Any) -> None:
 
 
 int16_product = _integer_product(_add_shorts)
+int16_row_product = _integer_product(_add_shorts, height=1)
 int8_product = (  # both give the same bits
     _integer_product(_add_byte_quads)
     if targets("avx512vnni", "avxvnni")
-    else _integer_product(_add_byte_pairs, words=4)
+    else _integer_product(_add_byte_pairs, words=4, height=ROWS // 2)  # two sums for each place
 )
 
 
