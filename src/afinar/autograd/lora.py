@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from afinar.kernels.backends import backend_for
 from afinar.kernels.frozen import Frozen, as_frozen
+from afinar.kernels.tape import taped
 
 
 def linear(x: Tensor, weight: Tensor | Frozen) -> Tensor:
@@ -16,8 +17,7 @@ def linear(x: Tensor, weight: Tensor | Frozen) -> Tensor:
 
     The gradient is dy·W, so the tape keeps nothing for it.
     """
-    result: Tensor = _Linear.apply(x, as_frozen(weight))
-    return result
+    return _linear(x, as_frozen(weight))
 
 
 def lora_linear(
@@ -64,3 +64,6 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         return ctx.weight.backward(dy), None
+
+
+_linear = taped(_Linear)

@@ -12,7 +12,8 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """
     if weight.requires_grad or weight.shape != x.shape[-1:]:
         return rms_norm(x, weight.new_ones(x.shape[-1]), epsilon) * weight
-    return backend_for(x, weight).rms_norm(_rows(x), weight, epsilon).view(x.shape)
+    y = backend_for(x, weight).rms_norm(_rows(x), weight, epsilon)
+    return y if x.ndim == 2 else y.view(x.shape)
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
@@ -44,18 +45,18 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     if cos.requires_grad or sin.requires_grad:
         raise ValueError("rotate has no gradient for its angles: detach them")
-    half = (*x.shape[:-1], x.shape[-1] // 2)
-    if not all(_broadcasts(wave.shape, half) for wave in (cos, sin)) or x.shape[-1] % 2:
-        raise ValueError(f"{list(cos.shape)} and {list(sin.shape)} do not rotate {list(x.shape)}")
-    rotation = backend_for(x, cos, sin).rotate
-    if x.ndim == 3 and cos.shape == sin.shape == (len(x), 1, half[-1]):
+    rotation, (*leading, width) = backend_for(x, cos, sin).rotate, x.shape
+    if len(leading) == 2 and cos.shape == sin.shape == (leading[0], 1, width / 2):
         return rotation(x, cos, sin)
+    half = (*leading, width // 2)
+    if not all(_broadcasts(wave.shape, half) for wave in (cos, sin)) or width % 2:
+        raise ValueError(f"{list(cos.shape)} and {list(sin.shape)} do not rotate {list(x.shape)}")
     by_head = (_rows(each)[:, None] for each in (x, cos.expand(half), sin.expand(half)))
     return rotation(*by_head).view(x.shape)
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

@@ -43,6 +43,7 @@ class Form:
     """How many share a scale."""
     zero: int = 0
     """The code for 0, where no offsets are stored."""
+    has_offsets: bool = False
 
 
 class Rows(NamedTuple):
@@ -118,7 +119,12 @@ def _blocks(packed: Tensor, layout: Layout) -> Stored:
         ONE_PIECE if len(layout.planes) == 1 else TWO_PIECES,
         layout.levels.bit_length() - 1,
     )
-    return Stored(Form(kind, _planes(layout), bits, layout.length, layout.run, layout.zero), read)
+    return Stored(
+        Form(
+            kind, _planes(layout), bits, layout.length, layout.run, layout.zero, layout.has_offset
+        ),
+        read,
+    )
 
 
 def _integers(matrix: Tensor, grid: Grid) -> Stored | None:
@@ -139,7 +145,9 @@ def _integers(matrix: Tensor, grid: Grid) -> Stored | None:
         return Rows(codes.reshape(height, -1), factors, _nothing(factors, np.int8))
 
     kind = TWO_PIECES if 8 % grid.bits else ONE_PIECE
-    return Stored(Form(kind, _stream(grid.bits), grid.bits, run, run, grid.middle), read)
+    return Stored(
+        Form(kind, _stream(grid.bits), grid.bits, run, run, grid.middle, not grid.symmetric), read
+    )
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from afinar.errors import AfinarError, InputError
-from afinar.generation.sampling import GREEDY, Sampling, draw
+from afinar.generation.sampling import GREEDY, Sampling, draw, likeliest
 from afinar.nn.network import Network
 from afinar.nn.pack import Pack, Span
 
@@ -73,6 +73,7 @@ class Engine:
                 if request.is_done:
                     del active[row]
 
+    @torch.inference_mode()
     def _seat(self, prompt: Sequence[int], active: dict[int, Request]) -> int | None:
         """A free row, which now holds as much of the prompt as any row does. None to wait."""
         free = [row for row in range(len(self._held)) if row not in active]
@@ -89,7 +90,7 @@ class Engine:
         self._held[row] = list(prompt[: known[source]])
         return row
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _step(
         self, active: dict[int, Request], generators: dict[int, torch.Generator]
     ) -> dict[int, int]:
@@ -105,9 +106,10 @@ class Engine:
         }
         if not ready:
             return {}
-        logits = torch.cat(list(self._network.logits(hidden[list(ready.values())])))
-        tops, chosen = logits.max(1)
-        if not tops.isfinite().all():
+        chunks = list(self._network.logits(hidden[list(ready.values())]))
+        logits = torch.cat(chunks) if len(chunks) > 1 else chunks[0]
+        chosen = likeliest(logits)
+        if not logits.gather(1, chosen[:, None]).isfinite().all():
             raise AfinarError("The model's logits are not finite. Is --dtype too narrow for it?")
         for line, row in enumerate(ready):
             if (sampling := active[row].sampling).temperature:

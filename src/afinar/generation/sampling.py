@@ -18,6 +18,11 @@ class Sampling:
 GREEDY = Sampling()
 
 
+def likeliest(logits: Tensor) -> Tensor:
+    """Each row's first largest logit, or first NaN. Only NumPy's search is vectorised."""
+    return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+
+
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
     """From [vocabulary] to the same, with 0 for each token that may not be drawn."""
     logits = logits / sampling.temperature

@@ -1,5 +1,6 @@
 """The one place where an operation's back end is chosen."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ from afinar.kernels.plain.attention import Attention
 from afinar.kernels.plain.cached_attention import cached_attention
 from afinar.kernels.plain.lora import LoraLinear
 from afinar.kernels.plain.pointwise import RmsNorm, Rotate, SwiGlu
+from afinar.kernels.tape import taped
 
 
 @dataclass(frozen=True)
@@ -57,25 +59,25 @@ def _plain_attention(
 PLAIN = Backend(
     attention=_plain_attention,
     cached_attention=cached_attention,
-    lora_linear=LoraLinear.apply,
-    rms_norm=RmsNorm.apply,
-    swiglu=SwiGlu.apply,
+    lora_linear=taped(LoraLinear),
+    rms_norm=taped(RmsNorm),
+    swiglu=taped(SwiGlu),
     gelu=partial(torch.nn.functional.gelu, approximate="tanh"),
     dropout=torch.nn.functional.dropout,
-    rotate=Rotate.apply,
+    rotate=taped(Rotate),
     exponentiate=logits.exponentiate,
     decode_nf4=nf4.decode,
 )
 GPU = replace(PLAIN, attention=gpu.padded_attention, chunk_logits=1 << 27)
 NUMBA = Backend(
-    attention=FusedAttention.apply,
+    attention=taped(FusedAttention),
     cached_attention=cpu_cached.cached_attention,
-    lora_linear=FusedLoraLinear.apply,
-    rms_norm=FusedRmsNorm.apply,
-    swiglu=FusedSwiGlu.apply,
-    gelu=FusedGelu.apply,
-    dropout=FusedDropout.apply,
-    rotate=FusedRotate.apply,
+    lora_linear=taped(FusedLoraLinear),
+    rms_norm=taped(FusedRmsNorm),
+    swiglu=taped(FusedSwiGlu),
+    gelu=taped(FusedGelu),
+    dropout=taped(FusedDropout),
+    rotate=taped(FusedRotate),
     exponentiate=cpu_logits.exponentiate,
     decode_nf4=cpu_nf4.decode,
     multiple=COLUMNS,
@@ -86,5 +88,7 @@ def backend_for(*tensors: Tensor, widths: Iterable[int] = ()) -> Backend:
     """The fastest that takes these tensors, in matrices of these widths."""
     if not tensors[0].is_cpu:
         return GPU
-    are_float32 = all(tensor.dtype == torch.float32 for tensor in tensors)
-    return NUMBA if are_float32 and not any(width % NUMBA.multiple for width in widths) else PLAIN
+    for tensor in tensors:
+        if tensor.dtype != torch.float32:
+            return PLAIN
+    return PLAIN if math.gcd(*widths) % NUMBA.multiple else NUMBA

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from afinar.adapters.classifiers import is_classifier
 from afinar.autograd.pointwise import rms_norm, rotate, swiglu
 from afinar.checkpoint import Checkpoint
+from afinar.kernels.cpu.byte_weights import ByteWeights
 from afinar.kernels.cpu.compact import Compact
 from afinar.nn.configs import has_dropout, has_fixed_rotation
 from afinar.nn.head import FrozenHead, Tail
@@ -94,12 +95,12 @@ class _Layer(torch.nn.Module):
     ) -> Tensor:
         """The output for all tokens, or for those that are `wanted`."""
         size = 2 * cos.shape[2]
-        qkv = self.qkv(rms_norm(x, self.attention_norm, self.epsilon)).reshape(len(x), -1, size)
-        qk, v = qkv.split([sum(self.heads), self.heads[1]], dim=1)
+        qkv = self.qkv(rms_norm(x, self.attention_norm, self.epsilon)).view(x.shape[0], -1, size)
+        qk, v = qkv.split_with_sizes([sum(self.heads), self.heads[1]], dim=1)
         if self.head_norms:
             pairs = zip(qk.split(self.heads, dim=1), self.head_norms, strict=True)
             qk = torch.cat([rms_norm(part, gain, self.epsilon) for part, gain in pairs], dim=1)
-        q, k = rotate(qk, cos, sin).split(self.heads, dim=1)
+        q, k = rotate(qk, cos, sin).split_with_sizes(self.heads, dim=1)
         attended = attend(q, k, v, size**-0.5).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
@@ -113,7 +114,7 @@ def _ends(model: Checkpoint, compute: Compute) -> tuple[Callable[[Tensor], Tenso
     """The embedding and the head, which are held once if they are tied."""
     stored = model[_EMBEDDING]
     table = compact([stored], compute) if compute.compact else None
-    if isinstance(table, Compact):
+    if isinstance(table, Compact | ByteWeights):
         head = frozen([model[_HEAD]], compute) if _HEAD in model else table
         return table.rows, FrozenHead(head, stored.width, None, Tail())
     embedding = _read(model, compute, _EMBEDDING)

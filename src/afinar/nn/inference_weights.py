@@ -10,6 +10,8 @@ from afinar.adapters.low_rank import Folded, Update
 from afinar.checkpoint import Tensor, views
 from afinar.codecs.forms import HALF_FLOAT, Stored, as_stored
 from afinar.kernels.backends import backend_for
+from afinar.kernels.cpu import byte_weights
+from afinar.kernels.cpu.byte_weights import ByteWeights
 from afinar.kernels.cpu.compact import Compact
 from afinar.kernels.cpu.launch import rounded_up
 from afinar.kernels.cpu.tiles import COLUMNS
@@ -34,7 +36,7 @@ def compact(tensors: Sequence[Tensor], compute: Compute, transposed: bool = Fals
         if not before or before.form != stored.form or height % COLUMNS:
             groups.append([])
         groups[-1].append((stored, matrix.height))
-    parts = [Compact(group, matrices[0].width, compute.integer_bits == 16) for group in groups]
+    parts = [_held(group, matrices[0].width, compute.integer_bits == 16) for group in groups]
     weight: Frozen = parts[0] if len(parts) == 1 else _Stacked(parts)
     return _Updated.of(weight, matrices, updates) if any(updates) else weight
 
@@ -48,6 +50,12 @@ def stays_compact(tensor: Tensor, transposed: bool = False) -> bool:
 
 def stored_bytes(tensor: Tensor) -> int:
     return _unfolded(tensor)[0].nbytes
+
+
+def _held(parts: Sequence[tuple[Stored, int]], inputs: int, in_shorts: bool) -> Frozen:
+    if in_shorts and byte_weights.takes(parts[0][0].form):
+        return ByteWeights(parts, inputs)
+    return Compact(parts, inputs, in_shorts)
 
 
 def _stored(matrix: Tensor) -> Stored | None:

@@ -28,16 +28,17 @@ class AdaptedLinear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """From [tokens, inputs] to [tokens, all the projections' outputs]."""
-        first = next(filter(None, self.updates), None)
-        if first is None:
-            y = linear(x, self.frozen)
-        else:
-            factors = [self._factors(i, first) for i in range(len(self.updates))]
-            dropout = first.dropout if self.training else 0.0
-            y = lora_linear(x, self.frozen, factors, scale=first.scale, dropout=dropout)
+        y = self._adapted(x) if any(self.updates) else linear(x, self.frozen)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def _adapted(self, x: Tensor) -> Tensor:
+        first = next(filter(None, self.updates))
+        factors = [self._factors(i, first) for i in range(len(self.updates))]
+        dropout = first.dropout if self.training else 0.0
+        y = lora_linear(x, self.frozen, factors, scale=first.scale, dropout=dropout)
         if any(update and update.magnitude is not None for update in self.updates):
             y = y * torch.cat([self._gain(i, x) for i in range(len(self.updates))]).to(x.dtype)
-        return y if self.bias is None else y.add_(self.bias)
+        return y
 
     def _factors(self, index: int, first: Update) -> tuple[Tensor, Tensor]:
         """A projection's A and B for the first update's scale. With no update their rank is 0."""

@@ -23,11 +23,14 @@ def swap_pointwise(module: Any, compute: Compute) -> None:
     if compute.device.type != "cpu" or compute.activations != torch.float32:
         return
     for layer in module.modules():
+        ours: Callable[[Tensor], Tensor] | None = None
         if type(layer) in (GELUTanh, NewGELUActivation):
-            layer.forward = gelu
+            ours = gelu
         elif type(layer) is torch.nn.Dropout and 0 < layer.p < 1 and compute.integer_bits:
-            layer.forward = partial(_dropout, layer)
-        elif type(layer).__name__.endswith("RMSNorm") and (ours := _as_our_norm(layer)):
+            ours = partial(_dropout, layer)
+        elif type(layer).__name__.endswith("RMSNorm"):
+            ours = _as_our_norm(layer)
+        if ours:
             layer.forward = ours
 
 

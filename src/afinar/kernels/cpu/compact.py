@@ -23,7 +23,7 @@ from afinar.kernels.cpu.launch import arrays, parallel_kernel, rounded_up
 from afinar.kernels.cpu.tiles import COLUMNS, int16_product, int16_row_product, multiply
 from afinar.kernels.cpu.widening import add_row, widen, widen_to_shorts
 
-_TOKENS = 240  # stay in the cache while the panels stream by
+TOKENS = 240  # stay in the cache while the panels stream by
 _FEW = 2  # so many tokens are multiplied one by one, and not in a tile
 
 
@@ -51,7 +51,7 @@ class Compact:
         self.outputs, self.inputs = sum(height for _, height in parts), inputs
         self._width = rounded_up(self.outputs, COLUMNS)
         settings = form.kind, form.bits, form.block, form.run, form.zero, inputs
-        self._panels = Panels(*_side_by_side(parts, inputs), _table(form), *settings)
+        self._panels = Panels(*side_by_side(parts, inputs), _table(form), *settings)
         self._steps: Array | None = None
         """[panels, segments, COLUMNS]: what 1 stands for, if weights are rounded to int16."""
         if in_shorts:
@@ -74,14 +74,19 @@ class Compact:
 
     def rows(self, indices: Tensor) -> Tensor:
         """W[indices], as an embedding gives them."""
-        if len(indices) and not 0 <= int(indices.min()) <= int(indices.max()) < self.outputs:
-            raise IndexError(f"a token is not among the {self.outputs} of the embedding")
         out = torch.empty(len(indices), self.inputs, dtype=torch.float32)
-        _look_up(self._panels, *arrays(indices, out))
+        _look_up(self._panels, check_indices(indices, self.outputs), *arrays(out))
         return out
 
 
-def _side_by_side(parts: Sequence[tuple[Stored, int]], inputs: int) -> tuple[Array, Array, Array]:
+def check_indices(indices: Tensor, count: int) -> Array:
+    [found] = arrays(indices)
+    if found.size and not 0 <= found.min() <= found.max() < count:
+        raise IndexError(f"a token is not among the {count} of the embedding")
+    return found
+
+
+def side_by_side(parts: Sequence[tuple[Stored, int]], inputs: int) -> tuple[Array, Array, Array]:
     count = -(-sum(height for _, height in parts) // COLUMNS)
     codes, factors, multipliers = (
         np.zeros((count, *each.shape[1:], COLUMNS), each.dtype)
@@ -140,7 +145,7 @@ def _codes(weight: Panels, panel: int, first: int) -> Array:
 
 
 @inline
-def _share(count: int, share: np.int64, threads: int) -> tuple[np.int64, np.int64]:
+def own_panels(count: int, share: np.int64, threads: int) -> tuple[np.int64, np.int64]:
     return count * share // threads, count * (share + 1) // threads
 
 
@@ -156,11 +161,11 @@ def _multiply(threads: int, weight: Panels, x: Array, out: Array) -> None:
     count, pieces, kind = len(weight.codes), weight.pieces, weight.kind
     for share in numba.prange(threads):
         ones, room, wide = _room()
-        for top in range(0, len(x), _TOKENS):
-            for panel in range(*_share(count, np.int64(share), threads)):
-                sums = out[top : top + _TOKENS, panel * COLUMNS : (panel + 1) * COLUMNS]
+        for top in range(0, len(x), TOKENS):
+            for panel in range(*own_panels(count, np.int64(share), threads)):
+                sums = out[top : top + TOKENS, panel * COLUMNS : (panel + 1) * COLUMNS]
                 for first in range(0, x.shape[1], PERIOD):
-                    part = x[top : top + _TOKENS, first : first + PERIOD]
+                    part = x[top : top + TOKENS, first : first + PERIOD]
                     codes, terms = (
                         _codes(weight, panel, first),
                         _segment(weight, panel, first, ones, room),
@@ -187,9 +192,9 @@ def _multiply_shorts(threads: int, weight: Panels, steps: Array, x: Array, out: 
     for share in numba.prange(threads):
         gains, room, _ = _room()
         right, starts = np.empty((1, PERIOD // 2, COLUMNS), np.int32), np.zeros(COLUMNS, np.int32)
-        for top in range(0, len(x), _TOKENS):
-            for panel in range(*_share(count, np.int64(share), threads)):
-                sums = out[top : top + _TOKENS, panel * COLUMNS : (panel + 1) * COLUMNS]
+        for top in range(0, len(x), TOKENS):
+            for panel in range(*own_panels(count, np.int64(share), threads)):
+                sums = out[top : top + TOKENS, panel * COLUMNS : (panel + 1) * COLUMNS]
                 for k in range(len(left)):
                     first, own = k * PERIOD, steps[panel, k]
                     for lane in range(COLUMNS):
@@ -199,7 +204,7 @@ def _multiply_shorts(threads: int, weight: Panels, steps: Array, x: Array, out: 
                     widen_to_shorts(
                         _codes(weight, panel, first), pieces, kind, terms, right[0, :words]
                     )
-                    part, part_steps = left[k, top : top + _TOKENS, :words], left_steps[k, top:]
+                    part, part_steps = left[k, top : top + TOKENS, :words], left_steps[k, top:]
                     if len(part) > _FEW:
                         int16_product(part, part_steps, right, own, starts, sums, k > 0)
                     else:
@@ -220,7 +225,7 @@ def _find_steps(weight: Panels, steps: Array) -> None:
     for panel in numba.prange(len(steps)):
         ones, room, wide = _room()
         for k in range(steps.shape[1]):
-            values = _widened(weight, np.int64(panel), k * PERIOD, ones, room, wide)
+            values = _widened(weight, int(panel), k * PERIOD, ones, room, wide)
             squares, tops = np.zeros(COLUMNS, np.float32), np.zeros(COLUMNS, np.float32)
             for i in range(len(values)):
                 for lane in range(COLUMNS):

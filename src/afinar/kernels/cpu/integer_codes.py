@@ -39,6 +39,16 @@ def shorts(values: Array, codes: Array) -> np.float32:
 
 
 @inline
+def full_shorts(values: Array, codes: Array) -> np.float32:
+    """Over all of int16's range, for sums that are too short to overflow."""
+    top = _largest_magnitude(values)
+    gain = np.float32(32767) / max(top, _TINY)
+    for i in range(values.size):
+        codes[i] = np.int32(np.rint(values[i] * gain))
+    return np.float32(top / np.float32(32767))
+
+
+@inline
 def step_of_shorts(length: np.float32, top: np.float32) -> np.float32:
     """The step that `shorts` takes for values of this length and largest magnitude."""
     return np.float32(max(length / _LENGTH, top / np.float32(32767)) + _TINY)

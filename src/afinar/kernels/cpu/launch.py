@@ -29,15 +29,18 @@ _config: Any = numba.config  # its settings are made at import, where mypy canno
 _config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 _ONE_AT_A_TIME = threading.Lock()
 
+_told = threading.local()
+"""The count that Numba was last given in this thread. Giving it is slow."""
+
 
 def arrays(*tensors: torch.Tensor) -> list[Array]:
     """Tensors as a kernel takes them. Those that it writes must be contiguous already."""
-    return [tensor.detach().contiguous().numpy() for tensor in tensors]
+    return [(x if x.is_contiguous() else x.contiguous()).numpy(force=True) for x in tensors]
 
 
 def strided_arrays(*tensors: torch.Tensor) -> list[Array]:
     """The same for a kernel that needs only the last axis to be contiguous."""
-    return [(x if x.stride(-1) == 1 else x.contiguous()).detach().numpy() for x in tensors]
+    return [(x if x.stride(-1) == 1 else x.contiguous()).numpy(force=True) for x in tensors]
 
 
 @inline
@@ -68,8 +71,9 @@ def _threaded(function: Callable[P, None], **options: Any) -> Callable[P, None]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
-        threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, _config.NUMBA_NUM_THREADS))
+        if (threads := torch.get_num_threads()) != getattr(_told, "threads", None):
+            numba.set_num_threads(min(threads, _config.NUMBA_NUM_THREADS))
+            _told.threads = threads
         with _turn():
             compiled(*args, **kwargs)
         if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's count
@@ -89,10 +93,12 @@ def on_threads(count: int) -> Iterator[None]:
     """Run this thread's torch operations, and so its kernels, on `count` threads."""
     of_torch, of_numba = torch.get_num_threads(), numba.get_num_threads()
     torch.set_num_threads(count)
+    _told.threads = None
     try:
         yield
     finally:
         numba.set_num_threads(of_numba)
+        _told.threads = None
         torch.set_num_threads(of_torch)
 
 

@@ -20,10 +20,10 @@ MIXED = 64
 """How many neighbours `hadamard` mixes."""
 
 # Processors with AVX-512 but no VNNI slow their clocks for it. Either width gives the same bits.
-_LANES = 16 if targets("avx512vnni") else 8
-_INTEGERS, _FLOATS = ir.VectorType(I32, _LANES), ir.VectorType(ir.FloatType(), _LANES)
-_SHORTS = ir.VectorType(ir.IntType(16), 2 * _LANES)
-_BYTES = ir.VectorType(ir.IntType(8), 4 * _LANES)
+LANES = 16 if targets("avx512vnni") else 8
+_INTEGERS, _FLOATS = ir.VectorType(I32, LANES), ir.VectorType(ir.FloatType(), LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 _ONES = _SHORTS([1] * _SHORTS.count)
 
 _Tile = dict[tuple[int, int], Any]
@@ -45,10 +45,10 @@ def _row_tiles(out: View, height: int) -> Iterator[list[Any]]:
 def _column_tiles(out: View, emit: Callable[[Any, tuple[int, ...]], None]) -> None:
     """Loop over `emit(first column, where each half begins)`. The last tile may have one half."""
     build, width = out.build, out.shape[1]
-    paired = build.and_(width, I64(-2 * _LANES))
-    with loop(build, paired, 2 * _LANES) as column:
-        emit(column, (0, _LANES))
-    if _LANES == COLUMNS:
+    paired = build.and_(width, I64(-2 * LANES))
+    with loop(build, paired, 2 * LANES) as column:
+        emit(column, (0, LANES))
+    if LANES == COLUMNS:
         with build.if_then(build.icmp_signed("<", paired, width)):
             emit(paired, (0,))
 
@@ -83,7 +83,7 @@ def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
                 value = left.repeated(_FLOATS, source, k)
                 for half in halves:
                     terms = value, across[half], sums[row, half]
-                    sums[row, half] = call(build, f"llvm.fmuladd.v{_LANES}f32", _FLOATS, *terms)
+                    sums[row, half] = call(build, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms)
             return sums
 
         zeros = {(row, half): _FLOATS(None) for row in range(ROWS) for half in halves}
@@ -93,9 +93,9 @@ def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
         _column_tiles(out, fill)
 
 
-def _add_shorts(build: Any, total: Any, first: Any, second: Any) -> Any:
+def add_shorts(build: Any, total: Any, first: Any, second: Any) -> Any:
     """Add two int16 products to each 32-bit lane. With VNNI, LLVM makes it one instruction."""
-    name = "llvm.x86.avx512.pmaddw.d.512" if _LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+    name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
     shorts = (build.bitcast(vector, _SHORTS) for vector in (first, second))
     return build.add(total, call(build, name, _INTEGERS, *shorts))
 
@@ -109,7 +109,7 @@ def _add_byte_pairs(build: Any, total: Any, first: Any, second: Any) -> Any:
 
 def _add_byte_quads(build: Any, total: Any, first: Any, second: Any) -> Any:
     """Add four such products to each 32-bit lane, with VNNI."""
-    return call(build, f"llvm.x86.avx512.vpdpbusd.{32 * _LANES}", _INTEGERS, total, first, second)
+    return call(build, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _INTEGERS, total, first, second)
 
 
 def _pinned(build: Any, vector: Any) -> Any:
@@ -140,7 +140,7 @@ def _integer_product(add_products: Callable[..., Any], words: int = 1, height: i
 
         def fill(rows: list[Any], column: Any, halves: tuple[int, ...]) -> None:
             panels = {at: build.udiv(build.add(column, I64(at)), I64(COLUMNS)) for at in halves}
-            for row, line in itertools.product(rows, range(0, len(halves) * _LANES, COLUMNS)):
+            for row, line in itertools.product(rows, range(0, len(halves) * LANES, COLUMNS)):
                 _prefetch(build, out.address(_FLOATS, row, column, skip=line))
 
             def step(sums: _Tile, k: Any) -> _Tile:
@@ -157,7 +157,7 @@ def _integer_product(add_products: Callable[..., Any], words: int = 1, height: i
                             terms[place] = add_products(build, terms[place], value, across[half])
                 if words == 1:
                     return terms
-                return {at: _add_shorts(build, sums[at], terms[at], _ONES) for at in sums}
+                return {at: add_shorts(build, sums[at], terms[at], _ONES) for at in sums}
 
             start = {
                 (row, half): starts.vector(_INTEGERS, column, skip=half)
@@ -187,8 +187,8 @@ def _prefetch(build: Any, place: Any) -> None:
     call(build, "llvm.prefetch.p0", ir.VoidType(), place, *hint)
 
 
-int16_product = _integer_product(_add_shorts)
-int16_row_product = _integer_product(_add_shorts, height=1)
+int16_product = _integer_product(add_shorts)
+int16_row_product = _integer_product(add_shorts, height=1)
 int8_product = (  # both give the same bits
     _integer_product(_add_byte_quads)
     if targets("avx512vnni", "avxvnni")

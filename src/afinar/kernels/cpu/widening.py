@@ -1,7 +1,7 @@
 """Loops that turn a segment of a stored panel into values. `codecs/forms.py` says how.
 
 A panel is `COLUMNS` rows of a weight, whose bytes lie side by side: `codes` is [bytes, COLUMNS]. So
-one vector holds the same input's weight for each of those outputs, whatever the layout within a row.
+one vector holds one input's weight for each of those outputs, whatever the layout within a row.
 `terms` is [runs, 2, COLUMNS]: each run's scale, and its offset.
 """
 
