@@ -54,7 +54,7 @@ def hollow(start, size=HUGE):
 
 def in_folder(name, write):
     def fill(path):
-        afinar.save({"w": np.ones(1)}, path, sync=False)
+        afinar.save({"v": np.ones(1), "w": np.ones(1)}, path, max_shard_size=8, sync=False)
         write(path / name)
 
     return fill

@@ -46,6 +46,9 @@ EXACT = {
     "linear": PAIR,
     "linear-base": WEIGHTED + "parameters: {weight: 2, normalize: false}",
     "linear-adapter": PAIR.replace("$a", "$a+$adapter"),
+    "linear-idle": PAIR.replace("0.6", "[{filter: absent, value: 2}, {value: 0.6}], density: 0.1")
+    + "normalize: false\nname: first\nparameters: {int8_mask: true, t: 0.9}",
+    "nuslerp-idle": PAIR + "parameters: {nuslerp_row_wise: true, normalize: false}",
     "linear-untied": PAIR.replace("$a", "$untied"),
     "slerp": ONE + BY_PART,
     "slerp-slices": """

@@ -117,11 +117,8 @@ def recorded_base(source: str, adapter: Checkpoint) -> str:
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
     # Without a revision, a longer name is more likely a path on the machine that trained it.
     remote = base and on_hub(base.split("+")[0])
-    if (
-        not base
-        or base == source
-        or not (exists(base) or (remote and (revision or not remote.path)))
-    ):
+    is_on_hub = remote and (revision or not remote.path)
+    if not base or base == source or not (exists(base) or is_on_hub):
         raise InputError(
             f"{source} is an adapter, and its base ({base or 'not recorded'}) cannot be found. "
             f"Name the base: MODEL+{source}."

@@ -49,9 +49,8 @@ def locate(source: str) -> tuple[Path, Json]:
 
 def on_hub(source: str) -> hub_models.Reference | None:
     """What a name that is no path here stands for, unless it was plainly meant as one."""
-    if (reference := hub_models.parse(source)) is None or not source.startswith(
-        reference.repository
-    ):
+    reference = hub_models.parse(source)
+    if reference is None or not source.startswith(reference.repository):  # as after hf://
         return reference
     if reference.path:
         return None if exists(reference.repository) else reference
