@@ -67,6 +67,14 @@ def test_a_librarys_error_is_shown_without_secrets(cli, monkeypatch, kind):
     assert "no answer for *** from https://***@hub.invalid/a" in done.err
 
 
+def test_running_out_of_memory_is_not_called_a_bug(cli, monkeypatch):
+    import torch
+
+    monkeypatch.setattr("afinar.cli.command.execute", lambda *_: torch.empty(2**60, dtype=bool))
+    done = cli("inspect", "a")
+    assert (done.status, done.err.startswith("afinar: ran out of memory, and ")) == (1, True)
+
+
 def test_an_interrupt_gives_status_130_and_leaves_nothing(fine_tunes, tmp_path, cli, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

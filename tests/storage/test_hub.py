@@ -317,3 +317,11 @@ with hub.quiet_client():
     logging.getLogger("huggingface_hub.any").warning("noise")
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""
+
+
+def test_train_refuses_an_encoder_decoder_before_its_weights_are_fetched(fake, tmp_path, cli):
+    config = json.dumps({"model_type": "whisper", "is_encoder_decoder": True}).encode()
+    fake.publish("owner/speech", {"config.json": config, "model.safetensors": save(ONES)})
+    done = cli("train", "owner/speech", "--data", __file__, "-o", tmp_path / "out")
+    assert "owner/speech is an encoder-decoder model (whisper), and" in done.err
+    assert (done.status, list(fake.downloaded)) == (2, ["config.json"])

@@ -27,6 +27,7 @@ from afinar.api.train_method import MethodOptions
 from afinar.api.train_objective import ObjectiveOptions
 from afinar.checkpoint import Json
 from afinar.errors import OptionError
+from afinar.formats.kinds import load_to_run
 from afinar.formats.loading import load
 from afinar.formats.table import has_model_suffix
 from afinar.printing import Written
@@ -123,7 +124,8 @@ def train(options: _PythonOptions) -> TrainReport:
     Each of the `callbacks` gets the `training.History` after a step. One that returns True ends
     the run, and the output is written.
     """
-    base, method = load(options.model), options.method()
+    may_classify = options.task == "classify" or options.adapter is not None
+    base, method = (load if may_classify else load_to_run)(options.model), options.method()
     entry, columns = objective_and_columns(options, base, method.adapter)
     read = Read.of(options, columns)
     with distributed.joined(), require_torch():

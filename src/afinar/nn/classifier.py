@@ -10,7 +10,7 @@ import torch
 from afinar.adapters.classifiers import as_classifier
 from afinar.checkpoint import Checkpoint, Tensor
 from afinar.errors import InputError
-from afinar.nn.loading import CLASSIFIERS, load_config, stored_names
+from afinar.nn.loading import BUILDING, CLASSIFIERS, load_config, stored_names
 
 
 def with_head(
@@ -44,7 +44,7 @@ def _skeleton(model: Checkpoint, labels: int) -> Any:
     if type(config) not in CLASSIFIERS:
         raise InputError(f"transformers has no classifier for {model.name}'s {config.model_type}.")
     config.num_labels = labels
-    with torch.device("meta"):
+    with BUILDING, torch.device("meta"):
         return CLASSIFIERS[type(config)](config)
 
 

@@ -30,6 +30,7 @@ from afinar.checkpoint.overlapping import overlapping
 from afinar.checkpoint.scheduler import chosen_threads
 from afinar.checkpoint.side_files import CONFIG, TOKENIZER_CONFIG, dump_json, is_of_tokenizer
 from afinar.errors import InputError, refuse_any
+from afinar.formats.kinds import ENCODER_DECODER, wrong_kind
 from afinar.kernels.cpu.launch import on_threads
 from afinar.memory import is_exhaustion
 
@@ -37,7 +38,7 @@ CLASSIFIERS: Any = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 _CAUSAL_MODELS: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _MASKED_MODELS: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING
 _MULTIMODAL_MODELS: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-_ENCODER = "an encoder"
+_ENCODER, _OTHER = "an encoder", "another kind of model"
 _OF_KERNELS = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _OF_PRETRAINING = re.compile(r"\.(pooler|seq_relationship)\.")
 """Parts that BERT's and RoBERTa's checkpoints have, and most of their classes do not use."""
@@ -88,6 +89,10 @@ def load_config(model: Checkpoint) -> Any:
 
 def load_tokenizer(model: Checkpoint) -> Any:
     if not any(map(is_of_tokenizer, model.files)):
+        if model.config.get("model_type") in transformers.CONFIG_MAPPING:
+            kind = type(load_config(model))
+            if kind not in _CAUSAL_MODELS and kind not in CLASSIFIERS:  # the deeper cause
+                raise wrong_kind(model, _OTHER)
         remedy = "" if model.sources else " Give it one: afinar.load(model, tokenizer=tokenizer)."
         raise InputError(f"{model.name} has no tokenizer files.{remedy}")
     with _loading(model), tempfile.TemporaryDirectory() as folder:
@@ -140,11 +145,7 @@ def skeleton_of(model: Checkpoint, model_class: Any = None) -> Any:
 def _model_class(model: Checkpoint, config: Any) -> Any:
     classes = CLASSIFIERS if is_classifier(model) else _CAUSAL_MODELS
     if kind := _other_kind(config, classes):
-        raise InputError(
-            f"{model.name} is {kind} ({config.model_type}), and this command needs a causal "
-            "language model or a sequence classifier."
-            + (" Train it with --task classify." if kind == _ENCODER else "")
-        )
+        raise wrong_kind(model, kind, "Train it with --task classify." if kind == _ENCODER else "")
     # Some multimodal families' causal class is their language model alone, with its own config.
     chosen = classes[type(config)]
     is_a_part = chosen.config_class is config.sub_configs.get("text_config")
@@ -156,11 +157,11 @@ def _other_kind(config: Any, classes: Any) -> str | None:
     if classes is _CAUSAL_MODELS:
         # Whisper and BART have a causal class, which is their decoder with nothing to attend to.
         if getattr(config, "is_encoder_decoder", False):
-            return "an encoder-decoder model"
+            return ENCODER_DECODER
         # transformers can run BERT as a decoder too, but then each token would see its own target.
         if type(config) in _MASKED_MODELS and not getattr(config, "is_decoder", False):
             return _ENCODER
-    return None if type(config) in classes else "another kind of model"
+    return None if type(config) in classes else _OTHER
 
 
 def stored_names(model: Checkpoint, skeleton: Any) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Naming a model on the hub, and fetching only the files that it needs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -19,6 +19,7 @@ _PART = re.compile(r"-(\d{5})(-of-\d{5}\.gguf)$")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 
 _headers_only: ContextVar[bool] = ContextVar("headers_only", default=False)
+_check: ContextVar[Callable[[str, Path], None] | None] = ContextVar("check", default=None)
 
 
 class Reference(NamedTuple):
@@ -53,10 +54,22 @@ def headers_only(wanted: bool = True) -> Iterator[None]:
         _headers_only.reset(token)
 
 
+@contextmanager
+def before_downloading(check: Callable[[str, Path], None]) -> Iterator[None]:
+    """`check` gets a model's repository and its folder, and may refuse it for its small files."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
 def fetch_model(reference: Reference, snapshot: hub.Snapshot) -> Path:
     """The file or folder in the hub's cache."""
     path = snapshot.folder / _chosen(reference, snapshot)
     if safe_paths.is_dir(path):
+        if check := _check.get():
+            check(reference.repository, path)
         files = [path / name for name in model_folders.weight_files(path)]
         files += [path / name for name in model_folders.side_files(path)]
     else:
