@@ -86,6 +86,10 @@ LAYOUTS = {
         {"question": "Big?", "A": "ant", "B": "whale", "answer": "B"},
         chat(CHOICES, "B"),
     ),
+    "small letters": (
+        {"question": "Big?", "a": "ant", "b": "whale", "c": None, "answer": "B"},
+        chat(CHOICES, "B"),
+    ),
     "arc": (
         {
             "question": "Big?",
@@ -169,6 +173,7 @@ REFUSED = [
         {"messages": chat([{"type": "image_url"}], [{"type": "text", "text": "b"}])},
         'not text: "image_url"',
     ),
+    ({"messages": [ASKED | {"images": ["a.jpg"]}, said("b")]}, "a turn has images"),
     (PAIR | {"completion": 2, "choices": ["x", "y"]}, "no index of 2 choices, which count from 0"),
     (PAIR | {"completion": 1, "choices": ["1", "2"]}, "both a choice and an index"),
     (PAIR | {"reasoning": "on"}, "Name a switch enable_thinking"),

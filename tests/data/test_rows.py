@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -209,6 +210,30 @@ def test_a_stray_cell_far_from_the_rows_costs_nothing(tmp_path, stray):
     book.save(path)
     found = [(row.place.rpartition(" ")[2], row.messages) for row in read_rows(path)]
     assert found == [("5", chat("a", "b")), ("900", chat("c", "b"))]
+
+
+def test_an_ods_file_with_a_gap_of_a_million_rows_keeps_their_numbers(tmp_path):
+    def row(*texts, times=1):
+        cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+        cells = (
+            "".join(map(cell.format, texts))
+            or '<table:table-cell table:number-columns-repeated="9"/>'
+        )
+        return f'<table:table-row table:number-rows-repeated="{times}">{cells}</table:table-row>'
+
+    rows = row(*TABLE[0]) + row(times=2) + row("a", "b") + row(times=1_000_000) + row("c", "d")
+    sheets = {"notes": row("Read me"), "rows": rows}.items()
+    tables = "".join(f'<table:table table:name="{n}">{each}</table:table>' for n, each in sheets)
+    with zipfile.ZipFile(tmp_path / "a.ods", "w") as file:
+        file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        file.writestr("META-INF/manifest.xml", "<manifest/>")
+        file.writestr("content.xml", f"<office:spreadsheet>{tables}</office:spreadsheet>")
+    tracemalloc.start()
+    found = [(row.place.rpartition(" ")[2], row.messages) for row in read_rows(tmp_path / "a.ods")]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == [("4", chat("a", "b")), ("1000005", chat("c", "d"))]
+    assert peak < 5_000_000
 
 
 def test_a_spreadsheets_cells_lose_the_spaces_around_them(read):

@@ -129,28 +129,38 @@ class Chat:
         return literals.mended(text) if self.style.parse_special else text
 
     def _sequences(self, thread: list[Exchange], opening: list[int]) -> Sequences:
-        """Each answer follows the very tokens that its prompt has when it is tokenized alone.
-
-        Where one token would span the two, later prompts hold that token, so the sequence ends.
-        """
+        """Where one token would span a prompt and its answer, later prompts hold that token, and
+        not those that were trained. So the sequence ends there."""
         tokens, supervised, stop = list(opening), [False] * len(opening), ""
         for each in thread:
-            # After the stop token before it, a prompt is tokenized as it is in the whole text.
-            prompt, written = stop + self._meant(each.prompt), self._meant(each.written)
-            old, asked, whole = literals.tokenize(self.tokenizer, [stop, prompt, prompt + written])
-            asked, whole, stop = asked[len(old) :], whole[len(old) :], each.stop
-            answer = whole[len(asked) :]
-            if asked + answer != whole:
-                answer = literals.tokenize_following(self.tokenizer, written)
-            if not answer or answer[-1] not in self.stop_tokens:
-                answer = [*answer, self.stop_tokens[0]]
+            asked, answer, whole = self._tokens(stop, each)
             supervised += [False] * len(asked) + [True] * len(answer)
             if asked + answer != whole:
                 yield _arrays(tokens + asked + answer, supervised)
                 supervised = [False] * (len(tokens) + len(whole))
             tokens += whole
+            stop = each.stop
         if any(supervised):
             yield _arrays(tokens, supervised)
+
+    def _tokens(self, stop: str, each: Exchange) -> tuple[list[int], list[int], list[int]]:
+        """The tokens of the prompt alone, of the answer after those, and of the two as one text.
+
+        `stop` ends the answer before. After it, a prompt is tokenized as it is in the whole text.
+        """
+        prompt, written = stop + self._meant(each.prompt), self._meant(each.written)
+        # No token reaches back over a stop token, so only the prompt's end is tokenized again.
+        end = prompt[max(prompt.rfind(each.stop), 0) :] if each.stop else prompt
+        texts = [stop, prompt, end, end + written]
+        old, asked, alone, together = literals.tokenize(self.tokenizer, texts)
+        answer = together[len(alone) :]
+        whole = asked + answer
+        if alone + answer != together:
+            answer = literals.tokenize_following(self.tokenizer, written)
+            [whole] = literals.tokenize(self.tokenizer, [prompt + written])
+        if not answer or answer[-1] not in self.stop_tokens:
+            answer = [*answer, self.stop_tokens[0]]
+        return asked[len(old) :], answer, whole[len(old) :]
 
 
 def _arrays(tokens: list[int], supervised: list[bool]) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ def with_choices(parts: dict[str, Any]) -> dict[str, Any]:
         return parts
     if not isinstance(parts["prompt"], str):
         raise InputError("it has choices, and its prompt is not a text to put them below")
+    filled(parts.get("input") or parts["prompt"], "the prompt")
     given = [text for text in (parts.get("input"), listed) if not is_blank(text)]
     return parts | {"input": "\n\n".join(filled(text, "the input") for text in given)}
 
@@ -33,7 +34,7 @@ def _choices(parts: dict[str, Any]) -> dict[str, str]:
         given = dict(zip(LETTERS, texts, strict=False))
     elif given.keys() == {"label", "text"}:  # as ARC and CommonsenseQA have them
         labels, texts = (as_json(given[key], list, "the choices") for key in ("label", "text"))
-        given = dict(zip(labels, texts, strict=False))
+        given = dict(zip(map(str, labels), texts, strict=False))
     return {str(letter): filled(text, f"choice {letter}") for letter, text in given.items()}
 
 
@@ -50,6 +51,6 @@ def _answer(value: Any, choices: dict[str, str]) -> str:
     if index not in letters:
         raise InputError(
             f"the answer {shown(value)} is no index of {len(choices)} choices, which count from 0. "
-            "Give its letter"
+            "Give its letter, or rename the columns if they are no choices"
         )
     return letters[index]

@@ -116,9 +116,16 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
         return layout
     further = header.find("reasoning", "label", *_OF_ANY_CONVERSATION)
     if "completion" in layout:
-        lettered = itertools.takewhile(names.__contains__, LETTERS if "B" in names else ())
-        further |= header.find("choices") or {letter: letter for letter in lettered}
+        further |= header.find("choices") or _lettered(names)
     return layout | {part: name for part, name in further.items() if name not in layout.values()}
+
+
+def _lettered(names: tuple[str, ...]) -> dict[str, str]:
+    """The columns A, B and so on. In small letters, two alone are likelier to be something else."""
+    by_letter = {name.strip().upper(): name for name in names}
+    letters = list(itertools.takewhile(by_letter.__contains__, LETTERS))
+    are_choices = len(letters) > 2 or {"A", "B"} <= {*names}
+    return {letter: by_letter[letter] for letter in letters} if are_choices else {}
 
 
 def _before_alternatives(header: _Header) -> dict[str, str]:

@@ -8,7 +8,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from afinar.data.layouts import plain
+from afinar import limits
+from afinar.data.layouts import MEDIA, plain
 from afinar.data.values import as_json, as_text, as_truth, filled, is_blank, parsed, shown
 from afinar.errors import InputError
 
@@ -67,6 +68,8 @@ def _turn(given: Mapping[str, Any]) -> Message:
     if not (role := _ROLE_OF.get(plain(str(name)))):
         known = ", ".join(role.replace(" ", "_") for role in _ROLE_OF)
         raise InputError(f"role {name!r} is not one of {known}")
+    if media := [key for key in MEDIA if turn.get(key)]:
+        raise InputError(f"a turn has {media[0]}, and afinar reads only text")
     content = turn.pop("content" if "content" in turn else "value", None)
     if role == _CALL:
         content, turn["tool_calls"] = "", content
@@ -87,6 +90,7 @@ def _turn(given: Mapping[str, Any]) -> Message:
         message["tool_calls"] = calls
     if not _trained(turn):
         message["weight"] = 0
+    limits.check_nesting(turn, "a turn")  # its other keys are for the template
     return message | {key: value for key, value in turn.items() if key not in _TRAINED_IF}
 
 

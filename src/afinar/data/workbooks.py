@@ -87,7 +87,7 @@ def _sheets(path: Path, named: str | None) -> dict[str, _Sheet]:
         path.open("rb") as file,
     ):
         smaller = compacted(Archive(path)) if zipfile.is_zipfile(path) else None
-        content, numbers = smaller or (file, range(1, sys.maxsize))
+        content, numbers = smaller or (file, lambda _: range(1, sys.maxsize))
         book = calamine.CalamineWorkbook.from_filelike(content)
         visible = calamine.SheetVisibleEnum.Visible
         if named is None:
@@ -99,7 +99,10 @@ def _sheets(path: Path, named: str | None) -> dict[str, _Sheet]:
             )
         elif named in names:
             names = [named]
-        return {name: _read(book.get_sheet_by_name(name), numbers) for name in names}
+        return {
+            name: _read(book.get_sheet_by_name(name), numbers(book.sheet_names.index(name)))
+            for name in names
+        }
 
 
 def _read(sheet: Any, numbers: Sequence[int]) -> _Sheet:
