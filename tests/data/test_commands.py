@@ -147,6 +147,15 @@ def test_calibration_and_tuning_take_sources_and_name_unread_columns(tmp_path, b
     assert pruned.provenance["options"]["calibrate"] == ["the list", "a.txt"]
 
 
+def test_a_tokenizer_that_ends_every_text_ends_no_prompt(tmp_path):
+    tokenizer = tiny.tokenizer(chat_template=None)
+    tokenizer.add_eos_token = True
+    model = tiny.save(tiny.model(), tmp_path / "base", tokenizer)
+    report = afinar.train(model, data=RECORDS, preview=True)
+    assert [span.text for span in report.preview.first[0].spans] == ["The sky?", "blue<|im_end|>"]
+    assert "load it with add_eos_token=False" in report.warnings[0]
+
+
 def test_a_model_may_follow_the_flag_for_sources(tmp_path, base, cli):
     data = colours(tmp_path / "a.jsonl")
     assert cli("train", "--data", data, data, base, "--preview", "--json").json["rows"] == 8

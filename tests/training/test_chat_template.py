@@ -143,6 +143,24 @@ def test_an_adapter_goes_on_with_its_template_and_its_rows(tmp_path):
     assert after == pytest.approx(second.validation_loss_after, rel=1e-4)
 
 
+def test_a_run_that_trains_rows_resumes_to_the_same_bytes(tmp_path):
+    def stop(history):
+        if history.steps == 3:
+            raise KeyboardInterrupt
+
+    base, settings = pretrained(tmp_path / "base"), {"steps": 5, "checkpoint_every": 1}
+    train(base, tmp_path, "whole", **settings)
+    with pytest.raises(KeyboardInterrupt):
+        train(base, tmp_path, "parts", callbacks=[stop], **settings)
+    seen = []
+    train(
+        base, tmp_path, "parts", resume=True, callbacks=[lambda h: seen.append(h.steps)], **settings
+    )
+    whole, parts = (tmp_path / name / "adapter_model.safetensors" for name in ("whole", "parts"))
+    assert seen[0] > 1
+    assert whole.read_bytes() == parts.read_bytes()
+
+
 @pytest.mark.slow
 def test_sharded_processes_train_the_same_rows(tmp_path):
     base = pretrained(tmp_path / "base")
