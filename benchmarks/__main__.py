@@ -21,14 +21,14 @@ parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--data", type=Path, help="the folder of public data that some cases need")
 parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work")
 parser.add_argument("--device", default="cpu", help="for the training cases: cpu or cuda")
-parser.add_argument("--skip", metavar="TEXT", help="leave out contenders whose labels have this")
+parser.add_argument("--skip", nargs="+", default=[], help="leave out contenders with these words")
 arguments = parser.parse_args()
 
 setup = Setup(arguments.work.resolve(), arguments.data, arguments.device)
 setup.work.mkdir(parents=True, exist_ok=True)
 try:
     for name in arguments.cases:
-        kept = [c for c in CASES[name](setup) if not (arguments.skip and arguments.skip in c.label)]
+        kept = [c for c in CASES[name](setup) if not any(w in c.label for w in arguments.skip)]
         compare(name, kept, setup, arguments.repeats)
 except MissingTool as error:
     raise SystemExit(str(error)) from None

@@ -1,45 +1,49 @@
-"""Scoring SmolLM2-135M-Instruct on 12 windows of 512 tokens of WikiText-2."""
+"""Scoring SmolLM2-135M-Instruct in q8_0 on 40 windows of 512 tokens of WikiText-2."""
 
+import os
 import subprocess
 from pathlib import Path
 
 from benchmarks.harness import Command, Contender, Setup
-from benchmarks.tools import AFINAR, ROOT, llama_program, peer_program
+from benchmarks.native_llama import native_program
+from benchmarks.tools import AFINAR
 
-_MODEL, _LENGTH, _WINDOWS = "HuggingFaceTB/SmolLM2-135M-Instruct", "512", "12"
+SMALL, _LENGTH, _WINDOWS = "HuggingFaceTB/SmolLM2-135M-Instruct", "512", 40
 
 
-def _eval(setup: Setup, *words: str | Path) -> Command:
-    data = ("--data", setup.data_file("wikitext2-test.txt"))
-    return [*AFINAR, "eval", *words, *data, "--max-length", _LENGTH, "--max-rows", _WINDOWS]
+def quantized(setup: Setup, model: str, kind: str) -> Path:
+    if not (file := setup.work / f"{Path(model).name}-{kind}.gguf").exists():
+        subprocess.run([*AFINAR, "quantize", model, "--type", kind, "-o", file], check=True)
+    return file
+
+
+def scoring(setup: Setup, *words: str | Path, windows: int = _WINDOWS) -> Command:
+    data = ("--data", setup.data_file("wikitext2-test.txt"), "--llama-windows")
+    return [*AFINAR, "eval", *words, *data, "--max-length", _LENGTH, "--max-rows", str(windows)]
+
+
+def _llama(setup: Setup, file: Path, *words: str | Path) -> Command:
+    text = ("-f", setup.data_file("wikitext2-test.txt"), "--chunks", str(_WINDOWS))
+    settings = ("-c", _LENGTH, "-t", str(os.cpu_count()))
+    return [native_program("llama-perplexity"), "-m", file, *text, *settings, *words]
 
 
 def perplexity(setup: Setup) -> list[Contender]:
-    model, text = setup.hub_model(_MODEL), setup.data_file("wikitext2-test.txt")
-    script = ROOT / "benchmarks" / "scripts" / "transformers_perplexity.py"
-    peer = [peer_program("python"), script, model, text, _LENGTH, _WINDOWS]
+    file = quantized(setup, SMALL, "q8_0")
     return [
-        Contender("afinar", [_eval(setup, model)], warm_up=True),
-        Contender("afinar, --dtype auto", [_eval(setup, model, "--dtype", "auto")], warm_up=True),
-        Contender("transformers, float32", [peer]),
+        Contender("afinar, auto", [scoring(setup, file, "--dtype", "auto")]),
+        Contender("afinar, float32", [scoring(setup, file)]),
+        Contender("llama-perplexity", [_llama(setup, file)]),
     ]
 
 
 def divergence(setup: Setup) -> list[Contender]:
-    """Two quantized files against the original, whose logits llama-perplexity writes first."""
-    exact, *files = (setup.work / f"eval-{kind}.gguf" for kind in ("f16", "q8_0", "q4_k_m"))
-    for file in (exact, *files):
-        if not file.exists():
-            kind = file.stem.removeprefix("eval-")
-            subprocess.run([*AFINAR, "quantize", _MODEL, "--type", kind, "-o", file], check=True)
-    ours = _eval(setup, *files, "--reference", exact, "--llama-windows")
-    llama = [llama_program("llama-perplexity"), "-c", _LENGTH]
-    llama += ["--kl-divergence-base", setup.output / "logits", "-m"]
-    theirs = [[*llama, exact, "-f", setup.data_file("wikitext2-test.txt"), "--chunks", _WINDOWS]]
-    theirs += [[*llama, file, "--kl-divergence"] for file in files]
+    """Against the float16 file, whose logits llama-perplexity writes first."""
+    exact, file = (quantized(setup, SMALL, kind) for kind in ("f16", "q8_0"))
+    base = ("--kl-divergence-base", setup.output / "logits")
+    theirs = [_llama(setup, exact, *base), _llama(setup, file, *base, "--kl-divergence")]
     return [
-        Contender("afinar", [ours], warm_up=True),
-        Contender("afinar, --dtype auto", [[*ours, "--dtype", "auto"]]),
+        Contender("afinar, auto", [scoring(setup, file, "--reference", exact, "--dtype", "auto")]),
         Contender("llama-perplexity", theirs),
     ]
 

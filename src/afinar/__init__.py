@@ -13,6 +13,7 @@ _HOMES = {
     "AfinarError": "errors",
     "InputError": "errors",
     "Checkpoint": "checkpoint",
+    "Generator": "api.generator",
     "load": "api.models",
     "to_state_dict": "api.models",
     "to_transformers": "api.models",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from afinar import quantization as quantization
     from afinar import training as training
     from afinar.api.commands import *  # noqa: F403
+    from afinar.api.generator import Generator as Generator
     from afinar.api.models import load as load
     from afinar.api.models import to_state_dict as to_state_dict
     from afinar.api.models import to_transformers as to_transformers

@@ -1,13 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 import transformers
 
 import afinar
-from afinar.data.chat import Chat
-from afinar.generation.engine import Request
-from afinar.generation.text import complete
+from afinar.generation.engine import Engine
 from tests.support import rows, tiny
 
 
@@ -47,33 +43,37 @@ def test_the_answer_streams_a_token_at_a_time_and_json_stays_clean(taught, cli, 
     assert cli("generate", taught, "The world?", "--json").json["text"] == "green and blue"
 
 
-def test_a_character_that_spans_tokens_is_held_back_until_it_is_whole(base):
-    chat, pieces = Chat.of(afinar.load(base)), []
+def test_half_a_character_or_a_stop_string_is_held_back(base, monkeypatch):
+    generator, pieces = afinar.Generator(base), []
 
-    def run(requests):
-        for token in chat.tokenizer.encode("é€!<|im_end|>"):
-            requests[0].tokens.append(token)
-            requests[0].stopped = token in chat.stop_tokens
-            yield requests[0]
+    def run(self, requests):
+        [request] = requests
+        for token in tiny.tokenizer().encode("é€!?!!x"):
+            request.tokens.append(token)
+            yield request
+            if request.is_done:
+                return
 
-    complete(SimpleNamespace(run=run), chat, Request([1], 9), on_text=pieces.append)
-    assert pieces == ["", "é", "", "", "€", "!", ""]
+    monkeypatch.setattr(Engine, "run", run)
+    answer = generator.generate("Say it", stop="!!", on_text=pieces.append)
+    assert pieces == ["", "é", "", "", "€", "", "!?", "", ""]
+    assert (answer.text, answer.tokens, answer.finished) == ("é€!?", 9, True)
 
 
-def test_sampling_equals_transformers_with_the_same_seed(base):
+@pytest.mark.parametrize("cut", [{"top_p": 0.8}, {"top_k": 4}, {"min_p": 0.3, "top_p": 0.9}])
+def test_sampling_equals_transformers_with_the_same_seed(base, cut):
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(base), tiny.tokenizer()
     prompt = tokenizer.apply_chat_template(
         rows.chat("Hi"), add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
-    settings = {"temperature": 0.7, "top_p": 0.8}
+    settings = {"temperature": 0.7} | cut
     torch.manual_seed(5)
     drawn = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         do_sample=True,
-        top_k=0,
         max_new_tokens=12,
-        **settings,
+        **{"top_k": 0} | settings,
     )
     report = afinar.generate(base, "Hi", seed=5, max_tokens=12, **settings)
     assert report.text == tokenizer.decode(drawn[0, prompt.shape[1] :])

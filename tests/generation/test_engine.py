@@ -6,7 +6,7 @@ import torch
 
 import afinar
 from afinar.generation import engine as engine_module
-from afinar.generation.engine import Engine
+from afinar.generation.engine import Engine, Request
 from afinar.generation.sampling import Sampling
 from afinar.nn.building import build_network
 from afinar.nn.network import Network
@@ -41,7 +41,7 @@ def test_greedy_answers_in_a_batch_equal_transformers(tmp_path, monkeypatch, nam
     assert len(set(map(len, expected))) > 1
 
     engine = engine_of(tmp_path, 3)
-    assert answers(engine, [engine.request(prompt, 12) for prompt in PROMPTS]) == expected
+    assert answers(engine, [Request(prompt, 12) for prompt in PROMPTS]) == expected
 
 
 def test_a_shared_prefix_is_run_once_and_a_finished_rows_place_is_taken(base, monkeypatch):
@@ -49,7 +49,7 @@ def test_a_shared_prefix_is_run_once_and_a_finished_rows_place_is_taken(base, mo
     monkeypatch.setattr(Network, "hidden", lambda *a: packs.append(a[1]) or hidden(*a))
     network = build_network(afinar.load(base), choose_compute("cpu", "float32"))
     engine, limits = Engine(network, [], 2), [10, 2, 2, 2, 3]
-    answers(engine, [engine.request(*each) for each in zip(PROMPTS, limits, strict=True)])
+    answers(engine, [Request(*each) for each in zip(PROMPTS, limits, strict=True)])
     own_tokens = sum(len(prompt) - len(SHARED) for prompt in PROMPTS)
     written = sum(limits) - len(limits)  # an answer's last token is never run
     assert sum(len(pack.tokens) for pack in packs) == len(SHARED) + own_tokens + written
@@ -59,7 +59,7 @@ def test_a_shared_prefix_is_run_once_and_a_finished_rows_place_is_taken(base, mo
 def test_a_seeded_sample_does_not_depend_on_its_batch(base):
     def sampled(rows):
         engine = engine_of(base, rows)
-        return answers(engine, [engine.request(SHARED, 8, Sampling(2, seed=n)) for n in range(5)])
+        return answers(engine, [Request(SHARED, 8, Sampling(2, seed=n)) for n in range(5)])
 
     assert sampled(1) == sampled(4)
     assert len(set(map(tuple, sampled(4)))) == 5

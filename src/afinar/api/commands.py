@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:  # type checkers cannot read the table, and take `afinar`'s functions from here
+    from afinar.api.chat import chat as chat
     from afinar.api.convert import convert as convert
     from afinar.api.diff import diff as diff
     from afinar.api.evaluate import evaluate as evaluate
@@ -84,8 +85,11 @@ COMMANDS = {
     "convert": CommandRow("convert", "Write a model in another format or dtype.", by_path=True),
     "inspect": CommandRow("inspect", "Describe a model from its headers.", by_path=True),
     "diff": CommandRow("diff", "Show how two models differ.", by_path=True),
-    "eval": CommandRow("evaluate", "Score models on held-out data, alone or against a reference."),
-    "generate": CommandRow("generate", "Answer a prompt."),
+    "eval": CommandRow(
+        "evaluate", "Score models on held-out data, alone or against a reference.", writes_rows=True
+    ),
+    "generate": CommandRow("generate", "Answer a prompt, or a file of them.", writes_rows=True),
+    "chat": CommandRow("chat", "Talk with a model in the terminal.", is_step=False),
     "predict": CommandRow(
         "predict",
         "Run classifiers or regressors over a data file, and let them vote.",

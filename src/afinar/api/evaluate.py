@@ -1,37 +1,61 @@
 """Scoring models on held-out data."""
 
-import functools
 import itertools
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from dataclasses import KW_ONLY, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt, ValidationInfo
 
-from afinar import distributed, progress
+from afinar import distributed
 from afinar.adapters.classifiers import is_classifier
+from afinar.analysis.page import check_page_path
 from afinar.api.data_options import Sources, TaskOptions, distinct
-from afinar.api.options import SEVERAL, Model, Models, command, options
+from afinar.api.generation_options import RunningOptions, Stops
+from afinar.api.options import SEVERAL, Model, Models, command, existing_file, given_among, options
 from afinar.api.require_torch import require_torch
+from afinar.api.save import WriteOptions, claiming_output
 from afinar.checkpoint import Checkpoint
-from afinar.data.rows import Message, Row, Rows, is_answer
-from afinar.errors import InputError, OptionError
-from afinar.evaluation.metrics import summarise
-from afinar.evaluation.records import Score
+from afinar.data.rows import Rows
+from afinar.data.writing import check_suffix
+from afinar.errors import InputError, OptionError, suggestion
+from afinar.evaluation.metrics import CHOICE, METRICS
+from afinar.evaluation.pairing import comparisons
+from afinar.evaluation.questions import Judges, MetricFile, check_rows, judges_of, question
+from afinar.evaluation.reports import EvaluateReport, ModelResult
+from afinar.evaluation.writing import FileOutcomes, write_answers, write_html
 from afinar.formats.loading import load
-from afinar.printing import Printable
+from afinar.generation.prompts import row_of
+from afinar.storage import atomic
+from afinar.wording import brief
 
 if TYPE_CHECKING:
-    from afinar.data.chat import Chat
-    from afinar.evaluation.comparison import Scored
-    from afinar.nn.network import Network
+    from afinar.evaluation.run import Evaluation, Source
 
-_ANSWER_TOKENS = 64
+_SHOWN_TOKENS, _JUDGED_TOKENS = 64, 256
+_NAMED = [name for name, metric in METRICS.items() if metric.judge]
+
+
+def _metric(given: Any, info: ValidationInfo) -> Any:
+    if callable(given) or isinstance(given, MetricFile) or given in _NAMED:
+        return given
+    file, _, function = str(given).rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier()):
+        kinds = f"{', '.join(_NAMED)} or FILE.py:FUNCTION"
+        raise ValueError(f"{brief(given)} is not {kinds}.{suggestion(str(given), _NAMED)}")
+    return MetricFile(given, existing_file(Path(file), info))
+
+
+_Metrics = Annotated[
+    Sequence[Annotated[Any, AfterValidator(_metric)]],
+    BeforeValidator(lambda given: [given] if callable(given) else given),
+    SEVERAL,
+]
 
 
 @options
-class EvaluateOptions(TaskOptions):
+class EvaluateOptions(WriteOptions, TaskOptions, RunningOptions):
     models: Models
     """The models to score."""
     _: KW_ONLY
@@ -47,98 +71,124 @@ class EvaluateOptions(TaskOptions):
     """Also give each model's answers to this many rows of each file."""
     ask: Annotated[Sequence[str], SEVERAL] = ()
     """Also give each model's answers to these prompts."""
+    metric: _Metrics = ()
+    """Judge each model's answer to each row: by match, contains, number, choice, json, tool_call,
+    or your own FILE.py:FUNCTION."""
     max_tokens: PositiveInt | None = None
-    """The longest answer to give. The default is 64 tokens."""
-    device: str = "auto"
-    """cpu, cuda, cuda:N or mps; auto is a GPU if there is one."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16", "int16"] = "float32"
-    """The arithmetic of the models' products; auto is the fastest on the device."""
+    """The longest answer to give. The default is 256 tokens with a metric, and else 64."""
+    stop: Stops = ()
+    """End an answer before any of these strings."""
+    batch_size: PositiveInt | None = None
+    """How many answers to write at once. The default is 32, or as many as fit in memory."""
+    output: Path | None = None
+    """A .jsonl or .csv file, for every answer that a metric judges."""
+    html: Path | None = None
+    """Also write a page, with the table and the rows where the models disagree."""
 
     def __post_init__(self) -> None:
-        if self.max_tokens and not (self.show or self.ask):
-            raise OptionError({"max_tokens": "has no effect without show or ask."})
         if empty := [name for name in ("models", "data") if not getattr(self, name)]:
             raise OptionError(dict.fromkeys(empty, "needs at least one."))
-
-
-@dataclass(frozen=True)
-class Question:
-    prompt: str
-    expected: str | None
-
-
-@dataclass(frozen=True)
-class ModelResult:
-    model: str
-    size_bytes: int
-    """Of its tensors as they are stored, scales included."""
-    scores: list[Score]
-    """One for each data file."""
-    answers: list[str]
-    """One for each of the report's questions."""
-
-
-@dataclass(frozen=True)
-class EvaluateReport(Printable):
-    models: list[ModelResult]
-    reference: ModelResult | None
-    questions: list[Question]
-    warnings: list[str]
+        writes = self.show or self.ask or any(each != CHOICE for each in self.metric)
+        if not writes and (given := given_among(self, ["max_tokens", "stop", "batch_size"])):
+            reason = "has no effect without show, ask or a metric of written answers."
+            raise OptionError(dict.fromkeys(given, reason))
+        if not self.output and (given := given_among(self, ["force", "sync"])):
+            raise OptionError(dict.fromkeys(given, "has no effect without an output."))
+        if self.output and not self.metric:
+            raise OptionError({"output": "is for the answers that a metric judges."})
+        if self.output:
+            check_suffix(self.output)
 
 
 @command(EvaluateOptions)
+@claiming_output
 def evaluate(options: EvaluateOptions) -> EvaluateReport:
     """Score each model on each file, with one model in memory at a time."""
     models, reference = _load(options)
     everyone = list(dict.fromkeys([reference, *models] if reference else models))
+    judges = judges_of(options.metric)
     files = _read(options, everyone)
-    shown = min(options.show, options.max_rows or options.show)
-    rows = [row for file in files if file.kind != "text" for row in itertools.islice(file, shown)]
-    rows += [Row(_unanswered(prompt), "--ask") for prompt in options.ask]
-    warnings = [warning for model in everyone for warning in model.warnings]
+    if options.html:
+        check_page_path(options.html)
+    if options.output:
+        inputs = [
+            path
+            for each in (*(f.files for f in files), *(m.sources for m in everyone))
+            for path in each
+        ]
+        atomic.check_destination(options.output, inputs, is_folder=False, force=options.force)
     with distributed.joined(), require_torch():
-        from afinar.evaluation import comparison
-        from afinar.nn.building import build_network
-        from afinar.nn.precision import choose_compute
-
-        compute = choose_compute(options.device, options.dtype)
-        distributed.check_device(compute.device)
-        length = comparison.common_length(everyone, options.max_length)
-        reading = comparison.Reading(length, options.max_rows, options.llama_windows)
-        for model in everyone[1:] if reference else ():
-            warnings += comparison.check_comparable(everyone[0], model)
-        chat_of, data = functools.cache(options.chat), {}
-        for model in [reference] if reference else everyone:  # KL needs the same tokens in both
-            data[model], found = reading.encode(files, model, chat_of(model))
-            warnings += found
-        warnings += comparison.differently_split(files, data.values())
-
-        results, baseline = {}, None
-        for model in everyone:
-            model.prepare()
-            labels, answers = comparison.class_names(model), []
-            network = build_network(model, compute)
-            if rows and not labels:  # first, so that a prompt that is refused costs no scoring
-                answers = _answers(model, chat_of(model), network, rows, options.max_tokens)
-            if model is reference:
-                scored, baseline = comparison.score_reference(network, model, data[model])
-            else:
-                scored = comparison.score_network(
-                    network, model.name, data[reference or model], baseline
-                )
-            del network  # before the next is loaded
-            if labels:
-                answers = _choices(labels, scored, shown)
-            scores = [summarise(file.name, file.kind, scored[file]) for file in files]
-            results[model] = ModelResult(model.name, model.nbytes, scores, answers)
+        run = _planned(options, everyone, reference, files, judges)
+        questions = [question(row) for row in run.questions]
+        results = {} if options.dry_run else run.run()
+    warnings = [each for model in everyone for each in model.warnings]
+    warnings += [*(each for file in files for each in file.warnings), *run.warnings]
     if reference and not options.chat_template and any(file.kind == "chat" for file in files):
         warnings += _other_templates(models, reference)
-    return EvaluateReport(
-        [results[model] for model in models],
-        results[reference] if reference else None,
-        [_question(row) for row in rows],
-        list(dict.fromkeys(warnings)),
+    output, html = (str(path) if path else None for path in (options.output, options.html))
+    report = EvaluateReport([], None, questions, list(dict.fromkeys(warnings)), [], output, html)
+    if options.dry_run:
+        return report
+
+    by_file = [
+        FileOutcomes(source.asked, [results[model][0][index] for model in everyone])
+        for index, source in enumerate(run.sources)
+    ]
+    compared = [each for file in by_file for each in comparisons(file.outcomes)]
+    if options.output and not distributed.rank():
+        write_answers(options.output, by_file, sync=options.sync, force=options.force)
+    if options.html and not distributed.rank():
+        write_html(options.html, by_file, compared)
+    found = {
+        model: ModelResult(model.name, model.nbytes, [each.score for each in outcomes], answers)
+        for model, (outcomes, answers) in results.items()
+    }
+    first = found[reference] if reference else None
+    return replace(report, models=[found[m] for m in models], reference=first, comparisons=compared)
+
+
+def _planned(
+    options: EvaluateOptions,
+    models: list[Checkpoint],
+    reference: Checkpoint | None,
+    files: list[Rows],
+    judges: Judges,
+) -> "Evaluation":
+    from afinar.evaluation import comparison
+    from afinar.evaluation.run import Evaluation
+    from afinar.generation.jobs import Decoding
+    from afinar.nn.precision import choose_compute
+
+    compute = choose_compute(options.device, options.dtype)
+    distributed.check_device(compute.device)
+    length = comparison.common_length(models, options.max_length)
+    shown = min(options.show, options.max_rows or options.show)
+    rows = [row for file in files if file.kind != "text" for row in itertools.islice(file, shown)]
+    limit = options.max_tokens or (_JUDGED_TOKENS if judges else _SHOWN_TOKENS)
+    return Evaluation(
+        models=models,
+        reference=reference,
+        sources=[_source(options, file, judges) for file in files],
+        reading=comparison.Reading(length, options.max_rows, options.llama_windows),
+        chat_of=options.chat,
+        compute=compute,
+        judges=judges,
+        decoding=Decoding(limit, stop=tuple(options.stop)),
+        batch_size=options.batch_size,
+        shown=shown,
+        questions=[*rows, *(row_of(prompt, "--ask") for prompt in options.ask)],
     )
+
+
+def _source(options: EvaluateOptions, file: Rows, judges: Judges) -> "Source":
+    from afinar.evaluation.run import Source
+
+    asked = list(itertools.islice(file, options.max_rows)) if judges else []
+    check_rows(file.name, asked, judges)
+    is_answered = all(question(row).expected for row in asked)
+    if options.reference is not None and not is_answered:
+        raise OptionError({"reference": f"is compared on answers, and {file.name} lacks some."})
+    return Source(file.name, file.kind, file if is_answered else None, asked)
 
 
 def _load(options: EvaluateOptions) -> tuple[list[Checkpoint], Checkpoint | None]:
@@ -157,57 +207,18 @@ def _read(options: EvaluateOptions, models: Sequence[Checkpoint]) -> list[Rows]:
         if is_classifier(model) != classifies:
             why = f"the task is {options.task}" if options.task else f"unlike {models[0].name}"
             raise InputError(f"{model.name} is {'not ' * classifies}a classifier, {why}.")
-    files = options.read(distinct(options.data), options.columns(classifies), bool(options.ask))
+    columns = replace(options.columns(classifies), asks=bool(options.metric and not classifies))
+    files = options.read(distinct(options.data), columns, bool(options.ask))
     kinds = {file.kind for file in files}
     idle = {
         "llama_windows": "text" not in kinds and "has no effect: none of the files is plain text.",
         "show": kinds == {"text"} and "needs rows with answers. To continue a text, give a prompt.",
         "ask": classifies and "is for language models. See `afinar predict`.",
-        "max_tokens": classifies and "is for language models.",
+        **dict.fromkeys(("metric", "max_tokens", "stop"), classifies and "is for language models."),
     }
     if problems := {name: why for name, why in idle.items() if why and getattr(options, name)}:
         raise OptionError(problems)
     return files
-
-
-def _unanswered(prompt: str) -> list[Message]:
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": ""}]
-
-
-def _last_answer(row: Row) -> int:
-    return max(index for index, message in enumerate(row.messages) if is_answer(message))
-
-
-def _question(row: Row) -> Question:
-    if not row.messages:
-        return Question("\n".join(filter(None, [row.text, row.pair])), row.label)
-    last = _last_answer(row)
-    asked, answer = row.messages[last - 1 : last + 1]
-    calls = [json.dumps(c["function"], ensure_ascii=False) for c in answer.get("tool_calls", ())]
-    return Question(asked["content"], "\n".join(filter(None, [answer["content"], *calls])) or None)
-
-
-def _choices(labels: Sequence[str], scored: "Scored", shown: int) -> list[str]:
-    return [labels[row.predicted or 0] for rows in scored.values() for row in rows[:shown]]
-
-
-def _answers(
-    model: Checkpoint, chat: "Chat", network: "Network", rows: list[Row], max_tokens: int | None
-) -> list[str]:
-    from afinar.generation.engine import Engine
-    from afinar.generation.text import complete
-
-    engine, answers = Engine(network, chat.stop_tokens), []
-    with progress.task(f"Answering with {model.name}", len(rows), "rows") as task:
-        for row in rows:
-            try:
-                request = engine.request(chat.question(row), max_tokens or _ANSWER_TOKENS)
-            except InputError as error:
-                raise InputError(f"{row.place}: {model.name} cannot answer. {error}") from None
-            answer = complete(engine, chat, request)
-            answers.append(answer.text + ("" if answer.finished else "…"))
-            task.advance()
-    return answers
 
 
 def _other_templates(models: Sequence[Checkpoint], reference: Checkpoint) -> list[str]:

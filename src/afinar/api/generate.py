@@ -1,51 +1,58 @@
-"""Answering a prompt."""
+"""Answering prompts."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from functools import partial
-from typing import Annotated, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, replace
+from pathlib import Path
+from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import PositiveInt
 
-from afinar import progress
-from afinar.adapters.classifiers import is_classifier
-from afinar.api.data_options import ChatOptions
-from afinar.api.options import Model, command, options
+from afinar.api.data_options import ChatOptions, DataOptions, OptionalSources
+from afinar.api.generation_options import DecodingOptions, RunningOptions
+from afinar.api.generator import Generator, Prompts
+from afinar.api.options import Model, command, given_among, option_names, options
 from afinar.api.require_torch import require_torch
-from afinar.errors import InputError, OptionError
+from afinar.api.save import WriteOptions, claiming_output
+from afinar.data.rows import joined
+from afinar.data.writing import check_suffix
+from afinar.errors import OptionError
 from afinar.formats.loading import load
-from afinar.printing import Printable
-from afinar.wording import counted
+from afinar.generation.prompts import is_one
+from afinar.generation.reports import Answer, AnswerFile
+
+GenerateReport = Answer | AnswerFile
+
+_OF_FILES = ("output", *option_names(WriteOptions), *option_names(DataOptions))
 
 
 @options
-class GenerateOptions(ChatOptions):
+class GenerateOptions(WriteOptions, DataOptions, RunningOptions, DecodingOptions):
     model: Model
     """The model that answers."""
-    prompt: str
+    prompt: Prompts = None
     """What the user says. A model with no chat template continues it."""
     _: KW_ONLY
-    system: str | None = None
-    """A system message to put before it."""
-    max_tokens: PositiveInt = 256
-    """Stop after this many tokens."""
-    temperature: NonNegativeFloat = 0.0
-    """Above 0, draw each token at random; the higher, the more freely."""
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Draw only from the likeliest tokens that together have this probability."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
-    """Seeds the draws. The default is 0."""
-    device: str = "auto"
-    """cpu, cuda, cuda:N or mps; auto is a GPU if there is one."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
-    """The type that the model is held in; auto is the fastest on the device."""
+    data: OptionalSources = None
+    """Rows to answer, in place of a prompt: any layout of `train`, with or without answers."""
+    output: Path | None = None
+    """A .jsonl or .csv file, for those rows with their answers."""
+    batch_size: PositiveInt | None = None
+    """How many answers to write at once. The default is 32, or as many as fit in memory."""
 
     def __post_init__(self) -> None:
-        given = [name for name in ("top_p", "seed") if getattr(self, name) is not None]
-        if given and not self.temperature:
-            raise OptionError(dict.fromkeys(given, "has no effect at a temperature of 0."))
-        if 0 < self.temperature < 1e-6:  # logits over it could overflow
-            raise OptionError({"temperature": "is too small. Give 0 for the likeliest tokens."})
+        DecodingOptions.__post_init__(self)
+        if (self.prompt is None) == (not self.data):
+            raise OptionError({"prompt": "or rows as data are required, and not both."})
+        if self.max_length:
+            raise OptionError({"max_length": "is not for prompts, which are never cut."})
+        if self.data:
+            if not self.output:
+                raise OptionError({"output": "is required with data."})
+            check_suffix(self.output)
+            return
+        idle = [name for name in _OF_FILES if name not in option_names(ChatOptions)]
+        if given := given_among(self, [*idle, *(["batch_size"] if is_one(self.prompt) else [])]):
+            raise OptionError(dict.fromkeys(given, "has no effect without data."))
 
 
 @options
@@ -56,47 +63,39 @@ class _StreamOptions(GenerateOptions):
     on_text: Callable[[str], object] | None = None
 
 
-@dataclass(frozen=True)
-class GenerateReport(Printable):
-    prompt: str
-    text: str
-    tokens: int
-    finished: bool
-    """Whether the model ended its answer, and not the token limit."""
-    warnings: list[str]
-
-
 @command(_StreamOptions)
-def generate(options: _StreamOptions) -> GenerateReport:
-    """Answer a prompt through the model's chat template, up to one of its stop tokens.
+@claiming_output
+def generate(options: _StreamOptions) -> Any:
+    """Answer through the model's chat template, up to one of its stop tokens.
 
-    `on_text` is called with each piece of the answer as it is written.
+    `prompt` is a text or a list of messages, or a list of those, which gives a list of answers.
+    `on_text` is called with each piece of a single answer as it is written.
     """
-    model = load(options.model)
-    if is_classifier(model):
-        raise InputError(f"{model.name} is a classifier, and writes no text. See `afinar predict`.")
-    system = [] if options.system is None else [{"role": "system", "content": options.system}]
-    messages = [*system, {"role": "user", "content": options.prompt}]
-    with require_torch():
-        from afinar.generation.engine import Engine
-        from afinar.generation.sampling import Sampling
-        from afinar.generation.text import complete
-        from afinar.nn.building import build_network
-        from afinar.nn.precision import choose_compute
+    if options.data and options.output:
+        return _answer_file(options, options.data, options.output)
+    loading = ["batch_size", *option_names(RunningOptions), *option_names(ChatOptions)]
+    asking = ["prompt", "on_text", *option_names(DecodingOptions)]
+    generator = Generator(options.model, **{name: getattr(options, name) for name in loading})
+    return generator.generate(**{name: getattr(options, name) for name in asking})
 
-        compute = choose_compute(options.device, options.dtype)
-        model.prepare()
-        network, chat = build_network(model, compute), options.chat(model)
-        engine = Engine(network, chat.stop_tokens)
-        sampling = Sampling(options.temperature, options.top_p or 1.0, options.seed or 0)
-        request = engine.request(chat.prompt(messages), options.max_tokens, sampling)
-        write = partial(complete, engine, chat, request)
-        if options.on_text:
-            answer = write(options.on_text)
-        else:
-            with progress.task("Answering", options.max_tokens, "tokens") as task:
-                answer = write(lambda _: task.advance())
-    warnings = list(model.warnings)
-    if not answer.finished:
-        warnings.append(f"The answer was cut off after {counted(answer.tokens, 'token')}.")
-    return GenerateReport(options.prompt, answer.text, answer.tokens, answer.finished, warnings)
+
+def _answer_file(options: _StreamOptions, data: Sequence[Any], output: Path) -> AnswerFile:
+    if options.on_text:
+        raise OptionError({"on_text": "is for a single prompt."})
+    rows = joined(options.read(data, replace(options.columns(), asks=True)))
+    model = load(options.model)
+    with require_torch():
+        from afinar.generation.files import FileJob
+
+        return FileJob(
+            rows=rows,
+            plan=options.plan(model),
+            chat=options.chat(model),
+            decoding=options.decoding(),
+            system=options.system,
+            batch_size=options.batch_size,
+            output=output,
+            dry_run=options.dry_run,
+            force=options.force,
+            sync=options.sync,
+        ).run()

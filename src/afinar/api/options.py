@@ -128,6 +128,12 @@ def option_names(cls: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(cls)]
 
 
+def given_among(checked: Any, names: Sequence[str]) -> list[str]:
+    """Those of these options that are not at their defaults."""
+    defaults = {field.name: field.default for field in dataclasses.fields(checked)}
+    return [name for name in names if getattr(checked, name) != defaults[name]]
+
+
 def _explain(problem: Mapping[str, Any], valid: Sequence[str]) -> str:
     given = problem["input"]
     match problem["type"]:

@@ -12,7 +12,7 @@ from afinar.api.options import COMMA_SEPARATED, Models, command, options
 from afinar.api.require_torch import require_torch
 from afinar.api.save import WriteOptions, claiming_output
 from afinar.data.rows import joined
-from afinar.data.writing import WRITERS
+from afinar.data.writing import check_suffix
 from afinar.errors import InputError, OptionError
 from afinar.evaluation.voting import Job, PredictReport, Rule, with_text
 from afinar.formats.loading import load
@@ -56,8 +56,7 @@ class PredictOptions(WriteOptions):
     def __post_init__(self) -> None:
         if empty := [name for name in ("models", "data") if not getattr(self, name)]:
             raise OptionError(dict.fromkeys(empty, "needs at least one."))
-        if self.output.suffix.lower() not in WRITERS:
-            raise OptionError({"output": f"should end in {' or '.join(WRITERS)}."})
+        check_suffix(self.output)
         if self.label_column and not self.score:
             raise OptionError({"label_column": "has no effect when nothing is scored."})
         if self.weights and self.normalize and len(self.models) == 1:

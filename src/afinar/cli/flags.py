@@ -94,7 +94,7 @@ def parse(
         parser.error(f"{shortened(word)} is not expected here.")
     values = {name: value for name, value in vars(parsed).items() if value is not None}
     for argument in arguments:
-        if argument.positional and argument.name not in values:
+        if argument.positional and argument.field.is_required() and argument.name not in values:
             if not (words := _give_back(values, arguments, _is_list(argument))):
                 parser.error(f"the following arguments are required: {argument.spelling}")
             values[argument.name] = words if _is_list(argument) else words[0]
@@ -131,7 +131,7 @@ def add(parser: argparse.ArgumentParser, argument: Argument) -> argparse.Action:
     name, field = argument.name, argument.field
     text = argument.description.replace("%", "%%")
     if argument.positional:
-        nargs: Any = "+" if _is_list(argument) else None
+        nargs: Any = "+" if _is_list(argument) else None if field.is_required() else "?"
         return parser.add_argument(name, nargs=nargs, metavar=argument.spelling, help=text)
     settings: dict[str, Any] = {"required": field.is_required(), "action": _Once}
     if field.annotation is bool and field.default is False:

@@ -25,7 +25,9 @@ def render(report: SaveReport) -> None:
 
 
 def _cells(row: HeldOut) -> list[str]:
-    losses = (estimate(score.loss, score.errors.get("loss"), ".3f") for score in row.scores)
+    losses = (
+        estimate(score.metrics["loss"], score.errors.get("loss"), ".3f") for score in row.scores
+    )
     return [row.model, *losses, f"{row.loss:.3f}"]
 
 

@@ -10,7 +10,7 @@ from afinar.errors import InputError
 def with_choices(parts: dict[str, Any]) -> dict[str, Any]:
     """The choices go below the prompt, lettered. An answer that is an index becomes its letter."""
     listed = parts.get("choices")  # a text that is not JSON lists them in a way of its own
-    if choices := _choices(parts):
+    if choices := choices_of(parts):
         listed = "\n".join(f"{letter}. {choice}" for letter, choice in choices.items())
         parts = parts | {"completion": _answer(parts["completion"], choices)}
     elif is_blank(listed) or not isinstance(parsed(listed), str):
@@ -22,7 +22,7 @@ def with_choices(parts: dict[str, Any]) -> dict[str, Any]:
     return parts | {"input": "\n\n".join(filled(text, "the input") for text in given)}
 
 
-def _choices(parts: dict[str, Any]) -> dict[str, str]:
+def choices_of(parts: dict[str, Any]) -> dict[str, str]:
     """From a column for each letter, or from one that has a list, or an object by letter."""
     given = parsed(parts.get("choices"))
     if given is None or isinstance(given, str):
@@ -39,7 +39,7 @@ def _choices(parts: dict[str, Any]) -> dict[str, str]:
 
 
 def _answer(value: Any, choices: dict[str, str]) -> str:
-    answer = filled(value, "the answer")
+    answer = "" if is_blank(value) else filled(value, "the answer")
     index = answer.strip().removesuffix(".0")
     if not (index.isascii() and index.isdigit()) or index in choices:
         return answer

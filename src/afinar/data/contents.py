@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from afinar.data.choices import with_choices
+from afinar.data.choices import choices_of, with_choices
 from afinar.data.layouts import MEDIA, Columns, find_layout
 from afinar.data.turns import REASONING, ROLES, Message, is_answer, read_tools, read_turns
 from afinar.data.values import as_json, as_text, as_truth, filled, is_blank, parsed
@@ -36,10 +36,14 @@ class Row:
     """For the chat template, such as `enable_thinking`."""
     pair: str | None = None
     """The second text of a pair to classify."""
+    choices: Mapping[str, str] = field(default_factory=dict)
+    """A multiple-choice question's, by letter."""
 
 
 def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
     parts = {part: record[name] for part, name in find_layout(tuple(record), columns).items()}
+    if "text" in parts and columns.asks:
+        parts = {"prompt": parts["text"]}
     if "text" in parts:
         return _text_row(parts, columns, Row([], place, record=record))
     if media := [part for part in MEDIA if parsed(parts.get(part)) not in (None, "", [])]:
@@ -50,6 +54,8 @@ def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
     parts |= _request(parts.get("prompt"))
     if columns.alternatives or "chosen" in parts:
         conversations = _alternatives(parts, columns.alternatives or ("chosen",))
+    elif columns.asks:
+        conversations = (_asked(_conversation(with_choices({"completion": ""} | parts))),)
     else:
         conversations = (_checked(_conversation(with_choices(parts))),)
     return Row(
@@ -60,6 +66,7 @@ def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
         alternatives=conversations if columns.alternatives else (),
         tools=read_tools(parts.get("tools")),
         arguments=_arguments(parts),
+        choices=choices_of(parts),
     )
 
 
@@ -101,7 +108,9 @@ def _conversation(parts: dict[str, Any]) -> list[Message]:
             given = [as_text(text, "the prompt") for text in texts if not is_blank(text)]
             prompt = [{"role": "user", "content": filled("\n\n".join(given), "the prompt")}]
         if not isinstance(completion, list):
-            completion = [{"role": "assistant", "content": completion}]
+            completion = [
+                {"role": "assistant", "content": "" if completion is None else completion}
+            ]
         context = map(_as_context, read_turns(prompt))
         turns = [*_history(parts.get("history")), *context, *read_turns(completion)]
     if not is_blank(parts.get("reasoning")):
@@ -182,6 +191,16 @@ def _history(value: Any) -> list[Message]:
         raise InputError("the history is not a list of [prompt, answer] pairs")
     roles = ("user", "assistant")
     return read_turns([{"role": roles[i], "content": pair[i]} for pair in pairs for i in (0, 1)])
+
+
+def _asked(messages: list[Message]) -> list[Message]:
+    """A conversation whose one answer is its last turn. That is empty if the row has none."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages = [*messages, {"role": "assistant", "content": ""}]
+    *context, answer = messages
+    if all(is_blank(message["content"]) for message in context):
+        raise InputError("the prompt is empty")
+    return [*map(_as_context, context), {key: answer[key] for key in answer if key != "weight"}]
 
 
 def _checked(messages: list[Message]) -> list[Message]:

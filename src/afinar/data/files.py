@@ -91,7 +91,7 @@ def _reader(path: Path, columns: Columns) -> Reader:
         reader = from_records(Records(partial(read_json, source, columns)), columns, path)
     elif suffix not in DOCUMENT_SUFFIXES or has_tabbed_header(source, columns):
         reader = from_records(open_delimited(source, columns), columns, path)
-    elif unnamed == Columns("predict"):
+    elif unnamed in (Columns("predict"), Columns(asks=True)):
         reader = from_records(Records(partial(text_lines, source)), columns, path)
     elif unnamed == Columns():
         reader = Reader(partial(text_pieces, source))

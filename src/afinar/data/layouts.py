@@ -63,6 +63,13 @@ class Columns:
     """The columns of several answers to one prompt, such as a chosen and a rejected one."""
     pair: str | None = None
     encoding: str | None = None
+    asks: bool = False
+    """Whether rows are prompts to answer, so that they need no answer of their own."""
+
+    @property
+    def are_written_again(self) -> bool:
+        """With a model's outputs, and so with every column."""
+        return self.asks or self.task == "predict"
 
 
 class _MissingColumnError(InputError):
@@ -104,6 +111,8 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
     if columns.alternatives:
         return header.needs(*columns.alternatives) | _before_alternatives(header)
     if len(preference := header.find("chosen", "rejected")) == 2 and not columns.text:
+        if columns.asks and not columns.completion:
+            return header.find("chosen") | _before_alternatives(header)
         if not columns.completion:
             raise InputError(
                 "these rows are preferences. Train on them with --objective dpo, or on the better "
@@ -115,7 +124,7 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
     if "text" in layout:
         return layout
     further = header.find("reasoning", "label", *_OF_ANY_CONVERSATION)
-    if "completion" in layout:
+    if "prompt" in layout:
         further |= header.find("choices") or _lettered(names)
     return layout | {part: name for part, name in further.items() if name not in layout.values()}
 
@@ -151,12 +160,14 @@ def _to_write(header: _Header) -> dict[str, str]:
     columns = header.columns
     if columns.text:
         return header.needs("text")
+    if columns.asks and columns.prompt and not columns.completion:
+        return header.find("completion") | header.needs("prompt")
     if columns.prompt or columns.completion:
         return header.needs("prompt", "completion")
     if header.find("messages"):
         return header.find("messages", "system")
     pair = header.prompt() | header.find("completion")
-    if "prompt" in pair and "completion" in pair:
+    if "prompt" in pair and ("completion" in pair or columns.asks):
         return pair | header.find("system", "history")
     if not pair and header.find("text"):
         return header.find("text")

@@ -23,7 +23,7 @@ def _records(path: Path, columns: Columns) -> Iterator[Record]:
     ):
         names = file.schema_arrow.names
         used = tables.used_names(tables.Line("its columns", names), columns, path)
-        wanted = names if columns.task == "predict" else used  # predictions keep every column
+        wanted = names if columns.are_written_again else used
         batches = file.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False)
         values = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, row in enumerate(values, 1):

@@ -182,7 +182,7 @@ class _Survey:
                 BadRow(at[b], f"the label '{b}' is spelt '{a}' at {self._line(at[a])}")
                 for a, b in respellings(in_order(at))
             ]
-        if columns.task == "predict" or not self.has_verdicts:
+        if columns.are_written_again or not self.has_verdicts:
             return []
         problem = (
             "its label, {}, marks the answer as bad, and later ones may too. Leave such rows out, "

@@ -7,12 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from afinar.errors import OptionError
 from afinar.storage import atomic
 
 Records = Iterable[Mapping[str, Any]]
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are full-width
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+
+
+def check_suffix(output: Path) -> None:
+    if output.suffix.lower() not in WRITERS:
+        raise OptionError({"output": f"should end in {' or '.join(WRITERS)}."})
 
 
 def write_records(

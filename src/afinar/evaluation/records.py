@@ -59,8 +59,8 @@ class Score:
     """For text, windows."""
     targets: int
     """The tokens, or labels, that were scored."""
-    loss: float
-    """The mean cross-entropy of a target, in nats."""
+    loss: float | None = None
+    """The mean cross-entropy of a target, in nats. Rows without answers have none."""
     perplexity: float | None = None
     exact_match: float | None = None
     """The share of rows whose answers greedy decoding would write exactly, among those that
@@ -74,7 +74,36 @@ class Score:
     """Each score's standard error, by its name. A single row has none."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Every score that applies, by its name."""
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Each score's 95% interval."""
 
     def __post_init__(self) -> None:
         if not self.metrics:  # a recipe's cache may hold a report from before this field
             self.metrics.update({k: v for k, v in vars(self).items() if isinstance(v, float)})
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One model's answer to one row."""
+
+    text: str | None
+    """None if only its choice was asked for."""
+    finished: bool
+    choice: str | None
+    scores: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two models on the same rows."""
+
+    data: str
+    metric: str
+    model: str
+    baseline: str
+    difference: float
+    """The model's score less the baseline's."""
+    p_value: float
+    """How often chance alone would give as large a difference."""
+    significant: bool
+    """Whether that is under 5%."""

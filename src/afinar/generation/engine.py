@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from afinar.errors import AfinarError, InputError
+from afinar.errors import AfinarError
 from afinar.generation.sampling import GREEDY, Sampling, draw, likeliest
 from afinar.nn.network import Network
 from afinar.nn.pack import Pack, Span
@@ -44,16 +44,6 @@ class Engine:
         self._cache = network.new_cache(rows, 1)
         self._held: list[list[int]] = [[] for _ in range(rows)]
         """The tokens in each row of the cache."""
-
-    def request(
-        self, prompt: Sequence[int], max_tokens: int, sampling: Sampling = GREEDY
-    ) -> Request:
-        """One that stays within the model's context."""
-        length = len(prompt)
-        context = getattr(self._network.config, "max_position_embeddings", 0) or length + max_tokens
-        if not 0 < length < context:
-            raise InputError(f"The prompt has {length} tokens; the model takes 1 to {context - 1}.")
-        return Request(prompt, min(max_tokens, context - length), sampling)
 
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yields a request each time that it gains a token."""

@@ -1,7 +1,9 @@
 """Choosing the next token."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,15 @@ class Sampling:
     top_p: float = 1.0
     """Keep the likeliest tokens, until they have this probability (Holtzman et al., 2020)."""
     seed: int = 0
+    top_k: int | None = None
+    """Before that, keep only so many (Fan et al., 2018)."""
+    min_p: float = 0.0
+    """Then drop those below this share of the top probability (Nguyen et al., 2024)."""
+
+    def for_row(self, index: int) -> "Sampling":
+        """Each row of a job draws differently. The first draws as a lone prompt does."""
+        mixed = np.random.SeedSequence([self.seed, index]).generate_state(1, np.uint64)[0]
+        return replace(self, seed=int(mixed)) if index else self
 
 
 GREEDY = Sampling()
@@ -26,10 +37,14 @@ def likeliest(logits: Tensor) -> Tensor:
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
     """From [vocabulary] to the same, with 0 for each token that may not be drawn."""
     logits = logits / sampling.temperature
+    if sampling.top_k and sampling.top_k < len(logits):
+        logits[logits < logits.topk(sampling.top_k).values[-1]] = -torch.inf
     if sampling.top_p < 1:
         rising, order = logits.sort()
         unlikely = rising.softmax(0).cumsum(0)[:-1] <= 1 - sampling.top_p
         logits[order[:-1][unlikely]] = -torch.inf
+    if sampling.min_p:
+        logits[logits < logits.max() + math.log(sampling.min_p)] = -torch.inf
     return logits.softmax(0)
 
 

@@ -106,10 +106,12 @@ def _held_out(
     files: Sequence[Rows], tasks: Sequence[Task], compute: Compute, model: Checkpoint, name: str
 ) -> HeldOut:
     data = {file: task.held_out for file, task in zip(files, tasks, strict=True)}
-    scored = score_network(build_network(model, compute), name, data)
+    scored = score_network(build_network(model, compute.for_inference()), name, data)
     scores = [summarise(file.name, file.kind, scored[file]) for file in files]
     return HeldOut(
-        name, fmean([score.loss for score in scores], [task.weight for task in tasks]), scores
+        name,
+        fmean([score.metrics["loss"] for score in scores], [task.weight for task in tasks]),
+        scores,
     )
 
 

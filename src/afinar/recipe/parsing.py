@@ -145,7 +145,8 @@ def _step(name: str, body: Any, outputs: Path) -> Step:
     values, own = dict(values), option_names(kind.options)
     saved = [key for key in option_names(SaveOptions) if kind.lazy and key not in (*own, "model")]
     saving = {key: values.pop(key) for key in saved if key in values}
-    output = values.pop("output", name) if "output" in own else saving.pop("output", None)
+    usual = None if kind.writes_rows else name
+    output = values.pop("output", usual) if "output" in own else saving.pop("output", None)
     if output is None and saving:
         raise OptionError(dict.fromkeys(saving, "has no effect without an output."))
     page = _under(outputs, "html", values.get("html"))

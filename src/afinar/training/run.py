@@ -1,7 +1,5 @@
 """One run of `train`: from a plan and rows, through the loop, to the output."""
 
-import hashlib
-import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,6 +12,7 @@ import torch
 from afinar import distributed, optim, progress
 from afinar.adapters.origin import with_base
 from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint.fingerprint import fingerprint
 from afinar.checkpoint.side_files import GENERATION_CONFIG, METRICS, MODEL_CARD, is_of_tokenizer
 from afinar.data.store import Groups
 from afinar.errors import AfinarError, DivergenceError, refuse_any
@@ -79,8 +78,8 @@ class Run:
     def _checkpoints(self) -> Checkpoints:
         """Inputs count by their contents, so files may move between two parts of a run."""
         contents = {
-            "model": _fingerprint(self.base),
-            "adapter": self.continued and _fingerprint(self.continued),
+            "model": fingerprint(self.base),
+            "adapter": self.continued and fingerprint(self.continued),
             "data": self.rows.examples.fingerprint[:12],
             "validation": self.held_out and self.held_out.examples.fingerprint[:12],
         }
@@ -249,11 +248,3 @@ class Run:
         self._write({name: stored[name] for name in trained}, None, path, force=True)
         how = "--adapter" if self.plan.lora else "the model"
         return f" To go on from there, give {how} {path}."
-
-
-def _fingerprint(model: Checkpoint) -> str:
-    """A digest of the config and of each tensor's first row. Any tuning changes those."""
-    digest = hashlib.sha256(json.dumps(model.config, sort_keys=True).encode())
-    for name, tensor in model.items():
-        digest.update(name.encode() + tensor.stored(slice(0, min(1, tensor.height))).tobytes())
-    return digest.hexdigest()[:12]
