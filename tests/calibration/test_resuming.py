@@ -55,7 +55,7 @@ def words(deep, text, tmp_path):
     def of(command, output="out", model=deep):
         name, *flags = COMMANDS[command].split()
         sample = ("--calibrate", text, "--calibration-tokens", 96, "--max-length", 32)
-        return (name, model, *flags, *sample, "-o", tmp_path / output)
+        return (name, model, *flags, *sample, "-o", tmp_path / output, "--threads", 1)
 
     return of
 
@@ -96,10 +96,10 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(command, words, stop, layers_ru
 
 @pytest.mark.slow
 def test_so_does_a_killed_one(words, cli, tmp_path):
-    [killed] = processes.run(1, *words("gptq"), prepare=Stop(signal.SIGKILL, 3))
+    [killed] = processes.run(1, *words("gptq")[:-2], prepare=Stop(signal.SIGKILL, 3))
     assert killed.status == -signal.SIGKILL
-    assert "after layer 3" in cli(*words("gptq"), "--threads", 1).err
-    cli(*words("gptq", "unbroken"), "--threads", 1)
+    assert "after layer 3" in cli(*words("gptq")).err
+    cli(*words("gptq", "unbroken"))
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 

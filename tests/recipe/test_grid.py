@@ -9,6 +9,13 @@ import afinar
 from tests.support import rows, tiny
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """On a busy machine, more would spend their time waiting for each other."""
+    with afinar.use_threads(1):
+        yield
+
+
 @pytest.fixture
 def data(tmp_path):
     return rows.uneven(tmp_path / "rows.jsonl", 4)
