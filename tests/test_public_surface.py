@@ -19,7 +19,9 @@ def lacking(wanted, present):
 
 
 def test_nothing_that_was_promised_is_gone(current):
-    assert lacking(surface.promised(), current) == {}
+    """An argument that was required may gain a default."""
+    kept = {name: words | {w.partition("=")[0] for w in words} for name, words in current.items()}
+    assert lacking(surface.promised(), kept) == {}
 
 
 def test_nothing_is_promised_by_accident(current):

@@ -1,10 +1,16 @@
 """A real model's scores beside those of transformers and llama-perplexity, on the same windows."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import afinar
+from afinar.data.packing import pack
+from afinar.data.store import Example
+from afinar.evaluation.scoring import predictor
+from afinar.nn.inference import InferencePlan
+from afinar.nn.precision import choose_compute
 from benchmarks.eval_gap import SMALL_BATCHES, figures
 from benchmarks.tools import ROOT
 from tests.support import peers
@@ -55,3 +61,30 @@ def test_divergence_equals_llama_perplexity_but_for_its_rounded_activations(mode
         assert getattr(ours, name) == pytest.approx(value, rel=5e-3), name
     rounded = figures(run(small, "--kl-divergence", *SMALL_BATCHES))
     assert ours.kl == pytest.approx(rounded["kl"], rel=0.1)
+
+
+def test_batched_greedy_answers_equal_transformers(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    module = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    prompts, expected = ["What is 12 times 3?", "Name three rivers of Europe.", "Say hi."], []
+    for prompt in prompts:
+        asked = [{"role": "user", "content": prompt}]
+        tokens = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+        written = module.generate(torch.tensor([tokens]), do_sample=False, max_new_tokens=16)
+        expected.append(tokenizer.decode(written[0, len(tokens) :], skip_special_tokens=True))
+    answers = afinar.generate(model, prompts, max_tokens=16, batch_size=2)
+    assert [answer.text for answer in answers] == expected
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize("kind", ["q8_0", "q4_k_m"])
+def test_int16_adds_next_to_no_divergence(model, text, tmp_path, kind):
+    """llama.cpp's own arithmetic adds about 0.003."""
+    afinar.save(afinar.quantize(model, kind), tmp_path / "model.gguf")
+    tokens = transformers.AutoTokenizer.from_pretrained(model).encode(text.read_text())[:512]
+    packed, logs = pack([Example(np.array(tokens), np.arange(len(tokens)) > 0)]), []
+    for dtype in ("int16", "float32"):
+        plan = InferencePlan(afinar.load(tmp_path / "model.gguf"), choose_compute("cpu", dtype))
+        with torch.no_grad():
+            logs.append(torch.cat([*predictor(plan.load())(packed)]).log_softmax(1))
+    assert 0 < torch.nn.functional.kl_div(*logs, reduction="batchmean", log_target=True) < 1e-4

@@ -51,7 +51,7 @@ class PredictOptions(WriteOptions):
     device: str = "auto"
     """cpu, cuda, cuda:N or mps; auto is a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
-    """The arithmetic of the models' products; auto is the fastest on the device."""
+    """The arithmetic of the matrix multiplications; auto is the fastest on the device."""
 
     def __post_init__(self) -> None:
         if empty := [name for name in ("models", "data") if not getattr(self, name)]:

@@ -40,7 +40,7 @@ class MethodOptions:
     device: str = "auto"
     """cpu, cuda, cuda:N or mps; auto is a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"] = "auto"
-    """The arithmetic of the model's products; auto is the fastest on the device."""
+    """The arithmetic of the matrix multiplications; auto is the fastest on the device."""
 
     def __post_init__(self) -> None:
         if self.full:
