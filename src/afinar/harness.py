@@ -25,6 +25,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(self, model: Any, *, max_length: int | None = None, **options: Any) -> None:
         """`options` are those of `afinar.Generator`."""
         super().__init__()
+        if "parse_special" in options:
+            raise InputError("parse_special has no effect: the harness writes whole prompts.")
         generator = Generator(model, **options)
         self._generator, self._name = generator, generator._plan.model.name
         self.tokenizer, config = generator._chat.tokenizer, generator._plan.config
@@ -51,7 +53,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
-        ending = {"add_generation_prompt": add_generation_prompt}
+        ending = {
+            "add_generation_prompt": add_generation_prompt,
+            **self._generator._chat.style.arguments,
+        }
         ending["continue_final_message"] = not add_generation_prompt
         return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
 

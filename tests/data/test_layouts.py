@@ -175,7 +175,7 @@ REFUSED = [
     ),
     ({"messages": [ASKED | {"images": ["a.jpg"]}, said("b")]}, "a turn has images"),
     (PAIR | {"completion": 2, "choices": ["x", "y"]}, "no index of 2 choices, which count from 0"),
-    (PAIR | {"completion": 1, "choices": ["1", "2"]}, "both a choice and an index"),
+    (PAIR | {"completion": "1", "choices": ["1", "2"]}, "both a choice and an index"),
     (PAIR | {"reasoning": "on"}, "Name a switch enable_thinking"),
     (PAIR | {"tools": "stock"}, "the tools should be a JSON list"),
     ({"messages": [ASKED, said("b", train="perhaps")]}, 'train is "perhaps"'),

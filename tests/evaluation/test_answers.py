@@ -103,3 +103,22 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_read(base, monkeypatc
     for call in (lambda: afinar.evaluate(base, data=ROWS), lambda: afinar.generate(base, "Hi")):
         with pytest.raises(afinar.InputError, match=r"needs about 70\d.\d MB .* there is 100.0 MB"):
             call()
+
+
+def test_an_integer_beside_a_list_of_strings_is_an_index(base, tmp_path):
+    row = {"question": "4 factorial?", "choices": ["8", "2", "24", "120"], "answer": 2}
+    afinar.evaluate(base, data=[row], metric="choice", output=tmp_path / "a.jsonl")
+    assert json.loads((tmp_path / "a.jsonl").read_text())["expected"] == "C"
+
+
+def test_reasoning_that_the_prompt_opens_is_not_judged(tmp_path):
+    template = tiny.CHAT_TEMPLATE.replace(
+        "assistant\n{% endif %}", "assistant\n<think>\n{% endif %}"
+    )
+    model = tiny.save(tiny.model(), tmp_path / "model", tiny.tokenizer(chat_template=template))
+    seen = []
+    data = [{"prompt": "Hi"}]
+    afinar.evaluate(
+        model, data=data, metric=lambda completion: seen.append(completion) or 0, max_tokens=3
+    )
+    assert seen[0].startswith("<think>")

@@ -142,3 +142,15 @@ def test_in_a_terminal_ctrl_c_ends_only_the_answer(tmp_path):
         assert terminal.wait() == 0
     finally:
         terminal.close(force=True)
+
+
+def test_a_qlora_adapter_runs_on_packed_weights_as_its_folded_copy_does(base, tmp_path):
+    data, adapter = rows.colours(tmp_path / "rows.jsonl"), tmp_path / "adapter"
+    afinar.train(
+        base, data=data, output=adapter, steps=2, lr=0.01, quantize_base="nf4", dtype="float32"
+    )
+    afinar.save(adapter, tmp_path / "folded")
+    folded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "folded")
+    generator = afinar.Generator(adapter)
+    assert generator._network.layers[0].down.frozen.weight._panels.bits == 4
+    assert generator.generate("Hi", max_tokens=8).text == greedy(folded, "Hi")

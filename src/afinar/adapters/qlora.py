@@ -1,10 +1,10 @@
 """The NF4 base that a QLoRA adapter is trained on, and that it is later folded onto."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from afinar.adapters.record import read_record
-from afinar.checkpoint import Checkpoint, Json, Tensor
+from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.layers import is_conv1d
 from afinar.checkpoint.names import match_prefix
 from afinar.codecs import nf4, schemes
@@ -57,8 +57,22 @@ def as_trained_on(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
             "--original-base."
         )
     rounded = quantized(base, how)
-    tensors = {name: t if t is base[name] else t.astype(t.dtype) for name, t in rounded.items()}
+    tensors = {name: t if t is base[name] else _as_floats(t) for name, t in rounded.items()}
     return replace(base, tensors=tensors)
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The reader of a tensor that is written as floats, and that can still be run in NF4."""
+
+    encoded: Tensor
+
+    def __call__(self, rows: slice) -> Array:
+        return self.encoded.read(rows)
+
+
+def _as_floats(encoded: Tensor) -> Tensor:
+    return replace(encoded, read=Decoded(encoded), encoding=None)
 
 
 def holds_nf4(model: Checkpoint) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import AfterValidator, PositiveInt, ValidationInfo
 
 from afinar.api.data_options import ChatOptions, DataOptions, OptionalSources
 from afinar.api.generation_options import DecodingOptions, RunningOptions
@@ -25,11 +25,17 @@ GenerateReport = Answer | AnswerFile
 _OF_FILES = ("output", *option_names(WriteOptions), *option_names(DataOptions))
 
 
+def _one_in_a_recipe(prompt: Any, info: ValidationInfo) -> Any:
+    if info.context and prompt is not None and not is_one(prompt):
+        raise ValueError("should be one prompt. For several, give rows as data.")
+    return prompt
+
+
 @options
 class GenerateOptions(WriteOptions, DataOptions, RunningOptions, DecodingOptions):
     model: Model
     """The model that answers."""
-    prompt: Prompts = None
+    prompt: Annotated[Prompts, AfterValidator(_one_in_a_recipe)] = None
     """What the user says. A model with no chat template continues it."""
     _: KW_ONLY
     data: OptionalSources = None

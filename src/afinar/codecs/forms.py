@@ -1,7 +1,7 @@
 """One description of how any stored matrix's bytes become values, for a kernel to follow.
 
 A value's code is gathered from one or two of its row's bytes. A float's code is its bits. Otherwise
-value = scale · code + offset, where a run of values shares the two.
+value = scale · code + offset, where a run of values shares the two. In NF4 the code picks a level.
 """
 
 import functools
@@ -14,7 +14,8 @@ import numpy as np
 
 from afinar.checkpoint import Array, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16
-from afinar.codecs import ggml, ggml_q8, integer
+from afinar.checkpoint.scheduler import once
+from afinar.codecs import ggml, ggml_q8, integer, nf4
 from afinar.codecs.ggml_layouts import Layout, get_bytes
 from afinar.codecs.integer_grid import Grid
 
@@ -24,7 +25,7 @@ PERIOD = 256
 CODE_SHIFT = 8
 """Integer codes are gathered this many bits to the left, so that every shift is to the left."""
 
-ONE_PIECE, TWO_PIECES, BRAIN_FLOAT, HALF_FLOAT = range(4)
+ONE_PIECE, TWO_PIECES, NF4_LEVEL, BRAIN_FLOAT, HALF_FLOAT = range(5)
 
 _Piece = tuple[int, int, int]
 """Which byte, how far to shift it left, and the mask to apply then."""
@@ -76,6 +77,8 @@ def as_stored(matrix: Tensor) -> Stored | None:
         return _q8_0(encoding.parts[ggml.BLOCKS])
     if (kind := ggml.BLOCK_TYPES.get(encoding.scheme)) and kind.layout:
         return _blocks(encoding.parts[ggml.BLOCKS], kind.layout)
+    if scheme := nf4.Nf4.named(encoding.scheme):
+        return _nf4(matrix, scheme)
     return _integers(matrix, grid) if (grid := Grid.named(encoding.scheme)) else None
 
 
@@ -148,6 +151,20 @@ def _integers(matrix: Tensor, grid: Grid) -> Stored | None:
     return Stored(
         Form(kind, _stream(grid.bits), grid.bits, run, run, grid.middle, not grid.symmetric), read
     )
+
+
+def _nf4(matrix: Tensor, scheme: nf4.Nf4) -> Stored:
+    width, whole = matrix.width, once(lambda: nf4.codes_and_scales(matrix, scheme))
+    run = math.gcd(scheme.block_size, width, PERIOD)
+
+    def read(rows: slice) -> Rows:
+        codes, scales = whole()
+        places = np.arange(rows.start * width, rows.stop * width, run) // scheme.block_size
+        own = codes.reshape(-1, width // 2)[rows]
+        return Rows(own, scales[places].reshape(len(own), -1, 1), _nothing(own, np.int8))
+
+    pieces = _stream(4)  # but the first of a byte's two is in its high half
+    return Stored(Form(NF4_LEVEL, tuple(pieces[i ^ 1] for i in range(PERIOD)), 4, run, run), read)
 
 
 @functools.cache

@@ -11,8 +11,8 @@ def with_choices(parts: dict[str, Any]) -> dict[str, Any]:
     """The choices go below the prompt, lettered. An answer that is an index becomes its letter."""
     listed = parts.get("choices")  # a text that is not JSON lists them in a way of its own
     if choices := choices_of(parts):
+        parts = parts | {"completion": _answer(parts["completion"], choices, listed)}
         listed = "\n".join(f"{letter}. {choice}" for letter, choice in choices.items())
-        parts = parts | {"completion": _answer(parts["completion"], choices)}
     elif is_blank(listed) or not isinstance(parsed(listed), str):
         return parts
     if not isinstance(parts["prompt"], str):
@@ -38,13 +38,15 @@ def choices_of(parts: dict[str, Any]) -> dict[str, str]:
     return {str(letter): filled(text, f"choice {letter}") for letter, text in given.items()}
 
 
-def _answer(value: Any, choices: dict[str, str]) -> str:
+def _answer(value: Any, choices: dict[str, str], listed: Any) -> str:
+    """In a list of strings, as MMLU has it, an answer that is an integer can only be an index."""
     answer = "" if is_blank(value) else filled(value, "the answer")
     index = answer.strip().removesuffix(".0")
     if not (index.isascii() and index.isdigit()) or index in choices:
         return answer
     letters = dict(zip(map(str, range(len(choices))), choices, strict=True))
-    if index in choices.values():
+    is_index = type(value) is int and isinstance(listed, list) and str in map(type, listed)
+    if index in choices.values() and not (is_index and index in letters):
         if index in letters and choices[letters[index]] != index:
             raise InputError(f"the answer {index} is both a choice and an index. Give its letter")
         return answer

@@ -1,6 +1,7 @@
 """The row that a record's values make: a conversation, or a text with any label."""
 
 import itertools
+import json
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -55,7 +56,9 @@ def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
     if columns.alternatives or "chosen" in parts:
         conversations = _alternatives(parts, columns.alternatives or ("chosen",))
     elif columns.asks:
-        conversations = (_asked(_conversation(with_choices({"completion": ""} | parts))),)
+        conversations = (
+            _asked(_conversation(with_choices(parts | {"completion": _expected(parts)}))),
+        )
     else:
         conversations = (_checked(_conversation(with_choices(parts))),)
     return Row(
@@ -108,9 +111,7 @@ def _conversation(parts: dict[str, Any]) -> list[Message]:
             given = [as_text(text, "the prompt") for text in texts if not is_blank(text)]
             prompt = [{"role": "user", "content": filled("\n\n".join(given), "the prompt")}]
         if not isinstance(completion, list):
-            completion = [
-                {"role": "assistant", "content": "" if completion is None else completion}
-            ]
+            completion = [{"role": "assistant", "content": completion}]
         context = map(_as_context, read_turns(prompt))
         turns = [*_history(parts.get("history")), *context, *read_turns(completion)]
     if not is_blank(parts.get("reasoning")):
@@ -191,6 +192,17 @@ def _history(value: Any) -> list[Message]:
         raise InputError("the history is not a list of [prompt, answer] pairs")
     roles = ("user", "assistant")
     return read_turns([{"role": roles[i], "content": pair[i]} for pair in pairs for i in (0, 1)])
+
+
+def _expected(parts: dict[str, Any]) -> Any:
+    """The answer of a row that is only asked may be absent, or any JSON."""
+    given = parts.get("completion")
+    first = given[0] if isinstance(given, list) and given else None
+    if isinstance(given, list | dict) and not (
+        isinstance(first, dict) and first.keys() & _ROLE_KEYS
+    ):
+        return json.dumps(given, ensure_ascii=False, default=str)
+    return "" if is_blank(given) else given
 
 
 def _asked(messages: list[Message]) -> list[Message]:

@@ -102,5 +102,5 @@ def records(lines: Iterator[Line], header_place: str, columns: Columns) -> Itera
             yield Record(place, {}, problem)
         elif _names(cells) == names:
             continue  # files that were joined end to end each bring their header
-        elif columns.task == "predict" or any(values[name].strip() for name in read):
+        elif columns.are_written_again or any(values[name].strip() for name in read):
             yield Record(place, values)

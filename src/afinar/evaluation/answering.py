@@ -9,6 +9,7 @@ import torch
 from afinar import distributed, progress
 from afinar.data.chat import Chat
 from afinar.data.packing import pack
+from afinar.data.reasoning import THINK
 from afinar.data.rows import Row
 from afinar.data.store import Example
 from afinar.errors import InputError
@@ -29,6 +30,8 @@ def judge_rows(
         choice = (
             _likeliest(answerer.network, answerer.chat, own[index]) if CHOICE in judges else None
         )
+        if text is not None and _opens_reasoning(answerer.chat, own[index]):
+            text = THINK.opener + text
         place = distributed.rank() + index * distributed.count()
         done[place] = judge_row(own[index], text, finished, choice, judges)
 
@@ -42,6 +45,13 @@ def judge_rows(
             finish(index, answer.text, answer.finished)
     gathered = ChainMap(*distributed.gather(done))
     return [gathered[index] for index in range(len(rows))]
+
+
+def _opens_reasoning(chat: Chat, row: Row) -> bool:
+    """Whether the prompt ends in the tag, so that an answer that is cut off has none."""
+    return bool(
+        chat.tokenizer.decode(chat.question(row)[-8:]).rstrip().endswith(THINK.opener.strip())
+    )
 
 
 @torch.no_grad()

@@ -41,7 +41,9 @@ def question(row: Row) -> Question:
     last = max(index for index, message in enumerate(row.messages) if is_answer(message))
     asked, answer = row.messages[last - 1 : last + 1]
     calls = [json.dumps(c["function"], ensure_ascii=False) for c in answer.get("tool_calls", ())]
-    return Question(asked["content"], "\n".join(filter(None, [answer["content"], *calls])) or None)
+    return Question(
+        asked["content"], "\n".join(filter(None, [answer["content"], *calls])).strip() or None
+    )
 
 
 def judges_of(asked: Sequence[str | MetricFile | Callable[..., Any]]) -> Judges:

@@ -63,8 +63,18 @@ class Evaluation:
             self._data[model], found = self.reading.encode(files, model, self.chat_of(model))
             self.warnings += found
         self.warnings += comparison.differently_split(files, self._data.values())
-        self._plans = {model: InferencePlan(model, self.compute) for model in self.models}
+        kept = self._kept_of(reference) if reference else 0
+        self._plans = {model: InferencePlan(model, self.compute, kept) for model in self.models}
         self._widths = {model: self._width(model) for model in self.models}
+
+    def _kept_of(self, reference: Checkpoint) -> int:
+        """About the bytes of its head and that head's inputs, which stay while the others run."""
+        plan = InferencePlan(reference, self.compute)
+        targets = sum(
+            int(groups.examples.targets.sum()) for groups in self._data[reference].values()
+        )
+        rows = targets + getattr(plan.config, "vocab_size", 0)
+        return int(min(4 * rows * plan.config.hidden_size, 4 * reference.parameters + 2**30))
 
     def _width(self, model: Checkpoint) -> int:
         """How many answers it writes at once. A model that does not fit is refused."""

@@ -115,8 +115,9 @@ class Engine:
             start = len(self._held[row])
             if request.tokens:
                 spans.append(Span(row, start, request.tokens[-1:]))
-            elif budget:
-                spans.append(Span(row, start, request.prompt[start : start + budget]))
+            elif budget > 0:
+                end = start + budget if self._cache.extends_by_many else None
+                spans.append(Span(row, start, request.prompt[start:end]))
                 budget -= len(spans[-1].tokens)
         return spans
 

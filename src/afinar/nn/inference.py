@@ -6,6 +6,7 @@ from typing import Any
 
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.layers import is_conv1d, is_linear
+from afinar.memory import MemoryLimit
 from afinar.nn import decoder
 from afinar.nn.building import build_network
 from afinar.nn.inference_weights import stays_compact, stored_bytes
@@ -26,6 +27,8 @@ _USUAL_ROWS = 32
 class InferencePlan:
     model: Checkpoint
     compute: Compute
+    beside: int = 0
+    """The bytes of whatever else is held meanwhile."""
 
     @cached_property
     def _skeleton(self) -> Any:
@@ -35,24 +38,30 @@ class InferencePlan:
     def config(self) -> Any:
         return self._skeleton.config.get_text_config()
 
-    def check(self, cached_tokens: int = 0, beside: int = 0) -> None:
-        """`beside` is the bytes of whatever else is held."""
-        remedies = ["Quantize it first, or use --dtype auto."]
+    @cached_property
+    def _limit(self) -> MemoryLimit:
+        """Read once, before loading: under ulimit it is what is left."""
+        return device_memory(self.compute.device)
+
+    def check(self, cached_tokens: int = 0) -> None:
+        remedy = "Quantize it, and run it in float32 or int16."
+        if self.compute.device.type != "cpu":
+            remedy = "Use --dtype auto, or quantize it to nf4."
         if cached_tokens:
-            remedies.append("A lower --batch-size or --max-tokens needs less too.")
-        needed = self.weight_bytes + _RUNTIME_BYTES + cached_tokens * self._token_bytes + beside
-        limit = device_memory(self.compute.device)
-        limit.require(needed, f"Running {self.model.name}", " ".join(remedies))
+            remedy += " A lower --batch-size or --max-tokens needs less too."
+        needed = self._fixed_bytes + cached_tokens * self._token_bytes
+        self._limit.require(needed, f"Running {self.model.name}", remedy)
 
     def rows(self, asked: int | None, count: int, length: int) -> int:
         """How many of `count` sequences to write at once. By default, what fits easily."""
-        spare = (
-            device_memory(self.compute.device).nbytes - self.weight_bytes - _RUNTIME_BYTES
-        ) // 2
-        fitting = spare // max(1, length * self._token_bytes)
+        fitting = (self._limit.nbytes - self._fixed_bytes) // max(1, 2 * length * self._token_bytes)
         rows = max(1, min(count, asked or min(_USUAL_ROWS, fitting)))
         self.check(rows * length)
         return rows
+
+    @property
+    def _fixed_bytes(self) -> int:
+        return self.weight_bytes + self.beside + _RUNTIME_BYTES
 
     def load(self) -> Network:
         self.model.prepare()

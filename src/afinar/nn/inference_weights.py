@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from afinar.adapters.low_rank import Folded, Update
+from afinar.adapters.qlora import Decoded
 from afinar.checkpoint import Tensor, views
 from afinar.codecs.forms import HALF_FLOAT, Stored, as_stored
 from afinar.kernels.backends import backend_for
@@ -65,6 +66,8 @@ def _stored(matrix: Tensor) -> Stored | None:
 
 def _unfolded(tensor: Tensor) -> tuple[Tensor, list[Update]]:
     """A tensor with an encoding was quantized after any folding."""
+    if isinstance(tensor.read, Decoded) and not tensor.encoding:
+        return tensor.read.encoded, []
     if tensor.encoding or not isinstance(tensor.read, Folded):
         return tensor, []
     base, updates = _unfolded(tensor.read.weight)

@@ -27,6 +27,8 @@ class KvCache:
     `COLUMNS` positions is laid out is up to the back end.
     """
 
+    extends_by_many = True
+
     def __init__(self, rows: int, length: int) -> None:
         self._rows, self._length = rows, rounded_up(length, COLUMNS)
         self._layers: list[Tensor] = []

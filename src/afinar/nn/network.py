@@ -22,6 +22,9 @@ class Cache(Protocol):
     row's first. Whatever it held from there on is replaced.
     """
 
+    extends_by_many: bool
+    """Whether it can go on by several tokens. If not, a prompt should come whole."""
+
     def copy(self, source: int, target: int, length: int) -> None:
         """Make one row begin with the first `length` tokens of another."""
 

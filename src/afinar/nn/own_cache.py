@@ -25,6 +25,8 @@ class OwnCache:
     So a row that does anything but go on by one token is run again from its start.
     """
 
+    extends_by_many = False
+
     def __init__(self, rows: int, turning_point: int | None) -> None:
         """Past `turning_point` tokens, the model rotates all of a row's tokens in another way."""
         self._rows, self._turning_point = [_Row() for _ in range(rows)], turning_point

@@ -11,7 +11,15 @@ from typing import Any
 from llvmlite import ir
 from numba import float32, int32, uint8
 
-from afinar.codecs.forms import BRAIN_FLOAT, HALF_FLOAT, ONE_PIECE, TWO_PIECES
+from afinar.codecs.forms import (
+    BRAIN_FLOAT,
+    CODE_SHIFT,
+    HALF_FLOAT,
+    NF4_LEVEL,
+    ONE_PIECE,
+    TWO_PIECES,
+)
+from afinar.codecs.nf4 import LEVELS
 from afinar.kernels.cpu.emitting import I32, I64, View, call, emitted, loop, targets
 from afinar.kernels.cpu.tiles import COLUMNS
 
@@ -19,7 +27,7 @@ HAS_HALF_FLOATS = targets("f16c", "fp-armv8")
 
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), COLUMNS), ir.VectorType(I32, COLUMNS)
 _BYTES = ir.VectorType(ir.IntType(8), COLUMNS)
-_KINDS = (ONE_PIECE, TWO_PIECES, BRAIN_FLOAT, *([HALF_FLOAT] if HAS_HALF_FLOATS else []))
+_KINDS = (ONE_PIECE, TWO_PIECES, NF4_LEVEL, BRAIN_FLOAT, *([HALF_FLOAT] if HAS_HALF_FLOATS else []))
 _ROUNDER = _FLOATS(
     [1.5 * 2**23] * COLUMNS
 )  # added to a float, it leaves an integer in the low bits
@@ -94,7 +102,7 @@ def _each_input(
     def weights(of_kind: int, scale: Any, offset: Any) -> _Weights:
         def at(k: Any) -> Any:
             bits = _piece(build, codes, pieces, k, 0)
-            if of_kind != ONE_PIECE:
+            if of_kind not in (ONE_PIECE, NF4_LEVEL):
                 bits = build.or_(bits, _piece(build, codes, pieces, k, 1))
             return _fused(build, _value(build, of_kind, bits), scale, offset)
 
@@ -123,7 +131,17 @@ def _value(build: Any, kind: int, bits: Any) -> Any:
     if kind == HALF_FLOAT:
         shorts = build.trunc(bits, ir.VectorType(ir.IntType(16), COLUMNS))
         return build.fpext(build.bitcast(shorts, ir.VectorType(ir.HalfType(), COLUMNS)), _FLOATS)
-    return build.sitofp(bits, _FLOATS)
+    return _level(build, bits) if kind == NF4_LEVEL else build.sitofp(bits, _FLOATS)
+
+
+def _level(build: Any, bits: Any) -> Any:
+    """Each bit of the code halves the candidates. They are scaled as an integer code would be."""
+    levels = [_FLOATS([float(level) * 2**CODE_SHIFT] * COLUMNS) for level in LEVELS]
+    for bit in range(CODE_SHIFT, CODE_SHIFT + 4):
+        is_set = build.icmp_signed("<", build.shl(bits, _all(31 - bit)), _all(0))
+        pairs = zip(levels[0::2], levels[1::2], strict=True)
+        levels = [build.select(is_set, odd, even) for even, odd in pairs]
+    return levels[0]
 
 
 def _fused(build: Any, first: Any, second: Any, added: Any) -> Any:
