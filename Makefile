@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A process for each core, whose idle threads must not spin against the others.
+PARALLEL := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal
 
 .PHONY: quickstart test lint test-slow test-peers peers bench
 
@@ -7,7 +9,7 @@ quickstart: .venv/installed
 	$(BIN)/afinar run examples/quickstart.yaml
 
 test: lint
-	$(BIN)/pytest -n auto --dist worksteal -m "not peer and not slow"
+	$(PARALLEL) -m "not peer and not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -16,7 +18,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test-slow: .venv/installed
-	$(BIN)/pytest -n auto --dist worksteal -m "slow and not peer"
+	$(PARALLEL) -m "slow and not peer"
 
 test-peers: .venv/installed
 	$(BIN)/pytest -m peer

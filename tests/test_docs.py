@@ -92,6 +92,7 @@ def shell(cli):
     return run
 
 
+@pytest.mark.slow
 @each_page
 def test_the_examples_run(page, stand_ins, shell, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "page"))

@@ -15,6 +15,8 @@ from afinar.calibration.layered import Layered
 from tests.faults.disks import contents
 from tests.support import processes, tiny
 
+pytestmark = pytest.mark.slow
+
 DEPTH = 4
 COMMANDS = {
     "gptq": "quantize --type int4 --group-size 32",
@@ -94,7 +96,6 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(command, words, stop, layers_ru
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "unbroken"]
 
 
-@pytest.mark.slow
 def test_so_does_a_killed_one(words, cli, tmp_path):
     [killed] = processes.run(1, *words("gptq")[:-2], prepare=Stop(signal.SIGKILL, 3))
     assert killed.status == -signal.SIGKILL

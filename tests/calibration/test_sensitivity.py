@@ -8,6 +8,8 @@ from afinar.checkpoint import Tensor
 from tests.architectures import examples
 from tests.support import divergence, tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_it_predicts_the_divergence_that_noise_causes(family, text, tmp_path):

@@ -110,7 +110,7 @@ def test_the_files_behind_an_emitted_loop_count_too(monkeypatch):
     read = set()
     monkeypatch.setattr(kernel_cache, "_file_digest", lambda path: read.add(Path(path).stem))
     list(kernel_cache._ingredients(attention._forward))
-    assert read == {"attention", "launch", "softmax", "tiles", "emitting"}
+    assert read == {"attention", "launch", "softmax", "tiles", "emitting", "dropout", "randomness"}
 
 
 @pytest.mark.parametrize(

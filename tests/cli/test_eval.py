@@ -1,5 +1,6 @@
-from afinar.api.evaluate import EvaluateReport, ModelResult, Question
 from afinar.cli import eval as eval_command
+from afinar.evaluation.questions import Question
+from afinar.evaluation.reports import EvaluateReport, ModelResult
 
 
 def test_a_long_answer_keeps_to_its_column_on_a_terminal(monkeypatch, capsys):

@@ -146,7 +146,7 @@ def test_a_row_too_long_to_show_is_named_before_any_scoring(base, tmp_path, monk
     chats = [{"messages": rows.chat("red " * count, "blue")} for count in (1, 300)]
     data = rows.write(tmp_path / "long.jsonl", chats)
     monkeypatch.setattr("afinar.evaluation.comparison.score", None)
-    with pytest.raises(afinar.InputError, match=r"long\.jsonl.*2: .* The prompt has"):
+    with pytest.raises(afinar.InputError, match=r"cannot answer .*long\.jsonl.*2: The prompt has"):
         afinar.evaluate(base, data=data, show=2, max_tokens=1)
 
 
@@ -192,13 +192,14 @@ def test_the_table_has_a_row_for_each_model_and_splits_to_fit(taught, base, text
     words = ("eval", base, "--reference", taught, "--data", taught.parent / "colours.jsonl", text)
     lines = cli(*words, "--ask", "The fox?").out.splitlines()
     assert lines[0].split() == ["colours", "prose"]
-    assert lines[3].split()[:6] == [str(taught), "(reference)", "312.6", "kB", "100.0%", "±0.0"]
+    assert lines[3].split()[:6] == [str(taught), "(reference)", "312.6", "kB", "100.0%", "±25.0"]
     assert lines[4].split()[:4] == [str(base), "312.6", "kB", "0.0%"]
     assert lines[-2].split() == [str(taught), "red"]
 
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setattr("shutil.get_terminal_size", lambda: os.terminal_size((100, 24)))
-    assert [table.split()[0] for table in cli(*words).out.split("\n\n")] == ["colours", "prose"]
+    parts = [part.split()[0] for part in cli(*words).out.split("\n\n")]
+    assert parts == ["colours", "prose", "colours:"]  # two tables, and the paired tests
 
 
 def test_options_that_would_do_nothing_are_refused(taught, text):
@@ -208,6 +209,7 @@ def test_options_that_would_do_nothing_are_refused(taught, text):
         afinar.evaluate(taught, data=taught.parent / "colours.jsonl", llama_windows=True)
 
 
+@pytest.mark.slow
 def test_two_processes_report_what_one_does(taught, base, tmp_path, cli):
     (text := tmp_path / "long.txt").write_text(tiny.TEXT * 30)
     words = ("eval", base, "--reference", taught, "--json", "--data", text)

@@ -50,6 +50,14 @@ WRITERS = {
     "predict": Writer(
         "predict <classifier --data <texts.jsonl -o >out.csv", ("out.csv",), reads="classifier"
     ),
+    "generate": Writer(
+        "generate <base --data <rows.jsonl --max-tokens 2 -o >out.csv",
+        ("out.csv",),
+        keeps="out.csv.run",
+    ),
+    "eval": Writer(
+        "eval <base --data <rows.jsonl --metric match --max-tokens 2 -o >out.csv", ("out.csv",)
+    ),
     "run": Writer("run <recipe.yaml -o >", keeps=".recipe.afinar.json"),
     "diff": Writer("diff <base <tuned --html >out.html", ("out.html",), forced=False),
     "sweep": Writer("sweep <base --types q8_0 --html >out.html", ("out.html",), forced=False),

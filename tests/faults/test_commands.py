@@ -23,6 +23,8 @@ from tests.faults.disks import contents, under
 from tests.support import hub, rows, tiny
 from tests.support.hub import TOKEN
 
+pytestmark = pytest.mark.slow
+
 ACCENTS = "año 1" + os.fsdecode(b" caf\xe9") * (sys.platform == "linux")
 """The second is not UTF-8, as no accent is to a process in an ASCII locale."""
 

@@ -21,6 +21,8 @@ PAUSING = """
 import os, sys
 from afinar.cli import main
 
+pytestmark = pytest.mark.slow
+
 def pause(*_):
     print("between the renames", flush=True)
     sys.stdin.read()

@@ -59,6 +59,8 @@ import os, signal, sys
 from afinar import progress
 from afinar.cli import program
 
+pytestmark = pytest.mark.slow
+
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 progress.Task.advance = lambda *_: os.kill(os.getpid(), signal.SIGHUP)
 sys.exit(program())

@@ -3,6 +3,8 @@ import pytest
 from afinar.formats import table
 from tests.fuzzing.parsers import PARSERS, Cases
 
+pytestmark = pytest.mark.slow
+
 CASES = 40
 
 

@@ -12,6 +12,8 @@ from afinar.codecs import ggml, schemes
 from afinar.nn.inference_weights import compact
 from afinar.nn.precision import Compute
 
+pytestmark = pytest.mark.slow
+
 GRIDS = ["int8-channel", "int4-g64", "int3-g32-asym", "int2-g128", "int7-tensor", "nf4-g64-dq"]
 BITS = ["float32", "int16"] if torch.cpu.get_capabilities().get("avx2") else ["float32"]
 

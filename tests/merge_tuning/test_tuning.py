@@ -18,6 +18,8 @@ from afinar.nn.precision import choose_compute
 from tests.support import rows, tiny
 from tests.support.networks import losses
 
+pytestmark = pytest.mark.slow
+
 TOKENS = np.arange(3, 300, 13)
 
 

@@ -8,6 +8,8 @@ import pytest
 import afinar
 from tests.support import rows, tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _one_thread():

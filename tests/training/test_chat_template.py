@@ -11,6 +11,8 @@ from afinar import InputError
 from tests.support import hub, processes, tiny
 from tests.support.rows import COLOURS, chat, colours
 
+pytestmark = pytest.mark.slow
+
 NEW = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 END = 0
 FAMILIES = {
@@ -161,7 +163,6 @@ def test_a_run_that_trains_rows_resumes_to_the_same_bytes(tmp_path):
     assert whole.read_bytes() == parts.read_bytes()
 
 
-@pytest.mark.slow
 def test_sharded_processes_train_the_same_rows(tmp_path):
     base = pretrained(tmp_path / "base")
     alone, data = train(base, tmp_path), tmp_path / "colours.jsonl"

@@ -14,6 +14,8 @@ import torch
 from afinar import distributed
 from tests.support import processes, rows, tiny
 
+pytestmark = pytest.mark.slow
+
 # Seven rows in batches of three: the last batch has fewer rows than there are processes. SGD shows
 # a gradient of the wrong size, which Adam would hide.
 RUN = ("--epochs", 2, "--batch-size", 3, "--dtype", "float32", "--device", "cpu")

@@ -16,6 +16,8 @@ from afinar.training.batches import Splitting
 from afinar.training.memory import plan_micro_batches
 from tests.support import processes, rows, tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def data(tmp_path):

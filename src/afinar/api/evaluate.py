@@ -28,6 +28,7 @@ from afinar.evaluation.writing import FileOutcomes, write_answers, write_html
 from afinar.formats.loading import load
 from afinar.generation.prompts import row_of
 from afinar.storage import atomic
+from afinar.storage.disk_space import check_disk_space
 from afinar.wording import brief
 
 if TYPE_CHECKING:
@@ -117,6 +118,9 @@ def evaluate(options: EvaluateOptions) -> EvaluateReport:
             for path in each
         ]
         atomic.check_destination(options.output, inputs, is_folder=False, force=options.force)
+        check_disk_space(
+            options.output, sum(path.stat().st_size for f in files for path in f.files)
+        )
     with distributed.joined(), require_torch():
         run = _planned(options, everyone, reference, files, judges)
         questions = [question(row) for row in run.questions]

@@ -20,6 +20,7 @@ from afinar.generation.reports import AnswerFile
 from afinar.generation.text import Answerer, Completion
 from afinar.nn.inference import InferencePlan
 from afinar.storage import atomic
+from afinar.storage.disk_space import check_disk_space
 from afinar.wording import counted
 
 _ADDED = [field.name for field in fields(Completion)]
@@ -44,6 +45,8 @@ class FileJob:
         rows, plan = self.rows, self.plan
         inputs = [*rows.files, *plan.model.sources]
         atomic.check_destination(self.output, inputs, is_folder=False, force=self.force)
+        # The rows are written again, and their answers are kept meanwhile.
+        check_disk_space(self.output, 2 * sum(file.stat().st_size for file in rows.files))
         names, warnings = self._names()
         prompts = survey(self._asked(), self.chat, plan.config, self.decoding.max_tokens)
         width = plan.rows(self.batch_size, prompts.count, prompts.longest)

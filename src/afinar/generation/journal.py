@@ -92,7 +92,7 @@ class Journal:
 
 @contextmanager
 def journal_of(output: Path, settings: Json, force: bool) -> Iterator[Journal]:
-    """It is removed if the block ends well."""
+    """It is removed if the block ends well, or before any answer."""
     path = journal_path(output)
     if path.parent.is_file():
         raise InputError(f"The job needs the folder {path.parent}, which is a file.")
@@ -100,9 +100,14 @@ def journal_of(output: Path, settings: Json, force: bool) -> Iterator[Journal]:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+b")
     with file:
-        journal = Journal(path, file)
+        journal, is_over = Journal(path, file), False
         journal._read(settings, force)
-        yield journal
-    path.unlink()
-    with suppress(OSError):
-        path.parent.rmdir()
+        try:
+            yield journal
+            is_over = True
+        finally:
+            if is_over or not journal.offsets:
+                file.close()
+                path.unlink()
+                with suppress(OSError):
+                    path.parent.rmdir()

@@ -10,15 +10,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from afinar.api.train import TrainReport
 from afinar.checkpoint import Json
 from afinar.errors import InputError, OptionError, suggestion
 from afinar.evaluation.estimates import Estimate
 from afinar.evaluation.metrics import METRICS
 from afinar.evaluation.records import Score
 from afinar.formats.table import has_model_suffix
+
+if TYPE_CHECKING:
+    from afinar.api.train import TrainReport
 
 KEYS = ("grid", "score")
 """What a step may have beside its command."""
@@ -141,7 +143,7 @@ def place_of(output: Path, label: str) -> Path:
 
 def scores_of(report: Any, by: str) -> Scores:
     """From the report of a setting's `eval`, or of its training. They must include `by`."""
-    if isinstance(report, TrainReport):
+    if hasattr(report, "validation_metrics"):
         scores = {"validation": _validation_scores(report)}
     else:
         scores = {score.data: _shown_scores(score, by) for score in report.models[0].scores}
@@ -151,7 +153,7 @@ def scores_of(report: Any, by: str) -> Scores:
     return scores
 
 
-def _validation_scores(report: TrainReport) -> dict[str, Estimate]:
+def _validation_scores(report: "TrainReport") -> dict[str, Estimate]:
     """Those of the weights that were written."""
     step = report.kept_step or 0
     values = {"loss": report.validation_losses[step], **report.validation_metrics.get(step, {})}
