@@ -33,7 +33,7 @@ class Setup:
     def hub_model(self, repository: str) -> Path:
         """A hub model's local folder, so that no contender's time includes the network."""
         # In a process of its own: a child's peak memory starts at its parent's.
-        code = f"from afinar.storage.hub import fetch; print(fetch({repository!r}, None))"
+        code = f"from afinar.formats.references import locate; print(locate({repository!r})[0])"
         return Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip())
 
     def data_file(self, name: str) -> Path:

@@ -16,7 +16,7 @@ from afinar.api.save import WriteOptions, claiming_output
 from afinar.data.rows import joined
 from afinar.data.writing import check_suffix
 from afinar.errors import OptionError
-from afinar.formats.loading import load
+from afinar.formats.kinds import load_to_run
 from afinar.generation.prompts import is_one
 from afinar.generation.reports import Answer, AnswerFile
 
@@ -89,7 +89,7 @@ def _answer_file(options: _StreamOptions, data: Sequence[Any], output: Path) -> 
     if options.on_text:
         raise OptionError({"on_text": "is for a single prompt."})
     rows = joined(options.read(data, replace(options.columns(), asks=True)))
-    model = load(options.model)
+    model = load_to_run(options.model)
     with require_torch():
         from afinar.generation.files import FileJob
 

@@ -13,7 +13,7 @@ from afinar.api.generation_options import DecodingOptions, RunningOptions
 from afinar.api.options import Model, options, validate
 from afinar.api.require_torch import require_torch
 from afinar.errors import OptionError
-from afinar.formats.loading import load
+from afinar.formats.kinds import load_to_run
 from afinar.generation.prompts import Prompt, is_one, last_asked, row_of, with_system
 from afinar.generation.reports import Answer
 from afinar.wording import brief, counted
@@ -53,7 +53,7 @@ class Generator:
     def __init__(self, model: Model, **options: Any) -> None:
         """Takes `device`, `dtype`, `batch_size` and the chat template's options, as `generate`."""
         given = validate(_LoadingOptions, {"model": model, **options})
-        checkpoint, self._batch_size = load(given.model), given.batch_size
+        checkpoint, self._batch_size = load_to_run(given.model), given.batch_size
         with require_torch():
             self._plan = given.plan(checkpoint)
             self._plan.check()
