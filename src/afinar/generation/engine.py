@@ -17,6 +17,8 @@ from afinar.nn.pack import Pack, Span
 _PROMPT_TOKENS, _GPU_PROMPT_TOKENS = 512, 8192
 """The most in one step, which bounds its activations."""
 
+_USUAL_ANSWER = 256
+
 _WORTH_WAITING = 8
 """A prompt waits a step if another is about to compute so many of its first tokens."""
 
@@ -41,7 +43,7 @@ class Engine:
 
     def __init__(self, network: Network, stop_tokens: Collection[int], rows: int = 1) -> None:
         self._network, self._stop_tokens = network, stop_tokens
-        self._cache = network.new_cache(rows, 1)
+        self._cache, self._is_used = network.new_cache(rows, 1), False
         self._held: list[list[int]] = [[] for _ in range(rows)]
         """The tokens in each row of the cache."""
 
@@ -51,6 +53,9 @@ class Engine:
         active: dict[int, Request] = {}
         generators: dict[int, torch.Generator] = {}
         upcoming = next(waiting, None)
+        if upcoming and not self._is_used:  # so that it seldom has to grow
+            length = len(upcoming.prompt) + min(upcoming.max_tokens, _USUAL_ANSWER)
+            self._cache, self._is_used = self._network.new_cache(len(self._held), length), True
         while active or upcoming:
             while upcoming and (row := self._seat(upcoming.prompt, active)) is not None:
                 generators[row] = torch.Generator(device).manual_seed(upcoming.sampling.seed)

@@ -12,9 +12,9 @@ from afinar.checkpoint import Array
 from afinar.checkpoint.jit import inline
 from afinar.kernels.cpu.launch import LOG2_E, arrays, parallel_kernel, rounded_up, strided_arrays
 from afinar.kernels.cpu.softmax import exponentiate
-from afinar.kernels.cpu.tiles import COLUMNS, multiply
+from afinar.kernels.cpu.tiles import COLUMNS, multiply_few
 
-_QUERIES = 18
+_QUERIES = 24
 _UNSEEN = np.float32(-1e30)
 
 
@@ -74,13 +74,13 @@ def _attend_block(
     scores = np.empty((len(queries), rounded_up(seen, COLUMNS)), np.float32)
     for column in range(0, seen, COLUMNS):
         block = keys[(lowest + column) // COLUMNS]
-        multiply(queries, block, scores[:, column : column + COLUMNS], False)
+        multiply_few(queries, block, scores[:, column : column + COLUMNS], False)
     tops, sums = np.empty(len(queries), np.float32), np.empty(len(queries), np.float32)
     for query in range(len(queries)):
         before = start + query // group - lowest
         scores[query, : max(0, before + 1 - window)] = _UNSEEN
         exponentiate(scores[query : query + 1], before, np.float32(1), tops[query:], sums[query:])
-    multiply(scores[:, :seen], values[lowest:], queries, False)
+    multiply_few(scores[:, :seen], values[lowest:], queries, False)
     for query in range(len(queries)):
         share = np.float32(1) / sums[query]
         for i in range(width):

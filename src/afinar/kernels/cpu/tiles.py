@@ -15,6 +15,7 @@ from numba import float32, int32
 from afinar.kernels.cpu.emitting import I32, I64, View, call, carried, emitted, loop, targets
 
 ROWS = 6  # of a tile, which is two vectors wide: 12 of AVX2's 16 registers hold its sums
+FEW_ROWS = 4  # the fewest whose sums keep the multipliers busy
 COLUMNS = 16  # of one panel of an integer product's right factor
 MIXED = 64
 """How many neighbours `hadamard` mixes."""
@@ -68,9 +69,7 @@ def _store(tile: _Tile, out: View, rows: list[Any], column: Any, add: Any) -> No
                     build.store(value, place, align=4)
 
 
-@emitted
-def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
-    """out = left·right, or out += left·right, in float32."""
+def _float_product(build: Any, left: View, right: View, out: View, add: Any, tall: int) -> None:
     (height, width), depth = out.shape, left.shape[1]
     left.needs(float32, height, depth, contiguous=0)
     right.needs(float32, depth, width)
@@ -86,11 +85,23 @@ def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
                     sums[row, half] = call(build, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms)
             return sums
 
-        zeros = {(row, half): _FLOATS(None) for row in range(ROWS) for half in halves}
+        zeros = {(row, half): _FLOATS(None) for row in range(tall) for half in halves}
         _store(carried(build, zeros, depth, 1, step), out, rows, column, add)
 
-    with _row_tiles(out, ROWS) as rows:
+    with _row_tiles(out, tall) as rows:
         _column_tiles(out, fill)
+
+
+@emitted
+def multiply(build: Any, left: View, right: View, out: View, add: Any) -> None:
+    """out = left·right, or out += left·right, in float32."""
+    _float_product(build, left, right, out, add, ROWS)
+
+
+@emitted
+def multiply_few(build: Any, left: View, right: View, out: View, add: Any) -> None:
+    """The same bits in lower tiles, which waste less on an output of a few rows."""
+    _float_product(build, left, right, out, add, FEW_ROWS)
 
 
 def add_shorts(build: Any, total: Any, first: Any, second: Any) -> Any:
