@@ -15,13 +15,13 @@ import afinar
 from tests.faults.disks import contents
 from tests.support.arrays import assert_holds
 
+pytestmark = pytest.mark.slow
+
 OLD, NEW = {"old": np.ones(3, np.int32)}, {"new": np.zeros(2, np.int32)}
 
 PAUSING = """
 import os, sys
 from afinar.cli import main
-
-pytestmark = pytest.mark.slow
 
 def pause(*_):
     print("between the renames", flush=True)

@@ -16,6 +16,8 @@ from afinar import training
 from tests.support import processes, rows
 from tests.support.arrays import assert_holds
 
+pytestmark = pytest.mark.slow
+
 pty = pytest.importorskip("pty")
 
 WEIGHTS = {"steps": np.arange(5, dtype=np.int32)}
@@ -58,8 +60,6 @@ HANGING_UP = """
 import os, signal, sys
 from afinar import progress
 from afinar.cli import program
-
-pytestmark = pytest.mark.slow
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 progress.Task.advance = lambda *_: os.kill(os.getpid(), signal.SIGHUP)
