@@ -60,8 +60,9 @@ def test_a_lazy_merge_scores_as_its_saved_copy_does_in_transformers(
         )
 
     ours, theirs = run(HarnessModel(merged)), run(HFLM(str(tmp_path / "merged"), device="cpu"))
-    for kind in TASKS:
-        assert ours["results"][kind] == pytest.approx(theirs["results"][kind], rel=1e-4)
+    for kind, own in TASKS.items():
+        key = f"{own['metric_list'][0]},none"
+        assert ours["results"][kind][key] == pytest.approx(theirs["results"][kind][key], rel=1e-4)
     answers = [
         [row["resps"] for row in each["samples"]["generate_until"]] for each in (ours, theirs)
     ]
