@@ -60,7 +60,8 @@ def test_dividing_by_the_damped_hessian():
 def test_every_type_stores_its_codes_and_beats_plain_rounding(codec):
     levels, codes, values, encoded = rounded(WEIGHT, HESSIAN, codec)
     scales, offsets = spread(levels)
-    np.testing.assert_allclose(values, scales * codes + offsets, atol=1e-6)
+    stand_for = codes if levels.table is None else levels.table[codes]
+    np.testing.assert_allclose(values, scales * stand_for + offsets, atol=1e-6)
     if codec.name in BLOCK_TYPES:
         blocks = encoded.encoding.parts["blocks"].numpy()
         theirs = gguf.dequantize(blocks, gguf.GGMLQuantizationType(codec.code))

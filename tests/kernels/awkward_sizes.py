@@ -207,6 +207,7 @@ def attention_to_a_cache():
 @case
 def compact_weights():
     kinds = {BFLOAT16: 32, FLOAT16: 288, "q8_0": 32, "q5_1": 544, "q6_k": 512, "int3-g32-asym": 96}
+    kinds |= {"mxfp4": 96}
     sizes = itertools.product(kinds.items(), (1, 17, 48), test_compact.BITS)
     for (kind, width), height, arithmetic in sizes:
         weight = test_compact.held([test_compact.stored(kind, (height, width))[0]], arithmetic)

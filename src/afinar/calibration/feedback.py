@@ -17,6 +17,8 @@ from torch import Tensor
 
 from afinar.calibration.statistics import factor
 from afinar.checkpoint import Array
+from afinar.checkpoint.jit import inline
+from afinar.codecs.ggml_tables import nearest
 from afinar.codecs.levels import Levels
 from afinar.codecs.runs import clamped
 from afinar.kernels.cpu.launch import arrays, parallel_kernel
@@ -65,21 +67,32 @@ class Feedback:
         runs, undo = (order // (width // levels.scales.shape[1])).numpy(), order.argsort().numpy()
         for rows in (slice(start, start + step) for start in range(0, height, step)):
             terms = np.stack([levels.scales[rows].T, levels.offsets[rows].T], axis=1)
-            found = self._sweep(weight[rows].T[self.order].contiguous(), terms, runs, levels.top)
+            found = self._sweep(weight[rows].T[self.order].contiguous(), terms, runs, levels)
             codes[rows] = found[undo].T
         return codes
 
-    def _sweep(self, columns: Tensor, terms: Array, runs: Array, top: int) -> Array:
+    def _sweep(self, columns: Tensor, terms: Array, runs: Array, levels: Levels) -> Array:
         """`columns` is [columns, rows], and is overwritten with their errors."""
         codes, terms = np.empty(columns.shape, np.uint8), np.ascontiguousarray(terms)
+        top, table = np.float32(levels.top), None if levels.table is None else tuple(levels.table)
         for start in range(0, len(columns), _BLOCK):
             block = slice(start, start + _BLOCK)
             wanted = torch.addmm(columns[block], self.shares[:start, block].T, columns[:start])
             within = self.shares[block, block]
             own, aims, shares = arrays(*(x.cpu() for x in (columns[block], wanted, within)))
-            _round_block(own, aims, shares, terms, runs[block], np.float32(top), codes[block])
+            _round_block(own, aims, shares, terms, runs[block], top, table, codes[block])
             columns[block] = torch.from_numpy(own)
         return codes
+
+
+@inline
+def _code_and_level(
+    value: np.float32, scale: np.float32, top: np.float32, table: tuple[np.float32, ...] | None
+) -> tuple[np.float32, np.float32]:
+    if table is None:
+        code = np.float32(np.rint(clamped(value / scale, np.float32(0), top)))
+        return code, code
+    return nearest(value, scale, table)
 
 
 @parallel_kernel
@@ -90,6 +103,7 @@ def _round_block(
     terms: Array,
     runs: Array,
     top: np.float32,
+    table: tuple[np.float32, ...] | None,
     codes: Array,
 ) -> None:
     """Arrays are [column, row], and `terms` is [run, scale or offset, row]."""
@@ -109,10 +123,8 @@ def _round_block(
                     aim[lane] += share * error[lane]
             error = errors[j]
             for lane in range(lanes):
-                position = (aim[lane] * np.float32(weight[lane] != 0) - offsets[lane]) / scales[
-                    lane
-                ]
-                aim[lane] = np.rint(clamped(position, np.float32(0), top))
-                error[lane] = weight[lane] - (scales[lane] * aim[lane] + offsets[lane])
+                value = aim[lane] * np.float32(weight[lane] != 0) - offsets[lane]
+                aim[lane], level = _code_and_level(value, scales[lane], top, table)
+                error[lane] = weight[lane] - (scales[lane] * level + offsets[lane])
             for lane in range(lanes):
                 out[lane], weight[lane] = np.int32(aim[lane]), error[lane]

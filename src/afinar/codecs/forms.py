@@ -1,7 +1,8 @@
 """One description of how any stored matrix's bytes become values, for a kernel to follow.
 
 A value's code is gathered from one or two of its row's bytes. A float's code is its bits. Otherwise
-value = scale · code + offset, where a run of values shares the two. In NF4 the code picks a level.
+value = scale · code + offset, where a run of values shares the two. Or the code picks one of 16
+levels, which takes its place.
 """
 
 import functools
@@ -15,7 +16,7 @@ import numpy as np
 from afinar.checkpoint import Array, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16
 from afinar.checkpoint.scheduler import once
-from afinar.codecs import ggml, ggml_q8, integer, nf4
+from afinar.codecs import ggml, ggml_q8, ggml_tables, integer, nf4
 from afinar.codecs.ggml_layouts import Layout, get_bytes
 from afinar.codecs.integer_grid import Grid
 
@@ -25,7 +26,7 @@ PERIOD = 256
 CODE_SHIFT = 8
 """Integer codes are gathered this many bits to the left, so that every shift is to the left."""
 
-ONE_PIECE, TWO_PIECES, NF4_LEVEL, BRAIN_FLOAT, HALF_FLOAT = range(5)
+ONE_PIECE, TWO_PIECES, LEVEL, BRAIN_FLOAT, HALF_FLOAT = range(5)
 
 _Piece = tuple[int, int, int]
 """Which byte, how far to shift it left, and the mask to apply then."""
@@ -45,6 +46,7 @@ class Form:
     zero: int = 0
     """The code for 0, where no offsets are stored."""
     has_offsets: bool = False
+    levels: tuple[float, ...] = ()
 
 
 class Rows(NamedTuple):
@@ -77,6 +79,8 @@ def as_stored(matrix: Tensor) -> Stored | None:
         return _q8_0(encoding.parts[ggml.BLOCKS])
     if (kind := ggml.BLOCK_TYPES.get(encoding.scheme)) and kind.layout:
         return _blocks(encoding.parts[ggml.BLOCKS], kind.layout)
+    if kind and kind.table:
+        return _from_table(encoding.parts[ggml.BLOCKS], kind.table, kind.nbytes)
     if scheme := nf4.Nf4.named(encoding.scheme):
         return _nf4(matrix, scheme)
     return _integers(matrix, grid) if (grid := Grid.named(encoding.scheme)) else None
@@ -130,6 +134,17 @@ def _blocks(packed: Tensor, layout: Layout) -> Stored:
     )
 
 
+def _from_table(packed: Tensor, table: ggml_tables.Table, nbytes: int) -> Stored:
+    def read(rows: slice) -> Rows:
+        codes, scales = table.unpack(packed.read(rows).reshape(-1, nbytes))
+        pairs = codes.reshape(rows.stop - rows.start, -1, 2)
+        nibbles = pairs[:, :, 0] | pairs[:, :, 1] << 4
+        return Rows(nibbles, scales.reshape(len(pairs), -1, 1), _nothing(pairs, np.int8))
+
+    levels = tuple(table.levels())
+    return Stored(Form(LEVEL, _stream(4), 4, table.run, table.run, levels=levels), read)
+
+
 def _integers(matrix: Tensor, grid: Grid) -> Stored | None:
     assert matrix.encoding
     parts, length, width = matrix.encoding.parts, grid.run_length(matrix.shape), matrix.width
@@ -164,7 +179,8 @@ def _nf4(matrix: Tensor, scheme: nf4.Nf4) -> Stored:
         return Rows(own, scales[places].reshape(len(own), -1, 1), _nothing(own, np.int8))
 
     pieces = _stream(4)  # but the first of a byte's two is in its high half
-    return Stored(Form(NF4_LEVEL, tuple(pieces[i ^ 1] for i in range(PERIOD)), 4, run, run), read)
+    swapped = tuple(pieces[i ^ 1] for i in range(PERIOD))
+    return Stored(Form(LEVEL, swapped, 4, run, run, levels=tuple(nf4.LEVELS)), read)
 
 
 @functools.cache

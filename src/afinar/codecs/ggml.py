@@ -8,7 +8,7 @@ import numpy as np
 
 from afinar.checkpoint import Array, Encoding, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, UINT8
-from afinar.codecs import ggml_blocks, ggml_layouts, ggml_q8
+from afinar.codecs import ggml_blocks, ggml_layouts, ggml_mxfp4, ggml_q8, ggml_tables
 from afinar.codecs.error import Observer
 from afinar.errors import InputError
 
@@ -33,6 +33,8 @@ class BlockType:
     """Gives blocks other codes, which run from 0 to `top`."""
     top: int
     layout: ggml_layouts.Layout | None = None
+    table: ggml_tables.Table | None = None
+    """Set if a code stands for one of a table's levels, and not for itself."""
 
 
 def _laid_out(name: str, code: int, layout: ggml_layouts.Layout, search: bool = False) -> BlockType:
@@ -47,6 +49,27 @@ def _laid_out(name: str, code: int, layout: ggml_layouts.Layout, search: bool = 
         partial(ggml_blocks.put_codes, layout),
         layout.levels - 1,
         layout,
+    )
+
+
+def _mxfp4(search: bool = False) -> BlockType:
+    table, nbytes = ggml_mxfp4.TABLE, ggml_mxfp4.NBYTES
+
+    def terms(packed: Array) -> tuple[Array, Array]:
+        scales = table.unpack(packed.reshape(-1, nbytes))[1]
+        return scales, np.zeros_like(scales)
+
+    return BlockType(
+        "mxfp4",
+        39,
+        ggml_mxfp4.LENGTH,
+        nbytes,
+        partial(ggml_mxfp4.encode, search),
+        partial(ggml_tables.decode, table, nbytes),
+        terms,
+        ggml_mxfp4.put_codes,
+        ggml_tables.SIZE - 1,
+        table=table,
     )
 
 
@@ -75,6 +98,7 @@ BLOCK_TYPES = {
         _laid_out("q4_k", 12, ggml_layouts.Q4_K),
         _laid_out("q5_k", 13, ggml_layouts.Q5_K),
         _laid_out("q6_k", 14, ggml_layouts.Q6_K),
+        _mxfp4(),
     )
 }
 
@@ -83,6 +107,7 @@ SEARCHING = BLOCK_TYPES | {
     "q4_1": _laid_out("q4_1", 3, ggml_layouts.Q4_1, search=True),
     "q5_0": _laid_out("q5_0", 6, ggml_layouts.Q5_0, search=True),
     "q5_1": _laid_out("q5_1", 7, ggml_layouts.Q5_1, search=True),
+    "mxfp4": _mxfp4(search=True),
 }
 """The same types, where the plain ones search for their scales as the K types do."""
 

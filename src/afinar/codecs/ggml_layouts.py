@@ -173,13 +173,13 @@ _SIX_BIT_PAIRS = Multipliers(range(64), _pack_six_bit_pairs, _unpack_six_bit_pai
 _SIGNED_SIXES = Multipliers(range(-32, 32), _pack_signed_sixes, _unpack_signed_sixes)
 _BYTES = Multipliers(range(-128, 128), lambda d, _: d, lambda packed: (packed.view(np.int8), _NONE))
 
-_NIBBLES, _FIFTH_BITS = Plane("low", 4, 16), Plane("high", 1, 1, shift=4)
+NIBBLES, _FIFTH_BITS = Plane("low", 4, 16), Plane("high", 1, 1, shift=4)
 _K_NIBBLES, _K_PAIRS = Plane("low", 4, 32), Plane("low", 2, 32)
 
-Q4_0 = Layout("d low:16", (_NIBBLES,))
-Q4_1 = Layout("d m low:16", (_NIBBLES,))
-Q5_0 = Layout("d high:4 low:16", (_NIBBLES, _FIFTH_BITS))
-Q5_1 = Layout("d m high:4 low:16", (_NIBBLES, _FIFTH_BITS))
+Q4_0 = Layout("d low:16", (NIBBLES,))
+Q4_1 = Layout("d m low:16", (NIBBLES,))
+Q5_0 = Layout("d high:4 low:16", (NIBBLES, _FIFTH_BITS))
+Q5_1 = Layout("d m high:4 low:16", (NIBBLES, _FIFTH_BITS))
 Q2_K = Layout("runs:16 low:64 d m", (_K_PAIRS,), 256, 16, _NIBBLE_PAIRS)
 Q3_K = Layout(
     "high:32 low:64 runs:12 d", (_K_PAIRS, Plane("high", 1, 32, 2)), 256, 16, _SIGNED_SIXES

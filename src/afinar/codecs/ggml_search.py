@@ -7,14 +7,13 @@ Runs lie across vector lanes: arrays are [batch, position in the run, lane], so 
 elementwise and no sum crosses lanes. The arithmetic is strict, so every machine finds the same.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from afinar.checkpoint import Array
-from afinar.checkpoint.dtypes import bits_of, float_of
 from afinar.checkpoint.jit import inline, kernel
-from afinar.codecs.runs import clamped
+from afinar.codecs.runs import clamped, pick
 
 _LANES = 64  # a batch's values and weights then fill half of a 32 kB cache
 _UNROLLED = 8
@@ -91,14 +90,6 @@ def _relative(importance: Array, length: int, codes: Codes) -> Array:
     least = np.float32(1e-4 if codes.has_offset else 1e-6)
     floored: Array = np.maximum(runs / runs.max(axis=1, keepdims=True), least)
     return floored
-
-
-@inline
-def _pick(condition: bool, if_true: Any, if_false: Any) -> np.float32:
-    """A choice made with a bit mask. LLVM turns `a if c else a[i]` into a slow masked store."""
-    first, second = bits_of(if_true), bits_of(if_false)
-    mask = np.uint32(-np.int32(condition))
-    return float_of(second + (np.uint32(first - second) & mask))
 
 
 @inline
@@ -200,8 +191,8 @@ def _fit(values: Array, weights: Array, codes: Codes, trials: Array, found: Arra
                     sum_w[lane], sum_wx[lane], sum_wq[lane], sum_wqq[lane], sum_wqx[lane], codes
                 )
                 better = error < best_error[lane]
-                best_scale[lane] = _pick(better, scale, best_scale[lane])
-                best_offset[lane] = _pick(better, offset, best_offset[lane])
+                best_scale[lane] = pick(better, scale, best_scale[lane])
+                best_offset[lane] = pick(better, offset, best_offset[lane])
                 best_error[lane] = error if better else best_error[lane]
 
 
@@ -259,7 +250,7 @@ def _round_multipliers(
             for term in range(2):
                 best = chosen[term, batch]
                 for lane in range(_LANES):
-                    best[lane] = _pick(
+                    best[lane] = pick(
                         errors[lane] < best_error[lane], counts[term, lane], best[lane]
                     )
             for lane in range(_LANES):

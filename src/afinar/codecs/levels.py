@@ -22,6 +22,8 @@ class Levels:
     top: int
     parts: Callable[[Array], dict[str, Tensor]]
     """From a uint8 code for each value to the parts of the encoding."""
+    table: Array | None = None
+    """If set, a value is scale * table[code]."""
 
 
 def levels_for(matrix: Tensor, codec: BlockType | Grid, importance: Array) -> Levels:
@@ -41,7 +43,7 @@ def _of_blocks(matrix: Tensor, kind: BlockType, importance: Array) -> Levels:
         kind.put_codes(blocks.ravel(), codes.ravel())
         return {ggml.BLOCKS: Tensor.of(blocks, matrix.label)}
 
-    return Levels(scales, offsets, kind.top, parts)
+    return Levels(scales, offsets, kind.top, parts, kind.table.levels() if kind.table else None)
 
 
 def _of_grid(matrix: Tensor, grid: Grid) -> Levels:

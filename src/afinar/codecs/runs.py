@@ -3,6 +3,8 @@
 Arrays are flat. Run r is `values[r * length : (r + 1) * length]`, and the last may be short.
 """
 
+from typing import Any
+
 import numpy as np
 
 from afinar.checkpoint import Array
@@ -36,6 +38,14 @@ def clamped(value: np.float32, least: np.float32, greatest: np.float32) -> np.fl
     """NaN gives `least`. This form is two instructions, where `min` and `max` are more."""
     value = value if value > least else least
     return value if value < greatest else greatest
+
+
+@inline
+def pick(condition: bool, if_true: Any, if_false: Any) -> np.float32:
+    """A choice made with a bit mask. LLVM turns `a if c else a[i]` into a slow masked store."""
+    first, second = bits_of(if_true), bits_of(if_false)
+    mask = np.uint32(-np.int32(condition))
+    return float_of(second + (np.uint32(first - second) & mask))
 
 
 @inline

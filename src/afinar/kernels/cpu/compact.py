@@ -34,6 +34,7 @@ class Panels(NamedTuple):
     factors: Array
     multipliers: Array
     pieces: Array
+    levels: Array
     kind: int
     bits: int
     block: int
@@ -51,7 +52,7 @@ class Compact:
         self.outputs, self.inputs = sum(height for _, height in parts), inputs
         self._width = rounded_up(self.outputs, COLUMNS)
         settings = form.kind, form.bits, form.block, form.run, form.zero, inputs
-        self._panels = Panels(*side_by_side(parts, inputs), _table(form), *settings)
+        self._panels = Panels(*side_by_side(parts, inputs), *_tables(form), *settings)
         self._steps: Array | None = None
         """[panels, segments, COLUMNS]: what 1 stands for, if weights are rounded to int16."""
         if in_shorts:
@@ -109,14 +110,15 @@ def side_by_side(parts: Sequence[tuple[Stored, int]], inputs: int) -> tuple[Arra
 
 
 @functools.cache
-def _table(form: Form) -> Array:
-    return np.array(form.pieces, np.uint32).view(np.int32)
+def _tables(form: Form) -> tuple[Array, Array]:
+    levels = np.array(form.levels or [0] * 16, np.float32) * 2**CODE_SHIFT
+    return np.array(form.pieces, np.uint32).view(np.int32), levels
 
 
 @inline
 def _segment(weight: Panels, panel: int, first: int, gains: Array, room: Array) -> Array:
     """Fills and returns the terms of the segment from input `first` on, times `gains`."""
-    _, factors, multipliers, _, kind, _, block, run, zero, inputs = weight
+    _, factors, multipliers, _, _, kind, _, block, run, zero, inputs = weight
     if kind >= BRAIN_FLOAT:
         for lane in range(COLUMNS):
             room[0, 0, lane], room[0, 1, lane] = gains[lane], 0
@@ -158,7 +160,7 @@ def _room() -> tuple[Array, Array, Array]:
 
 @parallel_kernel
 def _multiply(threads: int, weight: Panels, x: Array, out: Array) -> None:
-    count, pieces, kind = len(weight.codes), weight.pieces, weight.kind
+    count, pieces, levels, kind = len(weight.codes), weight.pieces, weight.levels, weight.kind
     for share in numba.prange(threads):
         ones, room, wide = _room()
         for top in range(0, len(x), TOKENS):
@@ -171,18 +173,18 @@ def _multiply(threads: int, weight: Panels, x: Array, out: Array) -> None:
                         _segment(weight, panel, first, ones, room),
                     )
                     if len(part) > _FEW:
-                        widen(codes, pieces, kind, terms, wide[: part.shape[1]])
+                        widen(codes, pieces, levels, kind, terms, wide[: part.shape[1]])
                         multiply(part, wide, sums, first > 0)
                         continue
                     for token in range(len(part)):
                         if not first:
                             sums[token] = 0
-                        add_row(codes, pieces, kind, terms, part[token], sums[token])
+                        add_row(codes, pieces, levels, kind, terms, part[token], sums[token])
 
 
 @parallel_kernel
 def _multiply_shorts(threads: int, weight: Panels, steps: Array, x: Array, out: Array) -> None:
-    count, pieces, kind = len(weight.codes), weight.pieces, weight.kind
+    count, pieces, levels, kind = len(weight.codes), weight.pieces, weight.levels, weight.kind
     left = np.empty((steps.shape[1], len(x), PERIOD // 2), np.int32)
     left_steps = np.empty(left.shape[:2], np.float32)
     for token in numba.prange(len(x)):
@@ -202,7 +204,7 @@ def _multiply_shorts(threads: int, weight: Panels, steps: Array, x: Array, out: 
                     words = min(PERIOD, x.shape[1] - first) // 2
                     terms = _segment(weight, panel, first, gains, room)
                     widen_to_shorts(
-                        _codes(weight, panel, first), pieces, kind, terms, right[0, :words]
+                        _codes(weight, panel, first), pieces, levels, kind, terms, right[0, :words]
                     )
                     part, part_steps = left[k, top : top + TOKENS, :words], left_steps[k, top:]
                     if len(part) > _FEW:
@@ -216,7 +218,7 @@ def _widened(
     weight: Panels, panel: int, first: int, ones: Array, room: Array, wide: Array
 ) -> Array:
     values, terms = wide[: weight.inputs - first], _segment(weight, panel, first, ones, room)
-    widen(_codes(weight, panel, first), weight.pieces, weight.kind, terms, values)
+    widen(_codes(weight, panel, first), weight.pieces, weight.levels, weight.kind, terms, values)
     return values
 
 

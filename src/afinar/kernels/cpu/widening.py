@@ -2,7 +2,8 @@
 
 A panel is `COLUMNS` rows of a weight, whose bytes lie side by side: `codes` is [bytes, COLUMNS]. So
 one vector holds one input's weight for each of those outputs, whatever the layout within a row.
-`terms` is [runs, 2, COLUMNS]: each run's scale, and its offset.
+`terms` is [runs, 2, COLUMNS]: each run's scale, and its offset. `levels` are what the 16 codes of
+the kind `LEVEL` stand for, scaled as an integer code would be.
 """
 
 from collections.abc import Callable
@@ -15,11 +16,10 @@ from afinar.codecs.forms import (
     BRAIN_FLOAT,
     CODE_SHIFT,
     HALF_FLOAT,
-    NF4_LEVEL,
+    LEVEL,
     ONE_PIECE,
     TWO_PIECES,
 )
-from afinar.codecs.nf4 import LEVELS
 from afinar.kernels.cpu.emitting import I32, I64, View, call, emitted, loop, targets
 from afinar.kernels.cpu.tiles import COLUMNS
 
@@ -27,7 +27,7 @@ HAS_HALF_FLOATS = targets("f16c", "fp-armv8")
 
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), COLUMNS), ir.VectorType(I32, COLUMNS)
 _BYTES = ir.VectorType(ir.IntType(8), COLUMNS)
-_KINDS = (ONE_PIECE, TWO_PIECES, NF4_LEVEL, BRAIN_FLOAT, *([HALF_FLOAT] if HAS_HALF_FLOATS else []))
+_KINDS = (ONE_PIECE, TWO_PIECES, LEVEL, BRAIN_FLOAT, *([HALF_FLOAT] if HAS_HALF_FLOATS else []))
 _ROUNDER = _FLOATS(
     [1.5 * 2**23] * COLUMNS
 )  # added to a float, it leaves an integer in the low bits
@@ -37,19 +37,21 @@ _Weights = Callable[[Any], Any]
 
 
 @emitted
-def widen(build: Any, codes: View, pieces: View, kind: Any, terms: View, out: View) -> None:
+def widen(
+    build: Any, codes: View, pieces: View, levels: View, kind: Any, terms: View, out: View
+) -> None:
     """`out` is [inputs, COLUMNS]."""
     out.needs(float32, out.shape[0], COLUMNS)
 
     def store(weights: _Weights, k: Any) -> None:
         build.store(weights(k), out.address(_FLOATS, k), align=4)
 
-    _each_input(build, codes, pieces, kind, terms, out.shape[0], 1, store)
+    _each_input(build, codes, pieces, levels, kind, terms, out.shape[0], 1, store)
 
 
 @emitted
 def widen_to_shorts(
-    build: Any, codes: View, pieces: View, kind: Any, terms: View, out: View
+    build: Any, codes: View, pieces: View, levels: View, kind: Any, terms: View, out: View
 ) -> None:
     """`out` is [inputs / 2, COLUMNS] words of two rounded values, as `int16_product` takes them."""
     out.needs(int32, out.shape[0], COLUMNS)
@@ -62,12 +64,14 @@ def widen_to_shorts(
         low, high = build.and_(low, _all(0xFFFF)), build.shl(high, _all(16))
         build.store(build.or_(low, high), out.address(_INTEGERS, build.lshr(k, I64(1))), align=4)
 
-    _each_input(build, codes, pieces, kind, terms, build.mul(out.shape[0], I64(2)), 2, store)
+    _each_input(
+        build, codes, pieces, levels, kind, terms, build.mul(out.shape[0], I64(2)), 2, store
+    )
 
 
 @emitted
 def add_row(
-    build: Any, codes: View, pieces: View, kind: Any, terms: View, x: View, out: View
+    build: Any, codes: View, pieces: View, levels: View, kind: Any, terms: View, x: View, out: View
 ) -> None:
     """out += x·weights for one token, with the same bits as `multiply` gives from `widen`."""
     x.needs(float32, x.shape[0], contiguous=0)
@@ -79,7 +83,7 @@ def add_row(
     def add(weights: _Weights, k: Any) -> None:
         build.store(_fused(build, x.repeated(_FLOATS, k), weights(k), build.load(total)), total)
 
-    _each_input(build, codes, pieces, kind, terms, x.shape[0], 1, add)
+    _each_input(build, codes, pieces, levels, kind, terms, x.shape[0], 1, add)
     sums = build.fadd(build.load(total), out.vector(_FLOATS))
     build.store(sums, out.address(_FLOATS), align=4)
 
@@ -88,6 +92,7 @@ def _each_input(
     build: Any,
     codes: View,
     pieces: View,
+    levels: View,
     kind: Any,
     terms: View,
     count: Any,
@@ -97,14 +102,15 @@ def _each_input(
     """A loop over the runs and their inputs, once for each kind of form."""
     pieces.needs(int32, count, 2, 3, contiguous=2)
     terms.needs(float32, terms.shape[0], 2, COLUMNS, contiguous=2)
+    levels.needs(float32, 16)
     run = build.sdiv(count, terms.shape[0])
 
     def weights(of_kind: int, scale: Any, offset: Any) -> _Weights:
         def at(k: Any) -> Any:
             bits = _piece(build, codes, pieces, k, 0)
-            if of_kind not in (ONE_PIECE, NF4_LEVEL):
+            if of_kind not in (ONE_PIECE, LEVEL):
                 bits = build.or_(bits, _piece(build, codes, pieces, k, 1))
-            return _fused(build, _value(build, of_kind, bits), scale, offset)
+            return _fused(build, _value(build, of_kind, bits, levels), scale, offset)
 
         return at
 
@@ -125,18 +131,18 @@ def _piece(build: Any, codes: View, pieces: View, k: Any, number: int) -> Any:
     return build.and_(build.shl(build.zext(build.load(place, align=1), _INTEGERS), left), mask)
 
 
-def _value(build: Any, kind: int, bits: Any) -> Any:
+def _value(build: Any, kind: int, bits: Any, levels: View) -> Any:
     if kind == BRAIN_FLOAT:
         return build.bitcast(bits, _FLOATS)
     if kind == HALF_FLOAT:
         shorts = build.trunc(bits, ir.VectorType(ir.IntType(16), COLUMNS))
         return build.fpext(build.bitcast(shorts, ir.VectorType(ir.HalfType(), COLUMNS)), _FLOATS)
-    return _level(build, bits) if kind == NF4_LEVEL else build.sitofp(bits, _FLOATS)
+    return _level(build, bits, levels) if kind == LEVEL else build.sitofp(bits, _FLOATS)
 
 
-def _level(build: Any, bits: Any) -> Any:
-    """Each bit of the code halves the candidates. They are scaled as an integer code would be."""
-    levels = [_FLOATS([float(level) * 2**CODE_SHIFT] * COLUMNS) for level in LEVELS]
+def _level(build: Any, bits: Any, table: View) -> Any:
+    """Each bit of the code halves the candidates."""
+    levels = [table.repeated(_FLOATS, I64(code)) for code in range(16)]
     for bit in range(CODE_SHIFT, CODE_SHIFT + 4):
         is_set = build.icmp_signed("<", build.shl(bits, _all(31 - bit)), _all(0))
         pairs = zip(levels[0::2], levels[1::2], strict=True)
