@@ -107,8 +107,12 @@ def test_a_codec_reloads_as_it_was_encoded_and_near_its_input(codec, tmp_path):
         values = originals[name].astype(float)
         # Evenly spaced levels are this far apart at most, and bfloat16 rounds once more.
         step = 2 * np.abs(values).max() / (2 ** _code_bits(codec) - 2)
+        misses = tensor.numpy() - values
         assert tensor.stored_as == codec.name
-        assert np.abs(tensor.numpy() - values).max() <= 1.1 * step + np.abs(values).max() / 128
+        if getattr(codec, "table", None):  # its levels are uneven, and it may clip
+            assert misses.std() < 3 * 2 ** (-8 * codec.nbytes / codec.length) * values.std()
+        else:
+            assert np.abs(misses).max() <= 1.1 * step + np.abs(values).max() / 128
 
 
 def _code_bits(codec):
