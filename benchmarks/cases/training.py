@@ -1,4 +1,4 @@
-"""LoRA of rank 16 on all linear layers of SmolLM2, GPT-2 or a random Gemma 3, on GSM8K rows.
+"""LoRA of rank 16 on all linear layers of SmolLM2, GPT-2, Granite or a random Gemma 3, on GSM8K.
 
 The peers take bfloat16 where it is faster than float32. PEFT runs with both kinds of attention,
 since the faster one varies with the processor. `lora-settings` tries the other settings.
@@ -17,6 +17,7 @@ from benchmarks.tools import AFINAR, ROOT, peer_program
 
 _FIGURES = ("tokens_per_second", "final_loss")
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _SCRIPTS = {"PEFT": "peft_lora.py", "TRL": "trl_lora.py"}
 
 
@@ -102,6 +103,16 @@ def lora_gemma(setup: Setup) -> list[Contender]:
     return [job.afinar(), *job.peft()]
 
 
+def lora_granite(setup: Setup, *flags: str) -> list[Contender]:
+    """PEFT takes several rows at a time, since each pass reads all of the experts."""
+    job = Job(setup, _GRANITE, steps=2, flags=flags)
+    return [job.afinar(), job.peer("PEFT", _fastest_float(), "sdpa", 4)]
+
+
+def lora_granite_experts(setup: Setup) -> list[Contender]:
+    return lora_granite(setup, "--targets", "all-linear")
+
+
 def lora_long(setup: Setup) -> list[Contender]:
     """Rows of 2,048 tokens: a question, and then the answers of the next forty."""
     with setup.data_file("gsm8k-train.jsonl").open() as file:
@@ -128,6 +139,8 @@ CASES = {
     "lora-360m": lora_360m,
     "lora-gpt2": lora_gpt2,
     "lora-gemma": lora_gemma,
+    "lora-granite": lora_granite,
+    "lora-granite-experts": lora_granite_experts,
     "lora-long": lora_long,
     "lora-settings": lora_settings,
 }

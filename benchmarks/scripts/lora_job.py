@@ -20,6 +20,8 @@ parser.add_argument("--steps", type=int, required=True)
 parser.add_argument("--batch-size", type=int, default=8)
 parser.add_argument("--max-length", type=int, default=2048)
 parser.add_argument("--quantize-base", choices=["nf4"])
+parser.add_argument("--targets", choices=["all-linear"], help="with experts and routers")
+parser.add_argument("--experts", help="transformers' implementation of them")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--dtype", default="float32")
 parser.add_argument("--attention", default="sdpa")
@@ -61,10 +63,14 @@ network = transformers.AutoModelForCausalLM.from_pretrained(
     options.model,
     dtype=dtype,
     attn_implementation=options.attention,
+    experts_implementation=options.experts,
     quantization_config=quantization,
     device_map=options.device,
 )
 config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+if options.targets:  # what PEFT's all-linear does for Mixtral and Qwen, and not for Granite
+    config.target_parameters = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
+    config.rank_pattern, config.alpha_pattern = {"gate_up_proj": 32}, {"gate_up_proj": 64}
 adapted = peft.get_peft_model(network, config, autocast_adapter_dtype=False).train()
 
 

@@ -17,7 +17,8 @@ def summed_loss(part):
     hidden = network.base_model(input_ids=inputs, use_cache=False).last_hidden_state
     answers = [hidden[i, start - 1 : len(ids) - 1] for i, (ids, start) in enumerate(part)]
     targets = torch.cat([ids[start:] for ids, (_, start) in zip(tokens, part, strict=True)])
-    logits = network.lm_head(torch.cat(answers)).float()
+    states = torch.cat(answers) / getattr(network.config, "logits_scaling", 1)
+    logits = network.lm_head(states).float()
     return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
 

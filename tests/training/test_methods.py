@@ -260,3 +260,18 @@ def test_an_adapter_leaves_a_vision_tower_alone(tmp_path, make):
     assert all("language_model" in name and p.any() for name, p in factors.items())
     assert report.trainable_parameters == sum(p.numel() for p in factors.values())
     torch.testing.assert_close(tiny.logits(load_module(afinar.load(adapter))), tiny.logits(theirs))
+    causal = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+    torch.testing.assert_close(tiny.logits(causal), tiny.logits(theirs))
+
+
+def test_an_adapter_of_the_language_model_alone_folds_and_goes_on_training(tmp_path):
+    model, adapter = tiny.save(qwen_with_vision(), tmp_path / "model"), tmp_path / "adapter"
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "in_proj_z"], init_lora_weights=False)
+    theirs = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), config)
+    theirs.save_pretrained(adapter)
+    data = rows.colours(tmp_path / "colours.jsonl")
+    train(model, data, tmp_path / "more", adapter=adapter, steps=1, lr=1e-9, check_end_token=False)
+
+    for each in (adapter, tmp_path / "more"):
+        folded = load_module(afinar.load(f"{model}+{each}"))
+        torch.testing.assert_close(tiny.logits(folded), tiny.logits(theirs))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from afinar.errors import InputError, refuse_any
 _READ = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
     *("fan_in_fan_out", "trainable_token_indices", "init_lora_weights", "ensure_weight_tying"),
+    "target_parameters",
 }
 # These act only in training, or say what the tensors' own names say again.
 _HARMLESS = {
@@ -36,6 +37,14 @@ class LoraConfig:
     trainable_tokens: Sequence[int] | Mapping[str, Sequence[int]]
     keeps_tie: bool
     classifies: bool
+    target_parameters: Sequence[str] = ()
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self.target_parameters)
+
+    def key_of(self, name: str) -> str:
+        """What the patterns below are matched with, for a tensor: its module, as a rule."""
+        return name if self.targets_parameter(name) else name.rpartition(".")[0]
 
     def rank_of(self, module: str) -> int:
         return int(_by_pattern(self.rank_pattern, module, self.rank))
@@ -76,6 +85,7 @@ def read_config(adapter: Checkpoint) -> LoraConfig:
         trainable_tokens=config.get("trainable_token_indices") or [],
         keeps_tie=bool(config.get("ensure_weight_tying")),
         classifies=config.get("task_type") == "SEQ_CLS",
+        target_parameters=config.get("target_parameters") or (),
     )
 
 
@@ -86,10 +96,17 @@ def new_config(
     targets: set[str],
     modules: set[str],
     fan_in_fan_out: bool,
+    parameters: Set[str] = frozenset(),
+    mixture: Set[str] = frozenset(),
 ) -> Json:
     """The config of a plain LoRA adapter on `targets`, among all of a causal language model's
-    `modules`. `origin.with_base` fills in its base."""
-    return {
+    `modules`; and on `parameters`, among the experts and routers of its `mixture`.
+
+    `origin.with_base` fills in its base.
+    """
+    # In a mixture, PEFT takes these words to mean the experts too.
+    modules = modules | ({"gate", "gate_proj", "up_proj", "down_proj"} if mixture else set())
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": None,
@@ -101,13 +118,19 @@ def new_config(
         "fan_in_fan_out": fan_in_fan_out,
         "target_modules": _shortest(targets, modules),
     }
+    if parameters:
+        config["target_parameters"] = _shortest(parameters, mixture, words=2)
+    return config
 
 
-def _shortest(targets: set[str], modules: set[str]) -> list[str]:
-    """PEFT matches the ends of names: the last word does, unless another module shares it."""
-    taken = {module.rpartition(".")[2] for module in modules - targets}
-    ends = {target: target.rpartition(".")[2] for target in targets}
-    return sorted({target if end in taken else end for target, end in ends.items()})
+def _shortest(targets: Set[str], names: Set[str], words: int = 1) -> list[str]:
+    """PEFT matches the ends of names: the last words do, unless another name shares them."""
+
+    def end(name: str) -> str:
+        return ".".join(name.split(".")[-words:])
+
+    taken = set(map(end, names - targets))
+    return sorted({target if end(target) in taken else end(target) for target in targets})
 
 
 def _is_known(key: str) -> bool:

@@ -4,17 +4,18 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from afinar.adapters import qlora
+from afinar.adapters import experts, qlora
 from afinar.adapters.classifiers import with_saved_head
 from afinar.adapters.config import LoraConfig, read_config
 from afinar.adapters.low_rank import Update, updated
-from afinar.adapters.names import as_stored
+from afinar.adapters.names import matched, places_in, text_alone
 from afinar.adapters.token_rows import ROWS, with_rows
 from afinar.checkpoint import Checkpoint, SideFiles, Tensor
 from afinar.checkpoint.dtypes import is_float
+from afinar.checkpoint.experts import Stack
 from afinar.checkpoint.layers import CONV1D_MODELS
 from afinar.checkpoint.mapping import derive
-from afinar.checkpoint.names import embedding_name, match_prefix, split_layer
+from afinar.checkpoint.names import embedding_name, split_layer
 from afinar.checkpoint.side_files import (
     ADAPTER_CONFIG,
     CHAT_TEMPLATE,
@@ -62,14 +63,17 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
     if config.classifies:
         base = classifier_under(base, adapter)
     untied = base if config.classifies else untie(base)
-    renamed = match_prefix(changes, untied)
-    targets = {renamed.get(name) or as_stored(name, untied): name for name in changes}
+    places = places_in(untied)
+    targets = {target: name for name, target in matched(changes, places).items()}
 
     tensors, problems = dict(untied), []
     for target, name in targets.items():
+        place, parts, key = places.get(target, target), changes[name], config.key_of(name)
         try:
-            module = name.rpartition(".")[0]
-            tensors[target] = _apply(untied.get(target), changes[name], config, module)
+            if not isinstance(place, Stack):
+                tensors[place] = _apply(untied.get(place), parts, config, key)
+            else:
+                tensors |= _with_experts(untied, place, parts, config, key)
         except InputError as error:
             problems.append(f"{name}: {error}")
     refuse_any(problems, f"{adapter.name} does not fit {base.name}")
@@ -115,17 +119,38 @@ def classifier_under(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     return with_saved_head(base, adapter, f"{body}.", saved)
 
 
+def named_once(adapter: Checkpoint) -> dict[str, Tensor]:
+    """Its tensors without PEFT's prefix, and without any copies for a language model's class."""
+    tensors = {key.removeprefix(KEY_PREFIX): tensor for key, tensor in adapter.items()}
+    copies = {short for name in tensors if (short := text_alone(name)) != name}
+    return {name: tensor for name, tensor in tensors.items() if name not in copies}
+
+
 def changes_of(adapter: Checkpoint) -> dict[str, _Parts]:
     """The adapter's tensors, grouped under the name of the tensor that they change."""
     changes: dict[str, _Parts] = defaultdict(dict)
-    for key, tensor in adapter.items():
-        name = key.removeprefix(KEY_PREFIX)
+    for name, tensor in named_once(adapter).items():
         if match := _KEY.fullmatch(name):
             role = _ROLES[match[2]]
             changes[f"{match[1]}.{'bias' if role == 'bias_change' else 'weight'}"][role] = tensor
         else:
             changes[_WRAPPERS.sub("", name)]["whole"] = tensor
-    return changes
+    config, wrappers = read_config(adapter), {name.removesuffix(".weight") for name in changes}
+    return {
+        experts.parameter_of(name.removesuffix(".weight"), wrappers, config) or name: parts
+        for name, parts in changes.items()
+    }
+
+
+def _with_experts(
+    base: Checkpoint, stack: Stack, parts: _Parts, config: LoraConfig, key: str
+) -> dict[str, Tensor]:
+    if parts.keys() == {"a", "b"}:
+        rank, scale = config.rank_of(key), config.scale_of(key)
+        return experts.folded(base, stack, parts["a"], parts["b"], rank, scale)
+    if parts.keys() != {"whole"} or stack.is_apart:
+        raise InputError("experts take two LoRA factors, and nothing else")
+    return {stack.names[0]: _apply(base[stack.names[0]], parts, config, key)}
 
 
 def _apply(original: Tensor | None, parts: _Parts, config: LoraConfig, module: str) -> Tensor:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from afinar.adapters.record import read_record
 from afinar.checkpoint import Array, Checkpoint, Json, Tensor
+from afinar.checkpoint.experts import stacked_tensors
 from afinar.checkpoint.layers import is_conv1d
 from afinar.checkpoint.names import match_prefix
-from afinar.codecs import nf4, schemes
+from afinar.codecs import nf4, schemes, stacks
 from afinar.errors import InputError, refuse_any
 
 RECORD = "quantized_base"
@@ -37,12 +38,19 @@ def quantized(base: Checkpoint, how: Json) -> Checkpoint:
             raise InputError(f"The adapter's record of its {RECORD} is not one that afinar knows.")
     renamed = match_prefix(names, base)
     names = [renamed.get(name, name) for name in names]
+    known, stacked = {n for n in base if len(base[n].shape) == 2}, stacked_tensors(base)
     refuse_any(
-        [name for name in names if name not in base or len(base[name].shape) != 2],
+        [name for name in names if name not in known and name not in stacked],
         f"The adapter was trained with these matrices in NF4, and {base.name} lacks them",
     )
-    encoded = {name: _encoded(base[name], scheme, is_conv1d(name, base.config)) for name in names}
-    return replace(base, tensors={**base, **encoded})
+
+    def encoded(name: str) -> Tensor:
+        if not (stack := stacked.get(name)):
+            return _encoded(base[name], scheme, is_conv1d(name, base.config))
+        matrices = stacks.split(base[name], stack.count)
+        return stacks.stacked([_encoded(matrix, scheme, stack.transposed) for matrix in matrices])
+
+    return replace(base, tensors={**base, **{name: encoded(name) for name in names}})
 
 
 def as_trained_on(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
@@ -72,7 +80,7 @@ class Decoded:
 
 
 def _as_floats(encoded: Tensor) -> Tensor:
-    return replace(encoded, read=Decoded(encoded), encoding=None)
+    return replace(encoded, read=Decoded(encoded), encoding=None) if encoded.encoding else encoded
 
 
 def holds_nf4(model: Checkpoint) -> bool:

@@ -26,7 +26,8 @@ class MethodOptions:
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of the adapter's inputs that are dropped. The default is 0."""
     targets: Annotated[Sequence[str], COMMA_SEPARATED, Field(min_length=1)] | None = None
-    """The linear layers to adapt, such as q_proj,v_proj or layers.1*.mlp.*. The default is all."""
+    """The linear layers to adapt, such as q_proj,v_proj or layers.1*.mlp.*. The default is all
+    but a mixture's experts and routers, which all-linear adds."""
     rslora: bool = False
     """Scale the update by alpha / √rank, which suits high ranks."""
     dora: bool = False

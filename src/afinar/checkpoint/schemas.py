@@ -86,6 +86,7 @@ class _Adapter(_Object):
     lora_alpha: _Number | None = None
     rank_pattern: dict[str, _Rank] | None = None
     alpha_pattern: dict[str, _Number] | None = None
+    target_parameters: list[str] | None = None
     trainable_token_indices: _Indices | dict[str, _Indices] | None = None
 
 

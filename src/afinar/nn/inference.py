@@ -6,9 +6,11 @@ from typing import Any
 
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.layers import is_conv1d, is_linear
+from afinar.codecs.stacks import unstacked
 from afinar.memory import MemoryLimit
 from afinar.nn import decoder
 from afinar.nn.building import build_network
+from afinar.nn.experts import expert_layers
 from afinar.nn.inference_weights import stays_compact, stored_bytes
 from afinar.nn.loading import skeleton_of
 from afinar.nn.memory import device_memory
@@ -71,8 +73,12 @@ class InferencePlan:
     def weight_bytes(self) -> int:
         model, compute, total = self.model, self.compute.for_inference(), 0.0
         is_ours = decoder.fits(model, self._skeleton)  # whose embedding and head are compact too
-        for name, tensor in model.items():
-            across, is_swapped = is_conv1d(name, model.config), is_linear(name, tensor)
+        layers = expert_layers(model, self._skeleton).values()
+        experts = {name: s for layer in layers for s in layer.values() for name in s.names}
+        for name, tensor in unstacked(model):
+            stack = experts.get(name)
+            across = stack.transposed if stack else is_conv1d(name, model.config)
+            is_swapped = bool(stack) or is_linear(name, tensor)
             if (is_swapped or is_ours) and compute.compact and stays_compact(tensor, across):
                 total += stored_bytes(tensor) * (_SCALES if tensor.encoding else 1)
             elif is_swapped and packed_scheme(tensor, across):

@@ -101,3 +101,21 @@ def with_update(update: Update, layer: Any, inputs: tuple[Tensor], output: Tenso
     gain = update.gain(lambda a: layer.forward(a.to(x.dtype)) - bias)
     scaled: Tensor = (y - bias) * gain.to(y.dtype) + bias
     return scaled
+
+
+def adapt_parameter(module: Any, key: str, update: Update) -> None:
+    """While the module runs, it finds W + scale·B·A in the place of one of its parameters.
+
+    That serves a router, whose product is inside its own code, and experts that are not swapped.
+    """
+
+    def shadow(*_: Any) -> None:
+        weight, change = module._parameters[key], update.lora_B @ (update.lora_A * update.scale)
+        is_across = getattr(module, "is_transposed", False)
+        vars(module)[key] = weight + (change.mT if is_across else change).to(weight.dtype)
+
+    def restore(*_: Any) -> None:
+        vars(module).pop(key, None)
+
+    module.register_forward_pre_hook(shadow)
+    module.register_forward_hook(restore, always_call=True)

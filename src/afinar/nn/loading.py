@@ -146,10 +146,20 @@ def _model_class(model: Checkpoint, config: Any) -> Any:
     classes = CLASSIFIERS if is_classifier(model) else _CAUSAL_MODELS
     if kind := _other_kind(config, classes):
         raise wrong_kind(model, kind, "Train it with --task classify." if kind == _ENCODER else "")
-    # Some multimodal families' causal class is their language model alone, with its own config.
     chosen = classes[type(config)]
-    is_a_part = chosen.config_class is config.sub_configs.get("text_config")
-    return _MULTIMODAL_MODELS.get(type(config), chosen) if is_a_part else chosen
+    return _MULTIMODAL_MODELS.get(type(config), chosen) if _is_a_part(chosen, config) else chosen
+
+
+def _is_a_part(model_class: Any, config: Any) -> bool:
+    """Some multimodal families' causal class is their language model alone, with its own config."""
+    return model_class.config_class is config.sub_configs.get("text_config")
+
+
+def has_text_class(skeleton: Any) -> bool:
+    """Whether AutoModelForCausalLM would load only a part of this model."""
+    kind = type(skeleton.config)
+    is_whole = type(skeleton) is _MULTIMODAL_MODELS.get(kind, None)
+    return is_whole and kind in _CAUSAL_MODELS and _is_a_part(_CAUSAL_MODELS[kind], skeleton.config)
 
 
 def _other_kind(config: Any, classes: Any) -> str | None:

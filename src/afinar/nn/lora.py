@@ -1,7 +1,6 @@
 """The trainable part of LoRA and DoRA. It is independent of how the frozen weight is stored."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from transformers.pytorch_utils import Conv1D
 
-from afinar.errors import refuse_any, suggestion
+from afinar.checkpoint.experts import DOWN, GATE_UP, UP
 
 
 class Update(torch.nn.Module):
@@ -22,7 +21,7 @@ class Update(torch.nn.Module):
     squared_lengths: Tensor
 
     def __init__(self, a: Tensor, b: Tensor, scale: float = 1.0, dropout: float = 0.0) -> None:
-        """`a` is [rank, inputs] and `b` is [outputs, rank], both float32."""
+        """`a` is [rank, inputs] and `b` [outputs, rank], in float32. Experts' come in stacks."""
         super().__init__()
         self.lora_A, self.lora_B = Parameter(a), Parameter(b)
         self.scale, self.dropout = scale, dropout
@@ -46,8 +45,9 @@ class Update(torch.nn.Module):
         return self.magnitude * squares.clamp_min(1e-30).rsqrt()
 
 
+Shape = tuple[int, ...]
 Lora = dict[str, Update]
-"""By the name of the module that each changes."""
+"""By the name of the linear layer that each changes, or of the router's or experts' parameter."""
 
 
 def linear_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
@@ -69,10 +69,29 @@ def linear_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
 
 def text_shapes(skeleton: Any) -> dict[str, tuple[int, int]]:
     """Those of the `linear_shapes` that text goes through. A vision tower would learn nothing."""
-    is_multimodal = hasattr(skeleton.config, "text_config")
-    used = set((skeleton.get_decoder() if is_multimodal else skeleton).modules())
-    shapes = linear_shapes(skeleton)
+    used, shapes = _text_modules(skeleton), linear_shapes(skeleton)
     return {name: shapes[name] for name in shapes if skeleton.get_submodule(name) in used}
+
+
+def mixture_shapes(skeleton: Any) -> dict[str, Shape]:
+    """A mixture's parameters that are in no linear layer, as PEFT sees them: (experts, outputs,
+    inputs) for a stack, and (experts, inputs) for a router."""
+    used, linears, shapes = _text_modules(skeleton), linear_shapes(skeleton), {}
+    for name, weight in skeleton.named_parameters():
+        owner, _, key = name.rpartition(".")
+        if owner in linears or (module := skeleton.get_submodule(owner)) not in used:
+            continue
+        if owner.endswith(".experts") and key in (GATE_UP, UP, DOWN) and weight.ndim == 3:
+            is_across = getattr(module, "is_transposed", False)
+            shapes[name] = tuple((weight.mT if is_across else weight).shape)
+        elif name.endswith((".gate.weight", ".router.weight")) and weight.ndim == 2:
+            shapes[name] = tuple(weight.shape)
+    return shapes if any(len(shape) == 3 for shape in shapes.values()) else {}
+
+
+def _text_modules(skeleton: Any) -> set[torch.nn.Module]:
+    is_multimodal = hasattr(skeleton.config, "text_config")
+    return set((skeleton.get_decoder() if is_multimodal else skeleton).modules())
 
 
 def is_transposed(skeleton: Any, name: str) -> bool:
@@ -80,30 +99,13 @@ def is_transposed(skeleton: Any, name: str) -> bool:
     return isinstance(skeleton.get_submodule(name), Conv1D)
 
 
-def matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """The names whose last parts match a pattern, in which `*` stands for any text."""
-    found: set[str] = set()
-    problems, endings = [], dict.fromkeys(name.rpartition(".")[2] for name in names)
-    for pattern in patterns:
-        ending = re.compile(r"(.*\.)?" + ".*".join(map(re.escape, pattern.split("*"))))
-        matches = set(filter(ending.fullmatch, names))
-        if not matches:
-            problems.append(f"'{pattern}'.{suggestion(pattern, endings)}")
-        found |= matches
-    refuse_any(
-        problems,
-        "These targets match no linear layer in the model's body",
-        f"Its layers' names end in: {', '.join(endings)}.",
-    )
-    return [name for name in names if name in found]
-
-
 def new_lora(
-    shapes: dict[str, tuple[int, int]], rank: int, scale: float, seed: int, dropout: float = 0.0
+    shapes: Mapping[str, Shape], rank: int, scale: float, seed: int, dropout: float = 0.0
 ) -> Lora:
-    """As in PEFT, A is uniform and B is zero."""
+    """As in PEFT, A is uniform and B is zero. Experts' fused gate and up have twice the rank."""
     generator, lora = torch.Generator().manual_seed(seed), {}
-    for name, (outputs, inputs) in shapes.items():
-        a = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-        lora[name] = Update(a, torch.zeros(outputs, rank), scale, dropout)
+    for name, (*experts, outputs, inputs) in shapes.items():
+        own, bound = 2 * rank if experts and name.endswith(GATE_UP) else rank, inputs**-0.5
+        a = torch.empty(*experts, own, inputs).uniform_(-bound, bound, generator=generator)
+        lora[name] = Update(a, torch.zeros(*experts, outputs, own), scale, dropout)
     return lora

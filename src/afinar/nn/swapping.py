@@ -11,9 +11,12 @@ from transformers.pytorch_utils import Conv1D
 
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint import Tensor as Stored
+from afinar.checkpoint.experts import DOWN, Stack
 from afinar.checkpoint.layers import is_table_or_head
+from afinar.codecs.stacks import matrices_of
 from afinar.kernels.frozen import Dense
-from afinar.nn.linear import SwappedLinear, with_update
+from afinar.nn.experts import expert_layers, swap_experts
+from afinar.nn.linear import SwappedLinear, adapt_parameter, with_update
 from afinar.nn.loading import load_module, skeleton_of, stored_names, to_torch
 from afinar.nn.lora import Lora, is_transposed, text_shapes
 from afinar.nn.precision import Compute
@@ -26,7 +29,9 @@ def swapped_module(model: Checkpoint, compute: Compute, lora: Lora, whole: Colle
     skeleton = skeleton_of(model)
     weights = _swappable(model, skeleton, whole)
     dtype = torch.float32 if whole else compute.activations
-    module = load_module(model, dtype, hollow=[f"{name}.weight" for name in weights])
+    experts = _swappable_experts(model, skeleton, compute, whole)
+    stacks = [f"{name}.{key}" for name, layer in experts.items() for key in layer]
+    module = load_module(model, dtype, hollow=[*(f"{name}.weight" for name in weights), *stacks])
     for name, weight in weights.items():
         old, transposed = module.get_submodule(name), is_transposed(skeleton, name)
         read = partial(_read, weight, old.weight.dtype, compute.device)
@@ -37,7 +42,10 @@ def swapped_module(model: Checkpoint, compute: Compute, lora: Lora, whole: Colle
         else:
             held = frozen([weight], compute, transposed)
         module.set_submodule(name, SwappedLinear(old, held, lora.get(name), read))
-    _finish(module, {name: lora[name] for name in lora if name not in weights}, whole)
+    for name, layer in experts.items():
+        swap_experts(module, name, layer, model, compute, lora)
+    swapped = {*weights, *stacks}
+    _finish(module, {name: lora[name] for name in lora if name not in swapped}, whole)
     swap_pointwise(module, compute)
     return module.to(compute.device)
 
@@ -74,9 +82,27 @@ def _swappable(model: Checkpoint, skeleton: Any, whole: Collection[str]) -> dict
     }
 
 
+def _swappable_experts(
+    model: Checkpoint, skeleton: Any, compute: Compute, whole: Collection[str]
+) -> dict[str, dict[str, Stack]]:
+    """On a GPU, transformers' grouped products are kept for all but experts in NF4."""
+    return {
+        name: layer
+        for name, layer in expert_layers(model, skeleton).items()
+        if f"{name}.{DOWN}" not in whole
+        if compute.device.type == "cpu"
+        or packed_scheme(matrices_of(model, layer[DOWN])[0][0], layer[DOWN].transposed)
+    }
+
+
 def _finish(module: Any, hooked: Lora, whole: Collection[str]) -> None:
+    layers = dict(module.named_modules())
     for name, update in hooked.items():
-        module.get_submodule(name).register_forward_hook(partial(with_update, update))
+        if name in layers:
+            layers[name].register_forward_hook(partial(with_update, update))
+        else:
+            owner, _, key = name.rpartition(".")
+            adapt_parameter(layers[owner], key, update)
     for name in whole:
         module.get_parameter(name).requires_grad_()
 

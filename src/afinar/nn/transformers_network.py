@@ -17,6 +17,7 @@ from afinar.errors import InputError
 from afinar.kernels.devices import send
 from afinar.nn import attention_interface
 from afinar.nn.configs import has_dropout, has_fixed_rotation
+from afinar.nn.experts import saved_for_a_token
 from afinar.nn.head import NoHead
 from afinar.nn.head_splitting import head_input, split_head
 from afinar.nn.kv_cache import KvCache, attention_for
@@ -93,6 +94,7 @@ class TransformersNetwork(Network):
         width, layers = self.config.hidden_size, self.config.num_hidden_layers
         inner = getattr(self.config, "intermediate_size", None) or 4 * width
         saved = 16 * width + 5 * (max(inner) if isinstance(inner, Sequence) else inner)
+        saved += saved_for_a_token(self.config)
         values = 2 * saved + layers * (width if recompute else saved)
         logits = 4 * 4 * self.head.inputs if isinstance(self.head, NoHead) else 0  # four copies
         return int(tokens * (values * self.compute.activations.itemsize + logits))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from afinar import distributed
+from afinar.codecs.stacks import unstacked
 from afinar.data.packing import MICRO_BATCH_TOKENS
 from afinar.errors import InputError
 from afinar.nn.memory import device_memory
@@ -69,7 +70,7 @@ def _held_bytes(plan: ModelPlan, copies: int) -> int:
     # Integer weights are held once for each direction of their multiplication.
     size = 2 if plan.compute.name == "int8" else plan.compute.activations.itemsize
     kept = 4 if plan.whole else size  # a model with a head to train is loaded in float32
-    weights = plan.model.values()
+    weights = [tensor for _, tensor in unstacked(plan.model)]
     frozen = sum(t.nbytes if t.stored_as.startswith("nf4") else t.size * kept for t in weights)
     total = (frozen if plan.lora else 0) + 4 * copies * plan.trainable_parameters
     if not plan.sharded:

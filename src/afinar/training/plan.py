@@ -1,6 +1,5 @@
 """What a run trains: planned from headers, built when needed, and turned back into a checkpoint."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,11 +12,9 @@ from afinar.adapters.classifiers import is_classifier
 from afinar.adapters.config import read_config
 from afinar.adapters.folding import classifier_under
 from afinar.adapters.method import Method
-from afinar.adapters.names import as_stored
 from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.checkpoint.mapping import derive
-from afinar.checkpoint.names import match_prefix
 from afinar.checkpoint.side_files import ADAPTER_CONFIG, dump_json
 from afinar.checkpoint.tying import settle_tie
 from afinar.data.labels import class_of
@@ -26,8 +23,9 @@ from afinar.nn import decoder, peft
 from afinar.nn.building import build_network
 from afinar.nn.classifier import with_head
 from afinar.nn.configs import without_dropout
+from afinar.nn.experts import held_in_nf4
 from afinar.nn.loading import load_config, skeleton_of, stored_names, to_torch
-from afinar.nn.lora import Lora, is_transposed, matching, new_lora, text_shapes
+from afinar.nn.lora import Lora, is_transposed, text_shapes
 from afinar.nn.network import Network
 from afinar.nn.precision import Compute, choose_compute
 from afinar.nn.token_rows import TokenRows
@@ -55,6 +53,8 @@ class ModelPlan:
     """What folding the adapter must know, and PEFT's config has no place for."""
     tokens: Sequence[int] = ()
     """Those whose rows of the embedding and the head an adapter trains too."""
+    targets: Sequence[str] = ()
+    """The patterns that chose a new adapter's layers."""
 
     @property
     def _tables(self) -> dict[str, Tensor]:
@@ -77,19 +77,7 @@ class ModelPlan:
 
     @property
     def warnings(self) -> list[str]:
-        """Folding runs without transformers, and knows only some of its loader's renamings."""
-        weights = [f"{module}.weight" for module in self.lora]
-        renamed = match_prefix(weights, self.model)
-        lost = [
-            w for w in weights if (renamed.get(w) or as_stored(w, self.model)) not in self.model
-        ]
-        if not lost:
-            return []
-        return [
-            f"This adapter will load in PEFT, but afinar cannot fold or evaluate it: {len(lost)} "
-            f"of its layers' weights, such as {lost[0]}, have other names in {self.model.name}. "
-            "Leave those out with --targets, or use --full."
-        ]
+        return peft.warnings(self.model, self.skeleton, self.lora, self.targets)
 
     def build(self) -> Network:
         self.model.prepare()
@@ -113,10 +101,11 @@ class ModelPlan:
         if self.lora:
             modules, tables, others = list(self.lora), self._tables, dict(weights)
             changes = [others.pop(f"token_rows.changes.{index}") for index in range(len(tables))]
-            tensors = {peft.stored_key(name, modules): weight for name, weight in others.items()}
+            tensors = peft.stored_tensors(others, modules)
             tensors |= peft.stored_rows(tables, self.tokens, changes)
             indices = {"trainable_token_indices": {name: [*self.tokens] for name in tables}}
             config = self.adapter_config | indices if tables else self.adapter_config
+            tensors, config = peft.for_both_classes(tensors, config, self.skeleton)
             files = SideFiles({ADAPTER_CONFIG: dump_json(config)})
         else:
             base = self.model.astype(FLOAT32)
@@ -170,10 +159,7 @@ def plan_model(
         dropout = config.get("lora_dropout") or 0.0 if method.dropout is None else method.dropout
         lora, magnitudes = peft.read_lora(method.adapter, skeleton, head, dropout)
     else:
-        targets = matching(list(shapes), method.targets) if method.targets else list(shapes)
-        scale = method.alpha / (math.sqrt(method.rank) if method.rslora else method.rank)
-        dropout = method.dropout or 0.0
-        lora = new_lora({name: shapes[name] for name in targets}, method.rank, scale, seed, dropout)
+        lora, dropout = peft.new_updates(method, skeleton, shapes, seed), method.dropout or 0.0
         magnitudes = dict.fromkeys(lora if method.dora else ())
         config = peft.config_of(method, lora, skeleton, head)
     if not lora:
@@ -199,6 +185,7 @@ def plan_model(
         config,
         record,
         tokens,
+        method.targets,
     )
 
 
@@ -239,7 +226,8 @@ def _quantization(method: Method, model: Checkpoint, skeleton: Any, linears: lis
     if method.adapter and (how := qlora.quantized_base(method.adapter)):
         return how
     if method.quantize_base:
-        return qlora.record(_stored_as_is(model, skeleton, linears, "--quantize-base"))
+        names = _stored_as_is(model, skeleton, linears, "--quantize-base")
+        return qlora.record(held_in_nf4(names, model, skeleton))
     return {}
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from afinar.adapters.config import LoraConfig, read_config
+from afinar.adapters.folding import named_once
 from afinar.architectures import tensors
 from afinar.architectures.families import Family, Layout
 from afinar.architectures.metadata import Metadata
@@ -26,7 +27,7 @@ def converted(
     config = read_config(adapter)
     pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
     problems = [] if adapter else ["it has no tensors"]
-    for key, tensor in adapter.items():
+    for key, tensor in named_once(adapter).items():
         if match := _FACTOR.fullmatch(key):
             pairs[f"{match[1]}.weight"][match[2] or match[3]] = tensor
         else:
