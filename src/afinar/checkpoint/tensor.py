@@ -28,7 +28,9 @@ class Encoding:
     scheme: str
     parts: Mapping[str, "Tensor"]
     transposed: bool = False
-    """Whether the parts encode the tensor's transpose."""
+    """Whether the parts encode the tensor's transpose; of a stack, that of each matrix."""
+    regrouped: tuple[int, int] | None = None
+    """Set if the parts hold the columns in the order that `views.regrouped` gives them."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -73,7 +73,7 @@ def as_stored(matrix: Tensor) -> Stored | None:
         is_narrow = matrix.dtype in (BFLOAT16, FLOAT16)
         is_stored = is_narrow and matrix.read(slice(0, 1)).dtype == matrix.dtype
         return _floats(matrix) if is_stored else None
-    if encoding.transposed:
+    if encoding.transposed or encoding.regrouped:
         return None
     if encoding.scheme == "q8_0":
         return _q8_0(encoding.parts[ggml.BLOCKS])

@@ -12,7 +12,7 @@ from afinar import limits
 from afinar.checkpoint import Json, Tensor
 from afinar.checkpoint.dtypes import FLOATS
 from afinar.checkpoint.side_files import parse_json
-from afinar.checkpoint.views import transposed
+from afinar.checkpoint.views import regrouped, transposed
 from afinar.codecs import schemes
 from afinar.errors import InputError
 
@@ -38,6 +38,7 @@ def split(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, s
             "dtype": tensor.dtype.name,
             "parts": list(encoding.parts),
             "transposed": encoding.transposed,
+            **({"regrouped": encoding.regrouped} if encoding.regrouped else {}),
         }
     document = {"format_version": FORMAT_VERSION, "tensors": described}
     return plain, {METADATA_KEY: json.dumps(document, separators=(",", ":"))} if described else {}
@@ -74,14 +75,18 @@ def _take(tensors: dict[str, Tensor], name: str, entry: Any, label: str) -> Tens
         } if (
             all(type(length) is int and length > 0 for length in shape)
             and dtype in FLOATS
-            and (len(shape) == 2 or not across)
+            and (len(shape) > 1 or not across)
         ):
             limits.check_shape(shape, label)
             if (codec := schemes.named(scheme)) is None:
                 raise InputError(f"{label} is stored as {scheme}, which afinar cannot decode.")
             present = [str(key) for key in keys if f"{name}:{key}" in tensors]
             parts = {key: tensors.pop(f"{name}:{key}") for key in dict.fromkeys(present)}
-            encoded_shape = tuple(shape[::-1] if across else shape)
+            encoded_shape = (*shape[:-2], *shape[-2:][:: -1 if across else 1])
             tensor = schemes.decode(parts, encoded_shape, FLOATS[dtype], codec, label)
-            return transposed(tensor) if across else tensor
+            match entry.get("regrouped"):
+                case None:
+                    return transposed(tensor) if across else tensor
+                case [int(a), int(b)] if min(a, b) > 0 and not (across or tensor.width % (a * b)):
+                    return regrouped(tensor, (b, a))
     raise InputError(f"{label} is corrupt: its encoding lacks a valid scheme, shape or dtype.")
