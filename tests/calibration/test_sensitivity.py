@@ -42,4 +42,4 @@ def test_a_layer_that_nothing_depends_on_gets_the_fewest_bits(text, tmp_path):
     folder = tiny.save(built, tmp_path)
     ups = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)]
     fitted = afinar.quantize(folder, bits_per_weight=7.5, calibrate=text)
-    assert [fitted[name].stored_as for name in ups] == ["q4_0", "q8_0"]
+    assert [fitted[name].stored_as for name in ups] == ["mxfp4", "q8_0"]
