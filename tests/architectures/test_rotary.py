@@ -52,7 +52,7 @@ def test_gemma3s_two_bases_under_their_old_keys():
     family = family_of(config)
     found = settings.of_config(config, family)
 
-    metadata = settings.to_metadata(found, family) | rotary.to_gguf(found, family)[0]
+    metadata = settings.to_metadata(found, family)[0] | rotary.to_gguf(found, family)[0]
 
     assert (metadata["rope.freq_base"], metadata["rope.freq_base_swa"]) == (1e6, 50)
     assert (metadata["rope.scaling.type"], metadata["rope.scaling.factor"]) == ("linear", 8)

@@ -148,7 +148,7 @@ def test_an_overflow_or_a_nan_stops_the_write(value, dtype, message, base, tmp_p
 @pytest.mark.parametrize(
     ("values", "tensors", "message"),
     [
-        ({"general.architecture": "mamba"}, {}, "'mamba' cannot be read. These can: llama, qwen2"),
+        ({"general.architecture": "mamba"}, {}, "'mamba' cannot be read. These can: llama, .*qwen2"),
         ({"general.type": "imatrix"}, {}, "GGUF imatrix, not a model"),
         ({"llama.block_count": None}, {}, "num_hidden_layers is missing"),
         ({"llama.block_count": "two"}, {}, "block_count should be one int"),

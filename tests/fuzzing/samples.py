@@ -14,7 +14,8 @@ from safetensors.numpy import save_file
 
 import afinar
 from afinar.architectures.families import FAMILIES
-from afinar.architectures.settings import dimensions, of_config
+from afinar.architectures.settings import of_config
+from afinar.architectures.slots import slots
 from afinar.checkpoint import Checkpoint, SideFiles, Tensor
 from afinar.codecs import ggml, schemes
 from afinar.formats import safetensors
@@ -91,14 +92,9 @@ def language_model(model_type="llama", tokenizer="byte level"):
         "rope_theta": 500.0,
         "rope_scaling": {"factor": 2.0} | _ROPES.get(model_type, {}),
     }
-    axes = dimensions(of_config(config, family)) | {"vocabulary": rows}
-    tensors = {}
-    for module in (module for module in family.modules if module.name != "lm_head"):
-        shape = [axes[axis] for axis in module.axes]
-        across = module.layout.name == "TRANSPOSED"
-        tensors[f"{module.name.format(0)}.weight"] = np.resize(MATRIX, shape[:: 1 - 2 * across])
-        if module.bias is True:
-            tensors[f"{module.name.format(0)}.bias"] = np.resize(MATRIX, shape[0])
+    found = slots(of_config(config, family), family)
+    tensors = {slot.label: np.resize(MATRIX, slot.shape) for slot in found}
+    del tensors["lm_head.weight"]
     files |= {
         "config.json": config,
         "generation_config.json": {"eos_token_id": [2, 1], "top_k": 5, "temperature": 0.5},

@@ -7,6 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from afinar.adapters.config import is_adapter
+from afinar.architectures import pooling
+from afinar.architectures.families import family_of
+from afinar.architectures.family import Head, Storage
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.dtypes import FLOAT32
@@ -115,13 +118,15 @@ def _not_carried(model: Checkpoint, kind: str) -> list[str]:
         lost.append("the Keras architecture")
     if kind != FOLDER:
         files = (name for name in model.files if name != MODEL_CARD)  # a merge's own
-        lost += [name for name in files if not (kind == "gguf" and _fits_in_gguf(name))]
+        lost += [name for name in files if not (kind == "gguf" and _fits_in_gguf(name, model))]
     if kind == "npz":
         lost += [f"the tie of {alias} to {name}" for alias, name in model.aliases.items()]
     return lost
 
 
-def _fits_in_gguf(side_file: str) -> bool:
+def _fits_in_gguf(side_file: str, model: Checkpoint) -> bool:
+    if family_of(model.config).head is Head.ABSENT and side_file in pooling.carried(model.files):
+        return True
     return side_file in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG) or is_of_tokenizer(side_file)
 
 
@@ -134,10 +139,12 @@ def _check_fits(path: Path, size: int, budget: Budget) -> None:
 
 
 def _as_gguf_holds(model: Checkpoint) -> Checkpoint:
-    """For the report: with vectors in float32, and without old buffers or a vision tower."""
-    kept = {name: model[name] for name in placements(model)}
-    vectors = {name: t.astype(FLOAT32) for name, t in kept.items() if len(t.shape) < 2}
-    return replace(model, tensors=kept | vectors)
+    """For the report: with vectors and routers in float32, and without what is left out."""
+    kept = {
+        name: model[name].astype(FLOAT32) if place.storage is Storage.FLOAT32 else model[name]
+        for name, place in placements(model).items()
+    }
+    return replace(model, tensors=kept)
 
 
 def _holdable(model: Checkpoint, kind: str) -> Checkpoint:

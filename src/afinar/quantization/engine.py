@@ -9,7 +9,7 @@ from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, is_float
 from afinar.checkpoint.mapping import derive
 from afinar.checkpoint.scheduler import once
-from afinar.checkpoint.views import deferred
+from afinar.checkpoint.views import deferred, regrouped
 from afinar.codecs import schemes
 from afinar.codecs.error import Observer, Tally
 from afinar.codecs.ggml import BLOCK_TYPES, BlockType
@@ -122,6 +122,7 @@ def codecs_to_calibrate(model: Checkpoint, plan: Plan) -> dict[str, BlockType | 
         name: choice.scheme
         for name, choice in plan.choices.items()
         if isinstance(choice.scheme, BlockType | Grid) and not _is_copied(model[name], choice)
+        if not choice.regrouped
     }
 
 
@@ -146,6 +147,10 @@ def encode(
         return schemes.encode(tensor, scheme, observe=observe)
     if _is_copied(tensor, choice):
         return tensor
+    if groups := choice.regrouped:  # `importance` is llama.cpp's, and so in the blocks' order
+        moved = regrouped(tensor, groups)
+        encoded = schemes.encode(moved, scheme, importance=importance, observe=observe)
+        return regrouped(encoded, groups[::-1])
     return schemes.encode(
         tensor, scheme, across=choice.transposed, importance=importance, observe=observe
     )
@@ -163,5 +168,7 @@ def unquantized(name: str, tensor: Tensor, plan: Plan) -> Tensor:
 
 def _is_copied(tensor: Tensor, choice: Choice) -> bool:
     """Whether it already has its ggml type, so that a second rounding could only lose more."""
-    found = tensor.encoding and (tensor.encoding.scheme, tensor.encoding.transposed)
-    return isinstance(choice.scheme, BlockType) and found == (choice.scheme.name, choice.transposed)
+    if not ((encoding := tensor.encoding) and isinstance(choice.scheme, BlockType)):
+        return False
+    found = encoding.scheme, encoding.transposed, encoding.regrouped
+    return found == (choice.scheme.name, choice.transposed, choice.regrouped)

@@ -47,7 +47,7 @@ def contents(
     tensors = {}
     for name, place in placements(model).items():
         if name in header.linears:
-            shape = 1, model[name].shape[0 if place.transposed else -1]
+            shape = 1, model[name].shape[-2 if place.transposed else -1]
             tensors[place.gguf_name + _SUMS] = Tensor(shape, FLOAT32, partial(sums, name), name)
             tensors[place.gguf_name + _COUNTS] = Tensor.of(counts, name)
     metadata = {
@@ -124,7 +124,7 @@ def match(
     if not importance:
         raise InputError(f"{path} has no entry for any tensor of {model.name}. {_REMEDY}")
     widths = {
-        name: model[name].shape[0 if plan.choices[name].transposed else -1] for name in searched
+        name: model[name].shape[-2 if plan.choices[name].transposed else -1] for name in searched
     }
     refuse_any(
         [

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from afinar.architectures.family import Storage
 from afinar.architectures.tensors import placements
 from afinar.checkpoint import Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32, is_float
@@ -51,6 +52,10 @@ class Choice:
     fallback: Fallback | None = None
     requested: bool = False
     """Whether the user named the type for this tensor."""
+    regrouped: tuple[int, int] | None = None
+    """Set if the blocks take its columns in the order of `views.regrouped`."""
+    other_gguf_names: tuple[str, ...] = ()
+    """Of the further tensors among which its rows are split."""
 
 
 @dataclass(frozen=True)
@@ -119,18 +124,23 @@ def _for_gguf(
     model: Checkpoint, preset: Preset, has_importance: bool
 ) -> tuple[dict[str, Choice], frozenset[str]]:
     everything = placements(model)
-    places = {
-        name: place
-        for name, place in everything.items()
-        if is_matrix(model[name]) and place.gguf_name != "position_embd.weight"
-    }
-    names = [place.gguf_name for place in places.values()]
+    places = {name: place for name, place in everything.items() if place.storage is Storage.ANY}
+    names = list(dict.fromkeys(place.gguf_name for place in places.values()))
     types = presets.types_of(preset, names, model.config, has_importance)
-    choices = {
-        name: Choice(_GGML_TYPES[types[place.gguf_name]], place.transposed, place.gguf_name)
-        for name, place in places.items()
-    }
-    return choices, frozenset(everything.keys() - places.keys())
+    choices = {}
+    for name, place in places.items():
+        scheme = _GGML_TYPES[types[place.gguf_name]]
+        # gpt-oss was trained for its MXFP4 experts: any other block type could only lose.
+        if model[name].stored_as == "mxfp4" and isinstance(scheme, BlockType):
+            scheme = ggml.BLOCK_TYPES["mxfp4"]
+        choices[name] = Choice(
+            scheme,
+            place.transposed,
+            place.gguf_name,
+            regrouped=place.regrouped,
+            other_gguf_names=place.gguf_names[1:],
+        )
+    return choices, frozenset(n for n, p in everything.items() if p.storage is Storage.FLOAT32)
 
 
 def _overridden(
@@ -143,7 +153,7 @@ def _overridden(
         matched = [
             name
             for name, choice in choices.items()
-            if name not in chosen and any(map(pattern.search, {name, choice.gguf_name or name}))
+            if name not in chosen and any(map(pattern.search, _names(name, choice)))
         ]
         chosen |= dict.fromkeys(matched, scheme)
         idle += [] if matched else [text]
@@ -160,9 +170,13 @@ def _overridden(
     }
 
 
+def _names(name: str, choice: Choice) -> tuple[str, ...]:
+    return name, choice.gguf_name or name, *choice.other_gguf_names
+
+
 def _fitted(name: str, model: Checkpoint, choice: Choice) -> Choice:
     """The choice, or its fallback if the tensor's rows do not divide into its blocks."""
-    width = model[name].shape[0 if choice.transposed else -1]
+    width = model[name].shape[-2 if choice.transposed else -1]
     used = wanted = choice.scheme
     while isinstance(used, BlockType) and width % used.length:
         used = ggml.FALLBACKS.get(used.name, FLOAT16)

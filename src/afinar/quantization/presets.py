@@ -4,11 +4,16 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from afinar.architectures.families import family_of
+from afinar.architectures.settings import of_config
 from afinar.checkpoint import Json
-from afinar.checkpoint.side_files import text_config
 
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(\w+)\.weight")
 _LAYERS_OF_70B = 80
+_EMBEDDINGS = ["token_embd.weight", "per_layer_token_embd.weight"]
+_ROLES = {"attn_qkv": "attn_v", "attn_kv_b": "attn_v"}
+_ROLES |= {"ffn_down_exps": "ffn_down", "ffn_down_shexp": "ffn_down"}
+_COARSE = ("q2_k", "q3_k", "q4_k")
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,7 @@ class Site:
 
     layer: int
     layers: int
+    """For values, these two count only the layers that have any."""
     queries_per_key: int
     has_importance: bool
 
@@ -108,20 +114,31 @@ def types_of(
     preset: Preset, gguf_names: list[str], config: Json, has_importance: bool
 ) -> dict[str, str]:
     """The type of each of a model's matrices, by their GGUF names, before any fallback."""
-    head = "output.weight" if "output.weight" in gguf_names else "token_embd.weight"
-    in_layers = list(filter(None, map(_IN_LAYER.fullmatch, gguf_names)))
-    layers = len({match[1] for match in in_layers})
-    config = text_config(config)
-    heads = config.get("num_attention_heads", 1)
-    sharing = heads // (config.get("num_key_value_heads") or heads)
+    heads = ["output.weight"] if "output.weight" in gguf_names else _EMBEDDINGS
+    settings = of_config(config, family_of(config))
+    layers, experts = settings["num_hidden_layers"], settings.get("num_experts") or 0
+    sharing = settings["num_attention_heads"] // settings["num_key_value_heads"]
     # Eight heads share a 70B model's values, so more bits for them cost next to nothing.
-    is_70b = layers == _LAYERS_OF_70B and (sharing > 1 or config.get("model_type") == "qwen2")
+    is_70b = layers == _LAYERS_OF_70B and (sharing > 1 or settings["model_type"] == "qwen2")
+    in_layers = filter(None, map(_IN_LAYER.fullmatch, gguf_names))
+    roles = {match[0]: (int(match[1]), _ROLES.get(match[2], match[2])) for match in in_layers}
+    with_values = sorted(layer for layer, role in roles.values() if role == "attn_v")
 
-    types = {name: preset.head if name == head else preset.body for name in gguf_names}
-    for match in in_layers:
-        role = "attn_v" if match[2] == "attn_qkv" else match[2]
-        site = Site(int(match[1]), layers, sharing, has_importance)
+    types = {name: preset.head if name in heads else preset.body for name in gguf_names}
+    for name, (layer, role) in roles.items():
+        place = (
+            (with_values.index(layer), len(with_values)) if role == "attn_v" else (layer, layers)
+        )
+        site = Site(place[0], place[1], sharing, has_importance)
         kind = preset.rules[role](site) if role in preset.rules else preset.body
-        is_raised = is_70b and role == "attn_v" and kind in ("q3_k", "q4_k")
-        types[match[0]] = "q5_k" if is_raised else kind
+        if is_70b and role == "attn_v" and kind in ("q3_k", "q4_k"):
+            kind = "q5_k"
+        types[name] = _with_eight_experts(preset, role, kind) if experts == 8 else kind
     return types
+
+
+def _with_eight_experts(preset: Preset, role: str, kind: str) -> str:
+    """Beside Mixtral's experts, more bits for attention cost next to nothing."""
+    if role in ("attn_k", "attn_v") and preset.body not in ("f32", "f16", "bf16"):
+        return "q8_0"
+    return "q5_k" if role == "attn_output" and preset.body in _COARSE else kind

@@ -9,9 +9,10 @@ import numpy as np
 from afinar.adapters.config import LoraConfig, read_config
 from afinar.adapters.folding import named_once
 from afinar.architectures import tensors
-from afinar.architectures.families import Family, Layout
+from afinar.architectures.family import Family, Storage
+from afinar.architectures.layouts import TRANSPOSED
 from afinar.architectures.metadata import Metadata
-from afinar.architectures.settings import dimensions
+from afinar.architectures.slots import Slot
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.checkpoint.views import transposed
@@ -37,7 +38,7 @@ def converted(
     for name, pair in pairs.items():
         module = name.removesuffix(".weight")
         try:
-            stored |= _factors(module, pair, slots.get(name), config, settings)
+            stored |= _factors(module, pair, slots.get(name), config)
         except InputError as error:
             problems.append(f"{module}: {error}")
     refuse_any(
@@ -54,22 +55,18 @@ def converted(
 
 
 def _factors(
-    module: str,
-    pair: dict[str, Tensor],
-    slot: tensors.Slot | None,
-    config: LoraConfig,
-    settings: Json,
+    module: str, pair: dict[str, Tensor], slot: Slot | None, config: LoraConfig
 ) -> dict[str, Tensor]:
-    if slot is None or len(slot.axes) != 2 or "positions" in slot.axes:
+    if slot is None or slot.is_stack or len(slot.shape) != 2 or slot.storage is not Storage.ANY:
         raise InputError("llama.cpp adapts no such module")
-    if "vocabulary" in slot.axes and settings["tie_word_embeddings"]:
+    is_embedding = tensors.EMBEDDING in slot.gguf_shapes
+    if (is_embedding or tensors.HEAD in slot.gguf_shapes) and slot.settings["tie_word_embeddings"]:
         raise InputError("llama.cpp cannot adapt an embedding that is also the head")
     if pair.keys() != {"A", "B"}:
         raise InputError("one of its two factors is missing")
     a, b, rank = pair["A"], pair["B"], config.rank_of(module)
-    sizes = dimensions(settings) | {"vocabulary": settings.get("vocab_size")}
-    is_embedding = slot.gguf_name == tensors.EMBEDDING
-    outputs, inputs = (sizes[axis] for axis in slot.axes[:: -1 if is_embedding else 1])
+    layouts = slot.weight.layouts
+    outputs, inputs = slot.shape[:: -1 if is_embedding or TRANSPOSED in layouts else 1]
     if (b.shape, a.shape) != ((outputs, rank), (rank, inputs)):
         raise InputError(
             f"its factors are {list(b.shape)} and {list(a.shape)}, and the base needs "
@@ -77,12 +74,15 @@ def _factors(
         )
     # llama.cpp scales every module by the one alpha over the module's rank. B takes the rest.
     b = _scaled(b, config.scale_of(module) / (config.alpha / rank or 1))
-    if slot.layout is Layout.INTERLEAVED:
-        b = tensors.laid_out(b, slot.layout, settings)
-    return {
-        f"{slot.gguf_name}.lora_a": transposed(a) if is_embedding else a,
-        f"{slot.gguf_name}.lora_b": b,
-    }
+    for layout in layouts:  # A has the weight's columns, and B its rows
+        if layout.groups:
+            a = layout.apply(a, slot.settings)
+        elif layout is not TRANSPOSED:
+            b = layout.apply(b, slot.settings)
+    factors: dict[str, Tensor] = {}
+    for name, rows in zip(slot.gguf_shapes, slot.split(b), strict=True):
+        factors |= {f"{name}.lora_a": transposed(a) if is_embedding else a, f"{name}.lora_b": rows}
+    return factors
 
 
 def _scaled(tensor: Tensor, factor: float) -> Tensor:

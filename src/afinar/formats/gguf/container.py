@@ -194,6 +194,8 @@ def _stored(tensor: Tensor) -> tuple[int, Tensor]:
             f"{tensor.label} is {tensor.stored_as}, which llama.cpp cannot load. "
             "Quantize the model to a GGUF type, or give a dtype such as bfloat16."
         )
+    if encoding.regrouped:
+        raise InputError(f"{tensor.label} is quantized in another order than llama.cpp needs.")
     if encoding.transposed:
         raise InputError(f"{tensor.label} is quantized by columns, and llama.cpp needs rows.")
     return ggml.BLOCK_TYPES[encoding.scheme].code, encoding.parts[ggml.BLOCKS]

@@ -9,18 +9,28 @@ from pathlib import Path
 import numpy as np
 
 from afinar.adapters.config import is_adapter
-from afinar.architectures import rotary, settings, tensors, tokenizer_export, tokenizer_import
-from afinar.architectures.families import Family, family_named, family_of
+from afinar.architectures import (
+    omissions,
+    pooling,
+    rotary,
+    settings,
+    tensors,
+    tokenizer_export,
+    tokenizer_import,
+)
+from afinar.architectures.families import family_in, family_of
+from afinar.architectures.family import Family, Head
 from afinar.architectures.metadata import Metadata, not_text, scalar
+from afinar.architectures.vocabulary import PREFIX
 from afinar.checkpoint import Array, Checkpoint, Json, SideFiles, Tensor
-from afinar.checkpoint.dtypes import FLOAT32, is_float
+from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.mapping import Licence
+from afinar.checkpoint.names import split_layer
 from afinar.checkpoint.side_files import CONFIG, dump_json
 from afinar.errors import InputError
 from afinar.formats import provenance
 from afinar.formats.gguf import adapter, container
 from afinar.storage.disk import FilePlan
-from afinar.wording import counted
 
 _RAW_BYTE = re.compile("[\udc80-\udcff]")
 _LICENCE = ("general.license", "general.license.name", "general.license.link")
@@ -51,7 +61,7 @@ def recognises(start: bytes) -> bool:
 def read(path: Path) -> Checkpoint:
     metadata, stored = container.read(path)
     try:
-        weights, files = _imported(metadata, stored, str(path))
+        weights, files, left_out = _imported(metadata, stored, str(path))
         described = {key: scalar(metadata, key, str) for key in _CREDITS if key in metadata}
         described[_FILE_TYPE] = scalar(metadata, _FILE_TYPE, int)
     except InputError as error:
@@ -61,6 +71,7 @@ def read(path: Path) -> Checkpoint:
         files,
         provenance={"gguf": described} | provenance.recalled(metadata.get(provenance.METADATA_KEY)),
         sources=frozenset(container.parts(path, metadata)),
+        left_out=left_out,
         licences=licences_in(metadata),
     )
 
@@ -72,7 +83,7 @@ def licences_in(metadata: Metadata) -> tuple[Licence, ...]:
 
 def _imported(
     metadata: Metadata, stored: Mapping[str, Tensor], where: str
-) -> tuple[dict[str, Tensor], SideFiles]:
+) -> tuple[dict[str, Tensor], SideFiles, tuple[str, ...]]:
     if (kind := scalar(metadata, "general.type", str, "model")) != "model":
         raise InputError(f"it is a GGUF {kind}, not a model.")
     for key, value in metadata.items():
@@ -82,17 +93,26 @@ def _imported(
             and _RAW_BYTE.search(key + value)
         ):
             raise not_text(key)
-    family = family_named(scalar(metadata, "general.architecture", str))
+    family = family_in(metadata)
     prefix = f"{family.name}."
-    own = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
+    ours = (prefix, PREFIX)
+    own = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(ours)}
     found = settings.from_metadata(own, family, len(stored))
-    found |= tensors.implied_settings(stored, family)
-    learned = {name: tensor for name, tensor in stored.items() if name not in rotary.TENSORS}
+    found |= tensors.implied_settings(stored, found, family)
+    # Layers that predict further tokens come last, and transformers has no use for them.
+    drafting = range(found["num_hidden_layers"], scalar(own, "block_count", int))
+    drafts = {name for name in stored if (split_layer(name) or ("", -1))[1] in drafting}
+    learned = {
+        name: t for name, t in stored.items() if not (name in drafts or name in rotary.TENSORS)
+    }
     weights = tensors.from_gguf(learned, found, family)
     token_ids, files = tokenizer_import.from_metadata(metadata, found["vocab_size"], where)
     found |= rotary.from_gguf(own, stored, found, family) | token_ids
     found["dtype"] = Counter(t.dtype.name for t in _matrices(stored)).most_common(1)[0][0]
-    return weights, SideFiles({CONFIG: dump_json(settings.to_config(found, family)), **files})
+    if family.head is Head.ABSENT:
+        files |= pooling.from_metadata(own, found)
+    files = {CONFIG: dump_json(settings.to_config(found, family)), **files}
+    return weights, SideFiles(files), ("the multi-token prediction head",) if drafts else ()
 
 
 def plan(model: Checkpoint) -> FilePlan:
@@ -114,40 +134,31 @@ def plan(model: Checkpoint) -> FilePlan:
 def _converted(
     model: Checkpoint, found: Json, family: Family
 ) -> tuple[Metadata, dict[str, Tensor], list[str]]:
-    own = settings.to_metadata(found, family)
+    own, remarks = settings.to_metadata(found, family)
     weights = tensors.to_gguf(model, found, family)
     rope, divisors = rotary.to_gguf(found, family)  # last, once the tensors bear out a head's size
     own |= rope
-    stored = {
-        name: tensor if len(tensor.shape) > 1 else tensor.astype(FLOAT32)
-        for name, tensor in (divisors | weights).items()
-    }
+    stored = divisors | weights
     size = stored[tensors.EMBEDDING].height
     credits = _credits(model.provenance)
     if len(model.licences) == 1:
         credits |= {key: text for key, text in zip(_LICENCE, *model.licences, strict=True) if text}
     vocabulary, warnings = tokenizer_export.to_metadata(model.files, size, credits[_NAME])
-    if vocabulary.get(_ADD_EOS):
+    if family.head is Head.ABSENT:
+        pooled, unpooled = pooling.to_metadata(model.files)
+        own, warnings = own | pooled, warnings + unpooled
+    elif vocabulary.get(_ADD_EOS):
         vocabulary[_ADD_EOS] = np.bool_(False)
         warnings.append(
             "The tokenizer puts an end token after every text. The file's does not, since "
             "llama.cpp cannot generate from such a prompt."
         )
-    if (context := own["context_length"]) < found["max_position_embeddings"]:
-        warnings.append(
-            f"The file's context is {context} tokens, since llama.cpp ignores this model's "
-            f"sliding window. For all {found['max_position_embeddings']}, with no window, set "
-            "sliding_window to null in config.json."
-        )
-    if vision := tensors.vision_tensors(model):
-        warnings.append(
-            f"The vision tower ({counted(len(vision), 'tensor')}) is left out: the file is text."
-        )
+    warnings += remarks + omissions.warnings(model, found)
     metadata = {
         "general.type": "model",
         **credits,
         f"{family.name}.vocab_size": np.uint32(size),
-        **{f"{family.name}.{key}": value for key, value in own.items()},
+        **{k if k.startswith(PREFIX) else f"{family.name}.{k}": v for k, v in own.items()},
         **vocabulary,
     }
     return metadata, stored, warnings
@@ -202,4 +213,6 @@ def _file_type(history: Json, stored: Mapping[str, Tensor]) -> int:
 
 
 def _matrices(stored: Mapping[str, Tensor]) -> list[Tensor]:
-    return [tensor for tensor in stored.values() if len(tensor.shape) > 1]
+    """The larger half, which routers, convolutions and tables of positions are not among."""
+    matrices = [tensor for tensor in stored.values() if len(tensor.shape) > 1]
+    return sorted(matrices, key=lambda tensor: tensor.size)[len(matrices) // 2 :]

@@ -9,11 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from afinar.adapters.names import as_loaded
-from afinar.architectures.families import FAMILIES
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.names import natural_order
 
-_FAMILIAR = {family.model_type for family in FAMILIES}
+_FAMILIAR = {"llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2"}
 _OTHER_HEADS = (
     *("lm_head", "lm_head.out_proj", "decoder", "vocab_projector", "proj_out", "pred_layer.proj"),
     *("output_projection", "unembedding_projection", "embed_out", "lm_loss", "head", "output"),
