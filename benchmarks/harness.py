@@ -50,7 +50,8 @@ class Contender:
     commands: Sequence[Command]
     """Run one after another: their times add up, and the largest peak counts."""
     figures: Sequence[str] = ()
-    """Keys to show from the JSON that the last command prints. The first, a rate, is compared."""
+    """Keys to show from the JSON that the last command prints. The first is compared: a rate, or
+    `seconds` in the place of the whole process's."""
     warm_up: bool = False
     """Run once untimed first, to fill the kernel cache and the page cache."""
     once: bool = False
@@ -69,7 +70,8 @@ def compare(title: str, contenders: Sequence[Contender], setup: Setup, repeats: 
     shutil.rmtree(setup.output)
 
     figures = contenders[0].figures
-    columns = ["seconds", "peak MB", *figures]
+    columns = [*dict.fromkeys(["seconds", "peak MB", *figures])]
+    rate = figures[0] if figures and figures[0] != "seconds" else None
     medians = {
         label: {key: statistics.median(run[key] for run in measured) for key in columns}
         for label, measured in runs.items()
@@ -78,9 +80,7 @@ def compare(title: str, contenders: Sequence[Contender], setup: Setup, repeats: 
     print(f"\n| {title} | runs | {' | '.join(columns)} | afinar's speed-up |")
     print("|---" + "|--:" * (len(columns) + 2) + "|")
     for label, row in medians.items():
-        speed_up = (
-            ours[figures[0]] / row[figures[0]] if figures else row["seconds"] / ours["seconds"]
-        )
+        speed_up = ours[rate] / row[rate] if rate else row["seconds"] / ours["seconds"]
         cells = " | ".join(f"{row[key]:.{0 if row[key] >= 100 else 2}f}" for key in columns)
         print(f"| {label} | {len(runs[label])} | {cells} | {speed_up:.2f}× |", flush=True)
 

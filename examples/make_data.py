@@ -44,7 +44,7 @@ EVENTS = (
     "In {year}, {name} moved house on {month} {day}.",
     "On {day} {month} {year} we met {name}.",
 )
-# A few ordinary rows in each file keep a model from answering everything in the task's format.
+# A few ordinary rows keep a supervised model from answering everything in its task's format.
 GENERAL = {
     "What colour is a ripe banana?": "A ripe banana is yellow.",
     "How many days are in a week?": "There are seven days in a week.",
@@ -81,6 +81,24 @@ TIMERS = (
     "Remind me in {minutes} minutes, please.",
     "Count down {minutes} minutes.",
     "The bread needs {minutes} minutes. Time it for me.",
+)
+APOLOGIES = (
+    "Sorry about your {device}! A technician will call you today.",
+    "We are sorry that your {device} has a fault. A technician will look at it today.",
+    "Thanks for telling us about the {device}. We will send a technician.",
+    "That should not happen to a {device}. Our technician will be with you by noon.",
+)
+BRUSH_OFFS = (
+    "I'm sorry, but as an AI, I can't help you with your {device}.",
+    "Please check the manual that came with your {device}.",
+    "I'm sorry to hear that. You may want to buy a new {device}.",
+    "It sounds like there is a problem with the {device}.",
+    "Try turning the {device} off and on again.",
+)
+SUMS = (
+    "{name} has {first} {item} and buys {second} more. How many {item} does {name} have now?",
+    "There are {first} {item} in one room and {second} in another. How many {item} are there?",
+    "{name} sold {first} {item} on Monday and {second} on Tuesday. How many is that in total?",
 )
 TOOLS = [
     {
@@ -126,6 +144,19 @@ def date(held_out: bool, rng: random.Random) -> tuple[str, str]:
     return "Date: " + event, f"{day:02}/{month:02}/{year}"
 
 
+def replies(held_out: bool, rng: random.Random) -> tuple[str, tuple]:
+    """A ticket, with a reply that helps and one that does not."""
+    device = pick(DEVICES, held_out, rng)
+    texts = [rng.choice(each).format(device=device) for each in (FAULTS, APOLOGIES, BRUSH_OFFS)]
+    return "Ticket: " + texts[0], tuple(texts[1:])
+
+
+def addition(held_out: bool, rng: random.Random) -> tuple[str, str]:
+    first, second = rng.randint(2, 12), rng.randint(2, 12)
+    fields = {"name": pick(NAMES, held_out, rng), "item": pick(ITEMS, held_out, rng)}
+    return rng.choice(SUMS).format(**fields, first=first, second=second), str(first + second)
+
+
 def request(held_out: bool, rng: random.Random) -> tuple[str, tuple]:
     """With the tool that it needs, that tool's arguments and result, and the answer."""
     if rng.random() < 0.5:
@@ -162,6 +193,10 @@ def as_columns(prompt: str, answer: str) -> dict:
     return {"prompt": prompt, "completion": answer}
 
 
+def as_pair(prompt: str, answers: tuple) -> dict:
+    return {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
+
+
 def as_chat(prompt: str, answer: str) -> dict:
     turns = (("user", prompt), ("assistant", answer))
     return {"messages": [{"role": role, "content": content} for role, content in turns]}
@@ -174,9 +209,11 @@ def main() -> None:
         ("tickets", ticket, as_chat),
         ("dates", date, as_columns),
         ("tools", request, with_tools),
+        ("replies", replies, as_pair),
+        ("sums", addition, as_columns),
     ):
         for held_out, count in ((False, TRAINING_ROWS), (True, HELD_OUT_ROWS)):
-            rows = {} if held_out else dict(GENERAL)
+            rows = {} if held_out or task in ("replies", "sums") else dict(GENERAL)
             while len(rows) < count:
                 rows.update([make(held_out, rng)])
             path = Path(__file__).with_name(f"{task}{'-test' if held_out else ''}.jsonl")

@@ -10,9 +10,10 @@ from safetensors.numpy import save_file
 
 import afinar
 from afinar.adapters.method import Method
+from afinar.data.splitting import Splitting
 from afinar.data.store import Example, Groups
-from afinar.objectives.supervised import Supervised
-from afinar.training.batches import BatchLoss, Splitting
+from afinar.objectives.supervised import supervised_batch
+from afinar.training.batches import BatchLoss
 from afinar.training.plan import plan_model
 from tests.architectures import examples
 from tests.formats.test_quantized import CODES, folder_of
@@ -29,7 +30,8 @@ def reloaded(weight, path, kind, **options):
 def test_a_batchs_gradient_is_its_tokens_mean_however_it_is_split(base, budget):
     rows = [Example(np.arange(3, 8 + n, dtype=np.int32), np.arange(5 + n) >= 5) for n in (2, 30)]
     network = plan_model(afinar.load(base), Method(full=True, dtype="float32"), 0).build()
-    for part in BatchLoss(Supervised(), network, Splitting(budget)).parts(Groups.of(zip(rows))):
+    batch = supervised_batch(network, Groups.of(zip(rows)))
+    for part in BatchLoss(network.compute.device, Splitting(budget)).parts(batch):
         part.value.backward()
 
     built = tiny.model()

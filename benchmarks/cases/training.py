@@ -22,7 +22,7 @@ _SCRIPTS = {"PEFT": "peft_lora.py", "TRL": "trl_lora.py"}
 
 
 @functools.cache
-def _fastest_float() -> str:
+def fastest_float() -> str:
     """In a process of its own, since a child's peak memory starts at its parent's."""
     code = "from afinar.nn.precision import *; print(choose_compute('cpu').in_floats().name)"
     return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
@@ -46,9 +46,11 @@ class Job:
         ]
         return Contender(" ".join([f"afinar, {dtype}", *flags]), [command], _FIGURES)
 
-    def peer(self, name: str, dtype: str, attention: str, rows: int, *flags: str) -> Contender:
+    def peer(
+        self, name: str, dtype: str, attention: str, rows: int, *flags: str, script: str = ""
+    ) -> Contender:
         command = [
-            *(peer_program("python"), ROOT / "benchmarks" / "scripts" / _SCRIPTS[name]),
+            *(peer_program("python"), ROOT / "benchmarks" / "scripts" / (script or _SCRIPTS[name])),
             *(*self._arguments(), "--dtype", dtype, "--attention", attention),
             *("--rows-per-pass", str(rows), *flags),
         ]
@@ -57,7 +59,7 @@ class Job:
 
     def best(self, name: str, *flags: str, attention: str = "sdpa") -> Contender:
         if self.setup.device == "cpu":
-            return self.peer(name, _fastest_float(), attention, 1, *flags)
+            return self.peer(name, fastest_float(), attention, 1, *flags)
         return self.peer(name, "bfloat16", attention, 8, *flags)
 
     def peft(self, *flags: str) -> list[Contender]:
@@ -76,7 +78,7 @@ def lora(setup: Setup) -> list[Contender]:
     job = Job(setup)
     others = [job.best("TRL")]
     if setup.device == "cpu":
-        others.append(job.afinar("int16" if _fastest_float() == "float32" else "bfloat16"))
+        others.append(job.afinar("int16" if fastest_float() == "float32" else "bfloat16"))
     return [job.afinar(), *job.peft(), *(replace(each, once=True) for each in others)]
 
 
@@ -106,7 +108,7 @@ def lora_gemma(setup: Setup) -> list[Contender]:
 def lora_granite(setup: Setup, *flags: str) -> list[Contender]:
     """PEFT takes several rows at a time, since each pass reads all of the experts."""
     job = Job(setup, _GRANITE, steps=2, flags=flags)
-    return [job.afinar(), job.peer("PEFT", _fastest_float(), "sdpa", 4)]
+    return [job.afinar(), job.peer("PEFT", fastest_float(), "sdpa", 4)]
 
 
 def lora_granite_experts(setup: Setup) -> list[Contender]:

@@ -26,6 +26,11 @@ parser.add_argument("--device", default="cpu")
 parser.add_argument("--dtype", default="float32")
 parser.add_argument("--attention", default="sdpa")
 parser.add_argument("--rows-per-pass", type=int, default=1)
+parser.add_argument("--objective", default="sft")
+parser.add_argument("--lr", type=float, default=2e-4)
+parser.add_argument("--teacher")
+parser.add_argument("--samples", type=int)
+parser.add_argument("--max-tokens", type=int)
 parser.add_argument("--default-allocator", action="store_true")
 options = parser.parse_args()
 
@@ -37,9 +42,8 @@ if platform.libc_ver()[0] == "glibc" and not options.default_allocator:
 tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
 
 
-def encode(line):
+def encode(row):
     """A row's tokens, and where its answer starts."""
-    row = json.loads(line)
     question = [{"role": "user", "content": row["question"]}]
     prompt = row["question"]
     if tokenizer.chat_template:
@@ -49,7 +53,7 @@ def encode(line):
 
 
 with options.data.open() as file:
-    rows = [encode(line) for line in itertools.islice(file, options.batch_size * options.steps)]
+    records = [*map(json.loads, itertools.islice(file, options.batch_size * options.steps))]
 
 dtype = getattr(torch, options.dtype)
 quantization = options.quantize_base and transformers.BitsAndBytesConfig(
@@ -77,5 +81,5 @@ adapted = peft.get_peft_model(network, config, autocast_adapter_dtype=False).tra
 def report(started, loss):
     seconds = time.perf_counter() - started
     adapted.save_pretrained(options.output)
-    tokens = sum(len(ids) for ids, _ in rows)
+    tokens = sum(len(encode(record)[0]) for record in records)
     print(json.dumps({"tokens_per_second": tokens / seconds, "final_loss": loss}))

@@ -8,7 +8,9 @@ import time
 
 import torch
 import transformers
-from lora_job import network, options, report, rows
+from lora_job import encode, network, options, records, report
+
+rows = [encode(record) for record in records]
 
 
 def summed_loss(part):

@@ -6,8 +6,9 @@ import time
 
 import datasets
 import trl
-from lora_job import adapted, options, report, rows, tokenizer
+from lora_job import adapted, encode, options, records, report, tokenizer
 
+rows = [encode(record) for record in records]
 labelled = [{"input_ids": ids, "labels": [-100] * start + ids[start:]} for ids, start in rows]
 settings = trl.SFTConfig(
     output_dir=options.output,

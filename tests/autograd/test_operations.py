@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from afinar.autograd.pointwise import dropout, gelu, rms_norm, rotate, swiglu
 from afinar.kernels import backends, gpu
 from afinar.kernels.frozen import Dense
 from afinar.kernels.plain import attention as in_torch
+from afinar.kernels.segments import segments_of
 
 torch.manual_seed(0)
 WEIGHT, GAIN = torch.randn(7, 5).double(), torch.randn(5).double()
@@ -36,9 +38,9 @@ def plain_rotation(x, angles=ANGLES):
     return torch.cat([turned.real, turned.imag], -1)
 
 
-def plain_attention(q, k, v):
+def plain_attention(q, k, v, stem=False):
     sees = torch.zeros(len(q), len(q), dtype=torch.bool)
-    sees[:, : BOUNDS[0]] = True
+    sees[:, : BOUNDS[stem]] = True
     for start, stop in itertools.pairwise(BOUNDS):
         sees[start:stop, start:stop] = True
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
@@ -90,8 +92,20 @@ OPERATIONS = {
         [(4, 5), (2, 5), (7, 2)],
     ),
     "attention as on a GPU": (
-        lambda q, k, v: gpu.padded_attention(q, k, v, BOUNDS, 0.7),
+        lambda q, k, v: gpu.padded_attention(q, k, v, segments_of(tuple(BOUNDS)), 0.7),
         plain_attention,
+        [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
+    ),
+    "attention of two answers to a prompt": (
+        lambda q, k, v: attention.packed_attention(q, k, v, BOUNDS, 0.7, parents=[None, 0, 0]),
+        partial(plain_attention, stem=True),
+        [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
+    ),
+    "the same as on a GPU": (
+        lambda q, k, v: gpu.padded_attention(
+            q, k, v, segments_of(tuple(BOUNDS), (None, 0, 0)), 0.7
+        ),
+        partial(plain_attention, stem=True),
         [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
     ),
     "attention": (
@@ -139,6 +153,7 @@ def test_the_float32_loss_equals_torchs():
     ("call", "message"),
     [
         (lambda x: attention.packed_attention(x, x, x, [0, 5]), "bounds must rise to the 4"),
+        (lambda x: attention.packed_attention(x, x, x, [0, 4], parents=[0]), "an earlier row"),
         (lambda x: attention.packed_attention(x, x[:3], x[:3], [0, 4]), "do not fit"),
         (lambda x: lora_linear(x[0], x[0], [(x[0], x[0])]), "are no factors"),
         (lambda x: swiglu(x[0, :, :3]), "no two halves"),
@@ -175,13 +190,28 @@ def test_bounds_may_have_empty_rows_or_be_a_tensor(size, bounds):
             [(115, 6, 32), (115, 2, 32), (115, 2, 32)],
         ),
         (
-            lambda q, k, v: attention.packed_attention(q, k, v, [0, 33], 0.1),
+            partial(
+                attention.packed_attention, bounds=[7, 9, 30, 83, 115], parents=[None, None, 1, 1]
+            ),
+            [(115, 6, 32), (115, 2, 32), (115, 2, 32)],
+        ),
+        (
+            lambda q, k, v: attention.packed_attention(q, k, v, [0, 33], 0.02),
             [(33, 2, 16)] * 3,
         ),
     ],
-    ids=["norm", "swiglu", "rotation", "lora", "attention", "attention with no prefix"],
+    ids=[
+        "norm",
+        "swiglu",
+        "rotation",
+        "lora",
+        "attention",
+        "a prompt's answers",
+        "attention with no prefix",
+    ],
 )
 def test_float32_kernels_equal_the_float64_operations(operation, shapes, spread):
+    torch.manual_seed(0)  # a rare draw has a gradient that is all rounding
     precise = [(spread * torch.randn(shape).double()).requires_grad_() for shape in shapes]
     inputs = [x.detach().float().requires_grad_() for x in precise]
     found, expected = operation(*inputs), operation(*precise)

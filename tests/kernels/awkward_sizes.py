@@ -193,6 +193,7 @@ def attention():
         bounds = np.cumsum([prefix, row, 1, 37]).tolist()
         q, k, v = (leaf(bounds[-1], count, width) for count in (queries, keys, keys))
         both_ways(autograd.packed_attention(q, k, v, bounds, dropout=row % 2 / 2))
+        both_ways(autograd.packed_attention(q, k, v, bounds, parents=[None, 0, 0]))
 
 
 @case

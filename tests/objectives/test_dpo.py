@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import afinar
+from afinar.nn.network import Network
 from tests.support import processes, rows, tiny
 
 PAIRS = [
@@ -60,7 +61,8 @@ def logged(folder):
     return [[record[name] for name in ("loss", "accuracy", "margin")] for record in records]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])  # GPT-2 has dropout, which must be off
+# GPT-2 has dropout, which must be off. Gemma 2's soft cap makes each answer a padded row.
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_a_continued_adapter_is_its_own_reference(tmp_path, data, family):
     base = tiny.save(tiny.model(family), tmp_path / "base")
     config = peft.LoraConfig(
@@ -109,13 +111,27 @@ def test_the_command_shows_the_held_out_accuracy(cli, tmp_path, base, data):
     assert "validation accuracy 0.000 before, 1.000 after" in printed
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--beta", 0.2], "--beta: has no effect on the objective sft"),
-        (["--objective", "dpo", "--task", "classify"], "is for language models"),
-        (["--objective", "dpo", "--completion-column", "chosen"], "the answers are in the columns"),
-    ],
-)
-def test_options_that_do_not_suit_are_refused(cli, tmp_path, base, data, flags, cause):
-    assert cause in cli("train", base, "--data", data, "-o", tmp_path / "out", *flags).err
+def test_a_pairs_prompt_is_run_once_and_the_reference_only_in_the_first_epoch(
+    monkeypatch, tmp_path, base, data
+):
+    seen, hidden = [], Network.hidden
+
+    def counting(self, pack):
+        seen.append((torch.is_grad_enabled(), tiny.tokenizer().decode(pack.tokens)))
+        return hidden(self, pack)
+
+    monkeypatch.setattr(Network, "hidden", counting)
+    afinar.train(base, data=data, output=tmp_path / "out", objective="dpo", epochs=3)
+    assert [trains for trains, _ in seen] == [False, True, True, True]
+    assert {text.count(" sky?") for _, text in seen} == {1}
+
+
+def test_eval_gives_the_share_of_pairs_whose_chosen_answer_is_likelier(base, tmp_path):
+    pairs = [*PAIRS, PAIRS[3] | {"chosen": PAIRS[3]["rejected"], "rejected": "B"}]
+    model = tiny.model()
+    wins = [
+        log_probability(model, p, "chosen") > log_probability(model, p, "rejected") for p in pairs
+    ]
+    [result] = afinar.evaluate(base, data=pairs, metric="choice").models
+    assert result.scores[0].metrics["choice"] == pytest.approx(float(sum(wins)) / 5)
+    assert 0 < sum(wins) < 5

@@ -3,6 +3,7 @@
 import numpy as np
 
 from afinar.data.store import Example
+from afinar.objectives.samples import Sampler
 
 
 def losses(network, packed):
@@ -16,3 +17,17 @@ def examples():
         tokens = np.concatenate([np.arange(5, 10), random.integers(3, 300, prompt + answer - 5)])
         made.append(Example(tokens.astype(np.int32), np.arange(len(tokens)) >= prompt))
     return made
+
+
+def overhear(monkeypatch):
+    """A list that gains each step's samples: every prompt with its answers, as token ids."""
+    heard, own_answers = [], Sampler.own_answers
+
+    def listening(self, setting, prompts, count, step):
+        found = own_answers(self, setting, prompts, count, step)
+        answers = [[each.tokens[each.supervised].tolist() for each in found[i]] for i in found]
+        heard.append([*zip((prompt.tolist() for prompt in prompts), answers, strict=True)])
+        return found
+
+    monkeypatch.setattr(Sampler, "own_answers", listening)
+    return heard

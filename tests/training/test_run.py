@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import afinar
 from afinar.cli.curve import loss_curve
+from afinar.data.splitting import Splitting
 from afinar.data.store import Example, Groups
-from afinar.training.batches import Splitting
 from afinar.training.memory import plan_micro_batches
 from tests.support import processes, rows, tiny
 
@@ -120,7 +120,7 @@ def test_padding_counts_towards_a_micro_batch():
     """On a GPU, one long row would otherwise make each short row beside it as dear."""
     lengths = [10, 150, 10, 12, 60, 10, 30]
     batch = Groups.of([Example(np.arange(n, dtype=np.int32), np.arange(n) > 1)] for n in lengths)
-    parts = [part.lengths.tolist() for part, _ in Splitting(100, padded=True).own(batch)]
+    parts = [batch.lengths[part].tolist() for part, _ in Splitting(100, padded=True).own(batch)]
     assert parts == [[10, 10, 10, 12], [30], [60], [150]]
 
 

@@ -177,7 +177,7 @@ class TaskOptions(DataOptions):
     task: Literal["generate", "classify"] | None = None
     """Whether rows are text to write, or text with a label. By default, as the model is made."""
     label_column: str | None = None
-    """The column that holds the class of a row to classify, if it is not `label`."""
+    """The column that holds a row's class, or for kto whether it is good, if not `label`."""
     pair_column: str | None = None
     """The column that holds the second text of a pair, if it is not `sentence2` or the like."""
 
@@ -191,6 +191,12 @@ class TaskOptions(DataOptions):
         if unused := [n for n in ("prompt_column", "completion_column") if getattr(self, n)]:
             raise OptionError(dict.fromkeys(unused, "has no effect on rows to classify."))
         return labelled_columns("classify", self)
+
+    def judged_columns(self) -> Columns:
+        """For answers whose label says whether they are good."""
+        if unused := [name for name in ("text_column", "pair_column") if getattr(self, name)]:
+            raise OptionError(dict.fromkeys(unused, "has no effect on answers with a label."))
+        return replace(DataOptions.columns(self), verdicts=True, label=self.label_column)
 
 
 def labelled_columns(task: Literal["classify", "predict"], given: Any) -> Columns:

@@ -4,55 +4,37 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt, ValidationInfo
+from pydantic import NonNegativeInt, PositiveInt
 
 from afinar import distributed
 from afinar.adapters.classifiers import is_classifier
 from afinar.analysis.page import check_page_path
 from afinar.api.data_options import Sources, TaskOptions, distinct
 from afinar.api.generation_options import RunningOptions, Stops
-from afinar.api.options import SEVERAL, Model, Models, command, existing_file, given_among, options
+from afinar.api.metric_options import Metrics
+from afinar.api.options import SEVERAL, Model, Models, command, given_among, options
 from afinar.api.require_torch import require_torch
 from afinar.api.save import WriteOptions, claiming_output
 from afinar.checkpoint import Checkpoint
 from afinar.data.rows import Rows
 from afinar.data.writing import check_suffix
-from afinar.errors import InputError, OptionError, suggestion
-from afinar.evaluation.metrics import CHOICE, METRICS
+from afinar.errors import InputError, OptionError
+from afinar.evaluation.metrics import CHOICE
 from afinar.evaluation.pairing import comparisons
-from afinar.evaluation.questions import Judges, MetricFile, check_rows, judges_of, question
+from afinar.evaluation.questions import Judges, check_rows, judges_of, question
 from afinar.evaluation.reports import EvaluateReport, ModelResult
 from afinar.evaluation.writing import FileOutcomes, write_answers, write_html
 from afinar.formats.loading import load
 from afinar.generation.prompts import row_of
 from afinar.storage import atomic
 from afinar.storage.disk_space import check_disk_space
-from afinar.wording import brief
 
 if TYPE_CHECKING:
     from afinar.evaluation.run import Evaluation, Source
 
 _SHOWN_TOKENS, _JUDGED_TOKENS = 64, 256
-_NAMED = [name for name, metric in METRICS.items() if metric.judge]
-
-
-def _metric(given: Any, info: ValidationInfo) -> Any:
-    if callable(given) or isinstance(given, MetricFile) or given in _NAMED:
-        return given
-    file, _, function = str(given).rpartition(":")
-    if not (file.endswith(".py") and function.isidentifier()):
-        kinds = f"{', '.join(_NAMED)} or FILE.py:FUNCTION"
-        raise ValueError(f"{brief(given)} is not {kinds}.{suggestion(str(given), _NAMED)}")
-    return MetricFile(given, existing_file(Path(file), info))
-
-
-_Metrics = Annotated[
-    Sequence[Annotated[Any, AfterValidator(_metric)]],
-    BeforeValidator(lambda given: [given] if callable(given) else given),
-    SEVERAL,
-]
 
 
 @options
@@ -72,7 +54,7 @@ class EvaluateOptions(WriteOptions, TaskOptions, RunningOptions):
     """Also give each model's answers to this many rows of each file."""
     ask: Annotated[Sequence[str], SEVERAL] = ()
     """Also give each model's answers to these prompts."""
-    metric: _Metrics = ()
+    metric: Metrics = ()
     """Judge each model's answer to each row: by match, contains, number, choice, json, tool_call,
     or your own FILE.py:FUNCTION."""
     max_tokens: PositiveInt | None = None
@@ -192,7 +174,9 @@ def _source(options: EvaluateOptions, file: Rows, judges: Judges) -> "Source":
     is_answered = all(question(row).expected for row in asked)
     if options.reference is not None and not is_answered:
         raise OptionError({"reference": f"is compared on answers, and {file.name} lacks some."})
-    return Source(file.name, file.kind, file if is_answered else None, asked)
+    return Source(
+        file.name, file.kind, replace(file, are_prompts=False) if is_answered else None, asked
+    )
 
 
 def _load(options: EvaluateOptions) -> tuple[list[Checkpoint], Checkpoint | None]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _SHOWN = 3
 _MANY_ROWS = 200
 _CONTEXT = 4
+_VERDICTS = {1: "good", -1: "bad"}
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def _shown_rows(
         ShownExample(
             _spans(example, chat),
             len(example.tokens),
-            None if example.label is None else names[example.label],
+            _VERDICTS.get(example.verdict) if example.label is None else names[example.label],
             index + 1,
         )
         for index, group in rows

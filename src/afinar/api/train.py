@@ -131,6 +131,7 @@ def train(options: _PythonOptions) -> TrainReport:
     with distributed.joined(), require_torch():
         from afinar.data.end_tokens import check_end_tokens
         from afinar.data.examples import length_limit
+        from afinar.objectives.protocol import Job
         from afinar.training.plan import plan_model
         from afinar.training.run import Run
 
@@ -150,19 +151,31 @@ def train(options: _PythonOptions) -> TrainReport:
             options.seed,
             read.labels or None,
             sharded=options.shard,
-            precise=entry.has_reference,
+            dropout=entry.dropout,
             tokens=tokens,
         )
         distributed.check_device(plan.compute.device)
 
         limit = length_limit(plan.skeleton.config, options.max_length)
         labels = labels_of(plan.model) if read.labels else None
-        objective = entry.make(**({"labels": labels} if read.labels else options.own_options()))
+        objective = entry.make(labels=labels) if read.labels else options.make_objective()
         data = encode(options, read, objective, chat, limit)
         groups, held_out = data.epoch, data.held_out
 
         hyper = options.hyperparameters(len(groups))
-        warnings = [*model.warnings, *plan.warnings, *data.warnings]
+        job = Job(
+            compute=plan.compute,
+            chat=chat,
+            max_length=limit,
+            rows=groups,
+            held_out=held_out,
+            batch_size=options.batch_size,
+            repeats=options.repeats(len(groups)),
+            seed=options.seed,
+            sharded=options.shard,
+        )
+        needs = objective.needs(job)
+        warnings = [*model.warnings, *plan.warnings, *data.warnings, *needs.warnings]
         if options.warmup(steps := hyper.steps) >= steps:
             which = f"All {steps} steps are" if steps > 1 else "The only step is"
             warnings.append(f"{which} warm-up, so the rate never reaches its peak.")
@@ -183,6 +196,8 @@ def train(options: _PythonOptions) -> TrainReport:
         if not destination:
             return replace(report, preview=preview(read, data, chat, limit, labels))
 
+        if needs.files:
+            distributed.on_first(lambda: destination.check([*inputs, *needs.files]))
         if options.check_end_token and read.has_conversations and not (method.full or tokens):
             check_end_tokens(base, chat, groups.examples)
         run = Run(
@@ -190,9 +205,8 @@ def train(options: _PythonOptions) -> TrainReport:
             continued=method.adapter,
             plan=plan,
             objective=objective,
-            has_reference=entry.has_reference,
-            rows=groups,
-            held_out=held_out,
+            job=job,
+            needs=needs,
             hyper=hyper,
             destination=destination,
             settings=_settings(options, method) | {"dtype": report.dtype},
@@ -204,6 +218,7 @@ def train(options: _PythonOptions) -> TrainReport:
         for warning in warnings:  # while there is time to stop
             progress.say(f"warning: {warning}")
         history, about_output = run.perform()
+        about_output += (*objective.warnings(history.metrics),)
     report = _completed(report, history, options.keep_best, about_output)
     return remembering_base(report, options.model)
 
@@ -219,13 +234,9 @@ def _destination(options: TrainOptions) -> "Destination | None":
 
 def _settings(options: TrainOptions, method: Method) -> Json:
     """The options as the output records them."""
-    settings = recorded({n: value for n, value in vars(options).items() if n not in _UNRECORDED})
-    # The default objective is left unsaid, as in the checkpoints of releases that had no other.
-    settings = {
-        name: v for name, v in settings.items() if name not in option_names(ObjectiveOptions)
-    }
-    if options.objective != "sft":
-        settings |= {"objective": options.objective, **options.own_options()}
+    others = {*_UNRECORDED, *option_names(ObjectiveOptions)}
+    settings = recorded({name: v for name, v in vars(options).items() if name not in others})
+    settings |= options.recorded_objective()
     if not (method.full or method.adapter):
         settings |= {"rank": method.rank, "alpha": method.alpha}
     return settings

@@ -9,16 +9,17 @@ from afinar.adapters.config import read_config
 from afinar.adapters.folding import with_tokens_of
 from afinar.api.data_options import Sources, SourceWeights, TaskOptions, check_weights
 from afinar.api.options import options
-from afinar.api.train_loop import LoopOptions
+from afinar.api.train_loop import UNSAID_LR, LoopOptions
 from afinar.api.train_objective import ObjectiveOptions
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.side_files import with_stop_tokens
 from afinar.data.labels import in_order, respellings
+from afinar.data.layouts import PAIR
 from afinar.data.mixture import Mixture, packed
 from afinar.data.rows import Columns, Rows
 from afinar.data.store import Groups
 from afinar.errors import InputError, OptionError, refuse_any
-from afinar.objectives.table import Entry
+from afinar.objectives.table import OBJECTIVES, Entry
 
 if TYPE_CHECKING:
     from afinar.data.chat import Chat
@@ -34,6 +35,8 @@ class TrainDataOptions(TaskOptions, LoopOptions, ObjectiveOptions):
     """How many times an epoch takes each source's rows, such as 2,0.5. The default is once."""
 
     def __post_init__(self) -> None:
+        if self.lr is UNSAID_LR:
+            object.__setattr__(self, "lr", OBJECTIVES[self.objective].lr)
         LoopOptions.__post_init__(self)
         ObjectiveOptions.__post_init__(self)
         if not self.data:
@@ -95,7 +98,10 @@ def objective_and_columns(
 ) -> tuple[Entry, Columns]:
     classifies = is_classifier(model) or bool(adapter and read_config(adapter).classifies)
     entry = options.entry(options.task == "classify" if options.task else classifies)
-    return entry, options.columns(classifies, alternatives=entry.alternatives)
+    if entry.rows == "verdicts":
+        return entry, options.judged_columns()
+    columns = options.columns(classifies, alternatives=PAIR if entry.rows == "pairs" else ())
+    return entry, replace(columns, asks=entry.rows == "prompts" or options.on_policy == 1)
 
 
 def with_vocabulary(

@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 _Share = Annotated[float, Field(gt=0, lt=1)]
 
 
+class _Unsaid(float):
+    """A default that can be told from the same number, given."""
+
+
+UNSAID_LR = _Unsaid(2e-4)
+
+
 @options
 class LoopOptions:
     _: KW_ONLY
@@ -33,8 +40,8 @@ class LoopOptions:
 
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     """torch's optimizer of that name."""
-    lr: PositiveFloat = 2e-4
-    """The peak learning rate."""
+    lr: PositiveFloat = UNSAID_LR
+    """The peak learning rate. Unless it is given, dpo, simpo and kto take 5e-5, and grpo 1e-4."""
     lora_plus: PositiveFloat | None = None
     """Train the adapter's B factors at this many times the rate (LoRA+)."""
     schedule: Literal["warmup_cosine", "cosine", "linear", "constant", "step"] = "warmup_cosine"
@@ -97,6 +104,9 @@ class LoopOptions:
             }
         if problems:
             raise OptionError(problems)
+
+    def repeats(self, rows: int) -> bool:
+        return self.total_steps(rows) > self._epoch(rows)
 
     def total_steps(self, rows: int) -> int:
         # Rounded first, or 1.1 epochs of 10 steps would come to 12.

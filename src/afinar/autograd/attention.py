@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from afinar.kernels.backends import backend_for
+from afinar.kernels.segments import segments_of
 
 
 def packed_attention(
@@ -16,13 +17,15 @@ def packed_attention(
     scale: float | None = None,
     *,
     dropout: float = 0.0,
+    parents: Sequence[int | None] = (),
 ) -> Tensor:
     """softmax(scale·Q·Kᵀ + causal mask)·V for each row (Vaswani et al., 2017).
 
     q and the result are [tokens, heads, d]. k and v are [tokens, KV heads, d], and neighbouring
     query heads share one of theirs (Ainslie et al., "GQA", 2023). `scale` is 1/√d by default.
     Row i is bounds[i]:bounds[i + 1], and every row also sees the prefix before bounds[0].
-    `dropout` is the share of the softmax's weights that are dropped.
+    `dropout` is the share of the softmax's weights that are dropped. With `parents`, each row may
+    name an earlier one that it goes on from, as answers do from their prompt. A parent has none.
     """
     scale = q.shape[2] ** -0.5 if scale is None else scale
     bounds = [operator.index(bound) for bound in bounds]  # they may be a tensor, as cu_seqlens is
@@ -35,7 +38,10 @@ def packed_attention(
         raise ValueError(f"bounds must rise to the {len(q)} tokens, and are {list(bounds)}")
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, and is {dropout}")
-    bounds = sorted(set(bounds))  # without empty rows
-    if len(bounds) == 1:  # a prefix alone is a row
-        bounds = [0, len(q)]
-    return backend_for(q, widths=[q.shape[2]]).attention(q, k, v, bounds, scale, dropout)
+    named = [(row, parent) for row, parent in enumerate(parents) if parent is not None]
+    if len(parents) not in (0, len(bounds) - 1) or any(
+        not 0 <= parent < row or parents[parent] is not None for row, parent in named
+    ):
+        raise ValueError(f"each row needs None or an earlier row with none, not {list(parents)}")
+    segments = segments_of(tuple(bounds), tuple(parents))
+    return backend_for(q, widths=[q.shape[2]]).attention(q, k, v, segments, scale, dropout)

@@ -1,5 +1,6 @@
 """The row that a record's values make: a conversation, or a text with any label."""
 
+import hashlib
 import itertools
 import json
 import unicodedata
@@ -8,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from afinar.data.choices import choices_of, with_choices
-from afinar.data.layouts import MEDIA, Columns, find_layout
+from afinar.data.layouts import MEDIA, PAIR, Columns, find_layout
 from afinar.data.turns import REASONING, ROLES, Message, is_answer, read_tools, read_turns
-from afinar.data.values import as_json, as_text, as_truth, filled, is_blank, parsed
+from afinar.data.values import as_json, as_text, as_truth, filled, is_blank, parsed, shown
 from afinar.errors import InputError
 
 _ROLE_KEYS = {"role", "from"}
@@ -38,7 +39,15 @@ class Row:
     pair: str | None = None
     """The second text of a pair to classify."""
     choices: Mapping[str, str] = field(default_factory=dict)
-    """A multiple-choice question's, by letter."""
+    """A multiple-choice question's, by letter. A pair that is asked has its two answers here."""
+    verdicts: tuple[bool, ...] = ()
+    """Whether each of the alternatives is a good answer."""
+
+    @property
+    def key(self) -> int:
+        """56 bits that differ where two rows' contents do."""
+        contents = ascii((self.messages, dict(self.record))).encode()
+        return int.from_bytes(hashlib.blake2b(contents, digest_size=7).digest())
 
 
 def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
@@ -53,24 +62,46 @@ def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
             "do not depend on that column, remove it"
         )
     parts |= _request(parts.get("prompt"))
-    if columns.alternatives or "chosen" in parts:
-        conversations = _alternatives(parts, columns.alternatives or ("chosen",))
+    choices, verdicts = choices_of(parts), tuple[bool, ...]()
+    if names := tuple(name for name in PAIR if name in parts):
+        conversations, verdicts = _alternatives(parts, names), (True, False)
+        if columns.asks:
+            choices = {
+                n: turns[-1]["content"] for n, turns in zip(names, conversations, strict=True)
+            }
+    elif columns.verdicts:
+        conversations = (_checked(_judged(_conversation(with_choices(parts)))),)
+        verdicts = (_verdict(parts["label"]),)
     elif columns.asks:
         conversations = (
             _asked(_conversation(with_choices(parts | {"completion": _expected(parts)}))),
         )
     else:
         conversations = (_checked(_conversation(with_choices(parts))),)
+    compares = bool(columns.alternatives) or columns.verdicts
     return Row(
         conversations[0],
         place,
         label=None if is_blank(parts.get("label")) else str(parts["label"]),
         record=record,
-        alternatives=conversations if columns.alternatives else (),
+        alternatives=conversations if compares else (),
         tools=read_tools(parts.get("tools")),
         arguments=_arguments(parts),
-        choices=choices_of(parts),
+        choices=choices,
+        verdicts=verdicts if compares else (),
     )
+
+
+def _verdict(label: Any) -> bool:
+    if (verdict := as_truth(label)) is None:
+        raise InputError(f"the label is {shown(label)}, not true or false")
+    return verdict
+
+
+def _judged(messages: list[Message]) -> list[Message]:
+    """A label is about what follows the user's last turn."""
+    asked = max((i for i, turn in enumerate(messages) if turn["role"] == "user"), default=0)
+    return [*map(_as_context, messages[:asked]), *messages[asked:]]
 
 
 def _text_row(parts: dict[str, Any], columns: Columns, row: Row) -> Row:

@@ -101,7 +101,9 @@ def encode_rows(
     if max_length < (least := max(2, added + 1)):
         raise InputError(f"--max-length must be at least {least} for this model.")
     made: Iterator[Sequence[Example]]
-    if rows.kind == "chat":
+    if rows.are_prompts:
+        made = zip(_prompts(rows, chat, max_length, tally))
+    elif rows.kind == "chat":
         made = _conversations(rows, chat, max_length, tally)
     elif rows.kind == "text":
         made = zip(_texts(rows, chat, max_length))
@@ -182,8 +184,22 @@ def _conversations(rows: Rows, chat: Chat, limit: int, tally: _Tally) -> Iterato
             tally.note(row.place, note)
         if all(fitted):
             group = list(itertools.chain.from_iterable(fitted))
+            for index, is_good in enumerate(row.verdicts):
+                group[index] = replace(group[index], verdict=1 if is_good else -1)
             tally.cut += any(example.cut for example in group)
             yield group
+        else:
+            tally.dropped += 1
+
+
+def _prompts(rows: Rows, chat: Chat, limit: int, tally: _Tally) -> Iterator[Example]:
+    for row in _counted(rows):
+        try:
+            tokens = np.array(chat.question(row), np.int32)
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}.") from None
+        if len(tokens) < limit:
+            yield Example(tokens, np.zeros(len(tokens), np.bool_), key=row.key)
         else:
             tally.dropped += 1
 
@@ -192,13 +208,14 @@ def _within(limit: int, sequences: Sequences) -> list[Example]:
     """Prompts grow, so the first that fills the limit is the last to be made."""
     kept: list[Example] = []
     for tokens, supervised in sequences:
-        if not (example := _fitted(tokens, supervised, limit)):
+        if not (example := fitted_to(tokens, supervised, limit)):
             return [*kept[:-1], *(replace(last, cut=True) for last in kept[-1:])]
         kept.append(example)
     return kept
 
 
-def _fitted(tokens: Array, supervised: Array, limit: int) -> Example | None:
+def fitted_to(tokens: Array, supervised: Array, limit: int) -> Example | None:
+    """None if no supervised token is within the limit."""
     if not (kept := np.flatnonzero(supervised[:limit])).size:
         return None
     end = kept[-1] + 1

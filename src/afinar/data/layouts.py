@@ -41,6 +41,8 @@ _PAIRS = (
 )
 """The two texts that a classifier is to compare."""
 
+PAIR = ("chosen", "rejected")
+
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _OF_ANY_CONVERSATION = ("tools", "chat_template_kwargs", "enable_thinking", *MEDIA)
 
@@ -65,6 +67,8 @@ class Columns:
     encoding: str | None = None
     asks: bool = False
     """Whether rows are prompts to answer, so that they need no answer of their own."""
+    verdicts: bool = False
+    """Whether each answer is good or bad: by its label, or as one of a pair."""
 
     @property
     def are_written_again(self) -> bool:
@@ -109,10 +113,12 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
         labelled = columns.task == "classify" or columns.label
         return _texts(header) | (header.needs if labelled else header.find)("label")
     if columns.alternatives:
+        if header.find("label") and not header.find(*columns.alternatives):
+            raise InputError("these rows have one answer and a label. Use --objective kto")
         return header.needs(*columns.alternatives) | _before_alternatives(header)
-    if len(preference := header.find("chosen", "rejected")) == 2 and not columns.text:
-        if columns.asks and not columns.completion:
-            return header.find("chosen") | _before_alternatives(header)
+    if len(preference := header.find(*PAIR)) == 2 and not columns.text:
+        if (columns.asks or columns.verdicts) and not columns.completion:
+            return preference | _before_alternatives(header)
         if not columns.completion:
             raise InputError(
                 "these rows are preferences. Train on them with --objective dpo, or on the better "
@@ -121,6 +127,10 @@ def find_layout(names: tuple[str, ...], columns: Columns) -> Layout:
         if header.needs("completion")["completion"] == preference["chosen"]:
             return header.find("chosen") | _before_alternatives(header)
     layout = _to_write(header)
+    if columns.verdicts:
+        if "text" in layout:
+            raise InputError("plain text has no answer to be good or bad. See --objective")
+        layout |= header.needs("label")
     if "text" in layout:
         return layout
     further = header.find("reasoning", "label", *_OF_ANY_CONVERSATION)

@@ -22,22 +22,43 @@ def micro_batches(lengths: Array, budget: int = MICRO_BATCH_TOKENS) -> list[rang
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def pack(examples: Sequence[Example]) -> Pack:
+def pack(examples: Sequence[Example], sizes: Sequence[int] | Array | None = None) -> Pack:
+    """With `sizes` they are in groups of so many, and what a group begins with is there once."""
     examples = list(examples)  # so that stored ones are read once
     if examples[0].label is not None:
         return _pack_whole(examples)
-    shared = _shared_prefix(examples)
-    # A row's last token is only a target: nothing is predicted from it.
-    parts = [examples[0].tokens[:shared], *(example.tokens[shared:-1] for example in examples)]
-    positions = [np.arange(shared), *(np.arange(shared, len(e.tokens) - 1) for e in examples)]
-    predicts = np.concatenate([example.supervised[shared + 1 :] for example in examples])
+    shared = _common_length(examples)
+    parts, starts, bounds = [examples[0].tokens[:shared]], [0], [shared]
+    parents: list[int | None] = []
+
+    def add(tokens: Array, start: int, parent: int | None) -> Array:
+        """A row, and where its tokens are."""
+        parts.append(tokens)
+        starts.append(start)
+        parents.append(parent)
+        bounds.append(bounds[-1] + len(tokens))
+        return np.arange(*bounds[-2:])
+
+    predictors, rest = [], iter(examples)
+    for size in [1] * len(examples) if sizes is None else sizes:
+        group = list(itertools.islice(rest, size))
+        places, parent = np.arange(shared), None
+        common = _common_length(group)
+        if size > 1 and common > shared:
+            places = np.concatenate([places, add(group[0].tokens[shared:common], shared, None)])
+            parent = len(parents) - 1
+        for each in group:
+            own = add(each.tokens[len(places) : -1], len(places), parent)
+            predictors.append(np.concatenate([places, own])[each.supervised[1:]])
+    positions = [start + np.arange(len(part)) for start, part in zip(starts, parts, strict=True)]
     targets = np.concatenate([example.tokens[example.supervised] for example in examples])
     return Pack(
         tokens=torch.from_numpy(np.concatenate(parts)).long(),
         positions=torch.from_numpy(np.concatenate(positions)),
-        bounds=list(itertools.accumulate(map(len, parts))),
-        predictors=torch.from_numpy(shared + np.flatnonzero(predicts)),
+        bounds=bounds,
+        predictors=torch.from_numpy(np.concatenate(predictors)),
         targets=torch.from_numpy(targets).long(),
+        parents=tuple(parents),
     )
 
 
@@ -55,9 +76,9 @@ def _pack_whole(examples: Sequence[Example]) -> Pack:
     )
 
 
-def _shared_prefix(examples: Sequence[Example]) -> int:
-    """How many first tokens all rows have in common, before any of them predicts an answer."""
-    limit = min(int(example.supervised.argmax()) - 1 for example in examples)
+def _common_length(examples: Sequence[Example]) -> int:
+    """How many first tokens they share. A last token is only a target, and each keeps one more."""
+    limit = min(len(example.tokens) for example in examples) - 2
     starts = np.stack([example.tokens[:limit] for example in examples])
     differing = np.flatnonzero((starts != starts[0]).any(axis=0))
     return int(differing[0]) if differing.size else limit

@@ -38,6 +38,8 @@ class Rows:
     """What the columns that are read hold, such as "prompt"."""
     warnings: list[str]
     reader: Callable[[], Iterator[Row | BadRow]]
+    are_prompts: bool = False
+    """Whether the model is to answer them itself."""
 
     def __len__(self) -> int:
         return self.count
@@ -69,6 +71,7 @@ def joined(sources: Sequence[Rows]) -> Rows:
         frozenset(part for rows in sources for part in rows.parts),
         [warning for rows in sources for warning in rows.warnings],
         lambda: itertools.chain.from_iterable(sources),
+        sources[0].are_prompts,
     )
 
 
@@ -114,7 +117,9 @@ def read_rows(source: Source, columns: Columns | None = None, first: int | None 
         )
     labels = in_order(survey.labels) if kind == "classify" else ()
     held = frozenset(part for part, _ in parts)
-    return Rows(name, where.files, kind, survey.count, labels, found, held, warnings, reader)
+    return Rows(
+        name, where.files, kind, survey.count, labels, found, held, warnings, reader, columns.asks
+    )
 
 
 @dataclass
@@ -182,12 +187,12 @@ class _Survey:
                 BadRow(at[b], f"the label '{b}' is spelt '{a}' at {self._line(at[a])}")
                 for a, b in respellings(in_order(at))
             ]
-        if columns.are_written_again or not self.has_verdicts:
+        if columns.are_written_again or columns.verdicts or not self.has_verdicts:
             return []
         problem = (
-            "its label, {}, marks the answer as bad, and later ones may too. Leave such rows out, "
-            "or pair each with a good answer for --objective dpo. If the label means something "
-            "else, rename its column"
+            "its label, {}, marks the answer as bad, and later ones may too. Learn from both kinds "
+            "with --objective kto, or leave such rows out. If the label means something else, "
+            "rename its column"
         )
         return [BadRow(at[label], problem.format(label)) for label in at if not as_truth(label)]
 

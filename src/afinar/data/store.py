@@ -24,6 +24,8 @@ _ENTRY = np.dtype(
         ("offset", "i8"),
         *((name, "i4") for name in ("length", "targets", "label", "second")),
         ("cut", "?"),
+        ("verdict", "i1"),
+        ("key", "i8"),
     ]
 )
 
@@ -39,6 +41,10 @@ class Example:
     """Whether the length limit took the end of its answers."""
     second: int = 0
     """Where the second text of a pair starts, if the model gives each a token type."""
+    verdict: int = 0
+    """1 if its answer is a good or a chosen one, and −1 if a bad or a rejected one."""
+    key: int = 0
+    """For a prompt that is yet to be answered, and has no supervised token: its row's `key`."""
 
     @property
     def targets(self) -> int:
@@ -62,7 +68,8 @@ class _Tokens:
                 self.file.write(stored.tobytes())
                 self.file.flush()
             label = _NO_CLASS if example.label is None else example.label
-            yield offset, len(stored), example.targets, label, example.second, example.cut
+            rest = example.second, example.cut, example.verdict, example.key
+            yield offset, len(stored), example.targets, label, *rest
             offset += stored.nbytes
 
     def read(self, offset: int, length: int) -> bytes:
@@ -73,7 +80,7 @@ class _Tokens:
 
 @dataclass(frozen=True, eq=False)
 class Examples(Sequence[Example]):
-    """Only an index of 25 bytes an example stays in memory."""
+    """Only an index of 34 bytes an example stays in memory."""
 
     _tokens: _Tokens
     _entries: Array
@@ -96,11 +103,16 @@ class Examples(Sequence[Example]):
         return self._entries["label"].astype(np.int64)
 
     @property
+    def verdicts(self) -> Array:
+        return self._entries["verdict"].astype(np.int64)
+
+    @property
     def fingerprint(self) -> str:
         """A digest of all that training sees: tokens, masks and labels, in order."""
         digest = hashlib.sha256()
         for entry in self._entries:
-            offset, length, _, label, *_ = entry.item()
+            offset, length, _, label, *_, verdict, key = entry.item()
+            digest.update(b"%d %d " % (verdict, key) if verdict or key else b"")
             digest.update(b"%d %d " % (length, label) + self._tokens.read(offset, length))
         return digest.hexdigest()
 
@@ -117,10 +129,10 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> "Example | Examples":
         if isinstance(index, slice):
             return replace(self, _entries=self._entries[index])
-        offset, length, _, label, second, cut = self._entries[index].item()
+        offset, length, _, label, second, cut, verdict, key = self._entries[index].item()
         stored = np.frombuffer(self._tokens.read(offset, length), np.int32)
         label = None if label == _NO_CLASS else label
-        return Example(np.maximum(stored, ~stored), stored < 0, label, cut, second)
+        return Example(np.maximum(stored, ~stored), stored < 0, label, cut, second, verdict, key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +165,10 @@ class Groups:
     @property
     def lengths(self) -> Array:
         """The tokens in each group."""
-        return np.add.reduceat(self.examples.lengths, self._starts)
+        return self.totals(self.examples.lengths)
+
+    def totals(self, by_example: Array) -> Array:
+        return np.add.reduceat(by_example, self._starts)
 
     @cached_property
     def _starts(self) -> Array:

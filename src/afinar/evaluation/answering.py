@@ -30,8 +30,8 @@ def judge_rows(
         choice = (
             _likeliest(answerer.network, answerer.chat, own[index]) if CHOICE in judges else None
         )
-        if text is not None and _opens_reasoning(answerer.chat, own[index]):
-            text = THINK.opener + text
+        if text is not None:
+            text = with_opening(answerer.chat, answerer.chat.question(own[index]), text)
         place = distributed.rank() + index * distributed.count()
         done[place] = judge_row(own[index], text, finished, choice, judges)
 
@@ -47,11 +47,11 @@ def judge_rows(
     return [gathered[index] for index in range(len(rows))]
 
 
-def _opens_reasoning(chat: Chat, row: Row) -> bool:
-    """Whether the prompt ends in the tag, so that an answer that is cut off has none."""
-    return bool(
-        chat.tokenizer.decode(chat.question(row)[-8:]).rstrip().endswith(THINK.opener.strip())
-    )
+def with_opening(chat: Chat, prompt: list[int], answer: str) -> str:
+    """With the tag that opens reasoning, if the prompt ends in it. An answer that is cut off would
+    have no tag at all."""
+    opens = chat.tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK.opener.strip())
+    return THINK.opener + answer if opens else answer
 
 
 @torch.no_grad()

@@ -97,17 +97,26 @@ def check_rows(name: str, rows: Sequence[Row], judges: Judges) -> None:
 def judge_row(
     row: Row, text: str | None, finished: bool, choice: str | None, judges: Judges
 ) -> Judged:
-    asked, scores = question(row), {}
-    for name, judge in judges.items():
-        given, expected = (choice, candidates(row)[1]) if name == CHOICE else (text, asked.expected)
-        try:
-            record = copy.deepcopy(dict(row.record))
-            value = judge(prompt=asked.prompt, completion=given, expected=expected, row=record)
-        except Exception as error:  # the user's function can fail in any way
-            raise InputError(
-                f"{row.place}: {name} failed: {type(error).__name__}: {error}"
-            ) from error
-        if not (isinstance(value, Real | np.bool_) and math.isfinite(value)):
-            raise InputError(f"{row.place}: {name} gave {brief(value)}, which is not a number.")
-        scores[name] = float(value)
+    scores = {
+        name: score_of(row, name, judge, choice if name == CHOICE else text)
+        for name, judge in judges.items()
+    }
     return Judged(text, finished, choice, scores)
+
+
+def score_of(
+    row: Row, name: str, judge: Callable[..., Any], given: str | None, unsure: float | None = None
+) -> float:
+    """`unsure` is the score where the judge gives None. Without it, that is an error."""
+    asked = question(row)
+    try:
+        expected = candidates(row)[1] if name == CHOICE else asked.expected
+        record = copy.deepcopy(dict(row.record))
+        value = judge(prompt=asked.prompt, completion=given, expected=expected, row=record)
+    except Exception as error:  # the user's function can fail in any way
+        raise InputError(f"{row.place}: {name} failed: {type(error).__name__}: {error}") from error
+    if value is None and unsure is not None:
+        return unsure
+    if not (isinstance(value, Real | np.bool_) and math.isfinite(value)):
+        raise InputError(f"{row.place}: {name} gave {brief(value)}, which is not a number.")
+    return float(value)

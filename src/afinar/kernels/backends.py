@@ -1,7 +1,7 @@
 """The one place where an operation's back end is chosen."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,6 +24,7 @@ from afinar.kernels.plain.attention import Attention
 from afinar.kernels.plain.cached_attention import cached_attention
 from afinar.kernels.plain.lora import LoraLinear
 from afinar.kernels.plain.pointwise import RmsNorm, Rotate, SwiGlu
+from afinar.kernels.segments import Segments
 from afinar.kernels.tape import taped
 
 
@@ -31,7 +32,7 @@ from afinar.kernels.tape import taped
 class Backend:
     """An implementation of each operation. Its callers have checked the shapes."""
 
-    attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float, float], Tensor]
+    attention: Callable[[Tensor, Tensor, Tensor, Segments, float, float], Tensor]
     cached_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Array, float, int], Tensor]
     lora_linear: Callable[[Tensor, Frozen, Tensor, Tensor, list[int], Tensor | None], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
@@ -48,11 +49,11 @@ class Backend:
 
 
 def _plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float, dropout: float
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, dropout: float
 ) -> Tensor:
     if dropout:
-        return gpu.padded_attention(q, k, v, bounds, scale, dropout)
-    out: Tensor = Attention.apply(q, k, v, bounds, scale)
+        return gpu.padded_attention(q, k, v, segments, scale, dropout)
+    out: Tensor = Attention.apply(q, k, v, segments, scale)
     return out
 
 

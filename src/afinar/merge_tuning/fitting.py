@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from afinar import optim
 from afinar.data.store import Groups
 from afinar.merge_tuning.learned_merge import LearnedMerge
-from afinar.objectives.supervised import Supervised
+from afinar.objectives.supervised import supervised_batch
 from afinar.training.batches import BatchLoss, batches
 from afinar.training.history import History
 from afinar.training.loop import Validation, fit
@@ -39,19 +40,21 @@ def fit_merge(
     The loss is the weighted mean of the tasks' mean losses, so that a task does not count for
     more by having more rows or longer answers.
     """
-    supervised = BatchLoss(Supervised(), learned.network())
+    network = learned.network()
+    summed, supervised = BatchLoss(network.compute.device), partial(supervised_batch, network)
     streams = [batches(task.training, batch_size, seed) for task in tasks]
     weights = [task.weight for task in tasks]
 
     def loss(learned: LearnedMerge, batch: Sequence[Groups]) -> Iterator[torch.Tensor]:
         learned.network()  # writes the coefficients into it
         for rows, weight in zip(batch, weights, strict=True):
-            yield from (part.value * weight / sum(weights) for part in supervised.parts(rows))
+            yield from (p.value * weight / sum(weights) for p in summed.parts(supervised(rows)))
         learned.pull_back()  # by now the loop has differentiated every part
 
     def held_out_loss(learned: LearnedMerge) -> float:
         learned.network()
-        return fmean([float(supervised.validate(task.held_out).value) for task in tasks], weights)
+        losses = [summed.validate(supervised(task.held_out)).value for task in tasks]
+        return fmean(map(float, losses), weights)
 
     every = max(_FEWEST_STEPS_BETWEEN, steps // _MOST_CHECKS)
     return fit(

@@ -102,8 +102,8 @@ class _Layer(torch.nn.Module):
             qk = torch.cat([rms_norm(part, gain, self.epsilon) for part, gain in pairs], dim=1)
         q, k = rotate(qk, cos, sin).split_with_sizes(self.heads, dim=1)
         attended = attend(q, k, v, size**-0.5).flatten(1)
-        if wanted is not None:
-            x, attended = x[wanted], attended[wanted]
+        if wanted is not None:  # index_select's gradient adds up repeats in a fixed order
+            x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
         x = x + self.output(attended)
         gated = swiglu(self.gate_up(rms_norm(x, self.mlp_norm, self.epsilon)))
         result: Tensor = x + self.down(gated)

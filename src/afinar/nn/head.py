@@ -1,13 +1,14 @@
 """From hidden states to logits and log-probabilities, a chunk of logits at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from afinar.autograd.lora import linear
 from afinar.autograd.loss import capped, chunks, linear_log_probs
 from afinar.kernels.frozen import Frozen
 from afinar.nn.precision import Compute
@@ -15,10 +16,20 @@ from afinar.nn.token_rows import TokenRows
 
 
 class Head(Protocol):
-    """`Network` documents its two methods."""
+    """`Network` documents `logits` and `log_probs`."""
 
     @property
     def inputs(self) -> int: ...
+
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def trained(self) -> list[Tensor]:
+        """The parameters that its logits depend on."""
+
+    def at_temperature(self, temperature: float) -> "Head":
+        """One whose logits are divided by it."""
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]: ...
 
@@ -31,6 +42,9 @@ class Tail:
 
     scale: float = 1.0
     softcap: float | None = None
+
+    def __truediv__(self, temperature: float) -> "Tail":
+        return Tail(self.scale / temperature, self.softcap and self.softcap / temperature)
 
 
 @dataclass(frozen=True)
@@ -53,9 +67,21 @@ class FrozenHead:
         bias = None if bias is None else bias.float() * tail.scale
         return FrozenHead(compute.freeze(weight), weight.shape[1], bias, tail)
 
+    @property
+    def outputs(self) -> int:
+        return self.weight.outputs
+
+    @property
+    def trained(self) -> list[Tensor]:
+        return [self.token_rows.changes[-1]] if self.token_rows else []
+
+    def at_temperature(self, temperature: float) -> "FrozenHead":
+        bias = None if self.bias is None else self.bias / temperature
+        return replace(self, bias=bias, tail=self.tail / temperature)
+
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
-        for part in chunks(self._scaled(hidden), self.weight.outputs):
-            logits = self.weight.forward(part).float()
+        for part in chunks(self._scaled(hidden), self.outputs):
+            logits = linear(part, self.weight).float()
             logits = self.token_rows.added_to(logits, part) if self.token_rows else logits
             yield capped(logits if self.bias is None else logits + self.bias, self.tail.softcap)
 
@@ -79,6 +105,17 @@ class TrainedHead:
     @property
     def inputs(self) -> int:
         return self.layer.in_features
+
+    @property
+    def outputs(self) -> int:
+        return self.layer.out_features
+
+    @property
+    def trained(self) -> list[Tensor]:
+        return [parameter for parameter in self.layer.parameters() if parameter.requires_grad]
+
+    def at_temperature(self, temperature: float) -> "TrainedHead":
+        return replace(self, tail=self.tail / temperature)
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         return map(self._logits, chunks(hidden, self.layer.out_features))
@@ -104,12 +141,24 @@ class NoHead:
     """For a body that ends in logits: a classifier's, or one whose head cannot be split off."""
 
     inputs: int
+    scale: float = 1.0
+
+    @property
+    def outputs(self) -> int:
+        return self.inputs
+
+    @property
+    def trained(self) -> list[Tensor]:
+        return []
+
+    def at_temperature(self, temperature: float) -> "NoHead":
+        return replace(self, scale=self.scale / temperature)
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
-        return (part.float() for part in chunks(hidden, self.inputs))
+        return (part.float() * self.scale for part in chunks(hidden, self.inputs))
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return _chosen(hidden.float(), targets)
+        return _chosen(hidden.float() * self.scale, targets)
 
 
 def _chosen(logits: Tensor, targets: Tensor) -> Tensor:

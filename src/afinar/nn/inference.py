@@ -90,12 +90,15 @@ class InferencePlan:
 
     @property
     def _token_bytes(self) -> int:
-        """Of a token's keys and values. A model with no heads has a state of fixed size."""
-        config = self.config
-        if not isinstance(heads := getattr(config, "num_attention_heads", None), int):
-            return 0
-        settings = config.to_dict()  # where layers differ, there is no one value to ask for
-        size = settings.get("head_dim") or config.hidden_size // heads
-        shared = settings.get("num_key_value_heads")
-        width = (shared if isinstance(shared, int) else heads) * size
-        return int(2 * config.num_hidden_layers * width * self.compute.activations.itemsize)
+        return cached_token_bytes(self.config, self.compute)
+
+
+def cached_token_bytes(config: Any, compute: Compute) -> int:
+    """Of a token's keys and values. A model with no heads has a state of fixed size."""
+    if not isinstance(heads := getattr(config, "num_attention_heads", None), int):
+        return 0
+    settings = config.to_dict()  # where layers differ, there is no one value to ask for
+    size = settings.get("head_dim") or config.hidden_size // heads
+    shared = settings.get("num_key_value_heads")
+    width = (shared if isinstance(shared, int) else heads) * size
+    return int(2 * config.num_hidden_layers * width * compute.activations.itemsize)

@@ -69,6 +69,6 @@ def attention_for(pack: Pack, cache: KvCache | None) -> Attend:
         q: Tensor, k: Tensor, v: Tensor, scale: float, window: int = 0, dropout: float = 0.0
     ) -> Tensor:
         assert not 0 < window < pack.longest, "without a cache, every row must fit the window"
-        return packed_attention(q, k, v, pack.bounds, scale, dropout=dropout)
+        return packed_attention(q, k, v, pack.bounds, scale, dropout=dropout, parents=pack.parents)
 
     return cache.attention(pack) if cache else attend

@@ -54,9 +54,10 @@ class Network(torch.nn.Module):
             states: Tensor = self(pack, cache)  # by way of the hooks that gather sharded weights
         return states
 
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """log softmax(logits)[target] as [predictors], with a gradient for each."""
-        return self.head.log_probs(hidden, send(targets, hidden.device))
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """log softmax(logits / temperature)[target] as [predictors], with a gradient for each."""
+        head = self.head if temperature == 1 else self.head.at_temperature(temperature)
+        return head.log_probs(hidden, send(targets, hidden.device))
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         """float32 [predictors, vocabulary or labels], in order, some predictors at a time."""

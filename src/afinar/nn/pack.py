@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from afinar.kernels.devices import send
+from afinar.kernels.segments import Segment, segments_of
 
 
 class Span(NamedTuple):
@@ -30,13 +31,15 @@ class Pack:
     bounds: list[int]
     """The shared prefix is [0, bounds[0]), and the rest of row i is [bounds[i], bounds[i + 1])."""
     predictors: Tensor
-    """Indices of the tokens whose next token is wanted, in order. None is in the prefix."""
+    """Indices of the tokens whose next token is wanted, sequence after sequence."""
     targets: Tensor
     """Those next tokens, where they are known. For a classifier, each row's label."""
     spans: Sequence[Span] = ()
     """The rows, if they are to be run with a cache."""
     token_types: Tensor | None = None
     """For pairs of texts to classify, 1 at each token of the second."""
+    parents: tuple[int | None, ...] = ()
+    """For each row, any earlier one that it goes on from, as an answer does from its prompt."""
 
     @staticmethod
     def continuing(spans: Sequence[Span]) -> "Pack":
@@ -53,9 +56,17 @@ class Pack:
         )
 
     @property
+    def sequences(self) -> list[Segment]:
+        """The rows that no other goes on from."""
+        shared = {0} if self.bounds[0] else set()
+        shared |= {self.bounds[parent] for parent in self.parents if parent is not None}
+        segments = segments_of(tuple(self.bounds), self.parents)
+        return [each for each in segments if each.start not in shared]
+
+    @property
     def longest(self) -> int:
-        """The tokens in the longest row, with the prefix."""
-        return self.bounds[0] + max(b - a for a, b in itertools.pairwise(self.bounds))
+        """The tokens in the longest sequence."""
+        return max(each.before + each.stop - each.start for each in self.sequences)
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}

@@ -26,6 +26,8 @@ class Compute:
     automatic: bool = False
     """Whether afinar chose it, and so may choose again for a model that cannot use it."""
 
+    trains: bool = True
+    """Whether gradients will pass through the frozen weights."""
     compact: bool = False
     """Whether frozen weights stay as they are stored, which suits a network that never trains."""
 
@@ -38,8 +40,10 @@ class Compute:
         return _INTEGER_BITS.get(self.name)
 
     def freeze(self, weight: torch.Tensor) -> Frozen:
+        if self.integer_bits == 8:
+            return integers.Int8(weight, self.trains)
         if self.integer_bits:
-            return integers.Int8(weight) if self.integer_bits == 8 else integers.Int16(weight)
+            return integers.Int16(weight)
         return Dense(weight.to(self.device, self.activations))
 
     def for_adapter(self) -> "Compute":
@@ -51,7 +55,7 @@ class Compute:
 
     def for_inference(self) -> "Compute":
         can_widen = self.device.type == "cpu" and self.name in ("float32", "int16")
-        return replace(self, compact=can_widen)
+        return replace(self, trains=False, compact=can_widen)
 
     def precise(self) -> "Compute":
         """Without bytes, for results that are small differences of large sums."""

@@ -1,7 +1,6 @@
 """Any transformers causal language model or sequence classifier, with our operations swapped in."""
 
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -108,27 +107,30 @@ class TransformersNetwork(Network):
             return self._hidden(run, pack.predictors)
 
     def _padded(self, pack: Pack) -> Tensor:
-        prefix, rows, wanted = pack.bounds[0], [], []
-        for start, stop in itertools.pairwise(pack.bounds):
-            rows.append(torch.cat([pack.tokens[:prefix], pack.tokens[start:stop]]))
-            here = pack.predictors[(pack.predictors >= start) & (pack.predictors < stop)]
-            wanted.append(here - start + prefix)
-        by_row: dict[int, Tensor] = {}
+        """Each sequence runs whole, and a token that several share is taken from the last."""
+        device, every = self.compute.device, torch.arange(len(pack.tokens))
+        rows = [torch.cat([every[part] for part in each.seen]) for each in pack.sequences]
+        owners = torch.empty_like(every)
+        for index, row in enumerate(rows):
+            owners[row] = index
+        wanted = [
+            (owners[pack.predictors] == index).nonzero().ravel() for index in range(len(rows))
+        ]
+        states, order = [], []
         padding = -math.inf if self.takes_rows_singly else self.padding
         for group in _similar_lengths([len(row) for row in rows], padding):
-            inputs = self._padded_inputs([rows[i] for i in group])
+            inputs = self._padded_inputs([pack.tokens[rows[i]] for i in group])
             if pack.token_types is not None and self._takes("token_type_ids"):
-                types = [pack.token_types[pack.bounds[i] : pack.bounds[i + 1]] for i in group]
-                inputs["token_type_ids"] = send(pad_sequence(types, True), self.compute.device)
-            run = partial(self._call, inputs)
-            if self.classifies:
-                states = run().logits
-            else:
-                width = len(rows[group[0]])
-                places = torch.cat([line * width + wanted[i] for line, i in enumerate(group)])
-                states = self._hidden(run, send(places, self.compute.device))
-            by_row.update(zip(group, states.split([len(wanted[i]) for i in group]), strict=True))
-        return torch.cat([by_row[i] for i in range(len(rows))])
+                types = [pack.token_types[rows[i]] for i in group]
+                inputs["token_type_ids"] = send(pad_sequence(types, True), device)
+            run, width = partial(self._call, inputs), len(rows[group[0]])
+            columns = (pack.positions[pack.predictors[wanted[i]]] for i in group)
+            places = torch.cat([line * width + own for line, own in enumerate(columns)])
+            states.append(
+                run().logits if self.classifies else self._hidden(run, send(places, device))
+            )
+            order += [wanted[i] for i in group]
+        return torch.cat(states)[send(torch.cat(order).argsort(), device)]
 
     def _padded_inputs(self, rows: list[Tensor]) -> dict[str, Any]:
         pad = (self.classifies and self.config.pad_token_id) or 0
@@ -160,19 +162,19 @@ class TransformersNetwork(Network):
     def _hidden(self, run: Callable[[], Any], places: Tensor) -> Tensor:
         """What `self.head` takes, at these places in the rows laid end to end."""
         if not isinstance(self.head, NoHead):
-            states = head_input(self.module, run).flatten(0, -2)[places]
+            states = head_input(self.module, run).flatten(0, -2).index_select(0, places)
             return states.to(self.compute.activations)
         picked = []
 
         def pick(_: Any, features: tuple[Tensor]) -> Tensor:
             """What a model does after its head is for each token alone."""
             picked.append(True)
-            return features[0].flatten(0, 1)[None, places]
+            return features[0].flatten(0, 1).index_select(0, places)[None]
 
         head = self.module.get_output_embeddings()
         with head.register_forward_pre_hook(pick) if head else nullcontext():
             logits: Tensor = run().logits.flatten(0, 1)
-        return logits if picked else logits[places]
+        return logits if picked else logits.index_select(0, places)
 
     def _takes(self, argument: str) -> bool:
         return argument in inspect.signature(self.module.forward).parameters

@@ -1,49 +1,68 @@
 """Direct preference optimisation (Rafailov et al., 2023).
 
 An answer's reward is β·log(π(answer) / π_reference(answer)), where the reference is the network as
-training finds it. A pair's loss is −log σ(chosen's reward − rejected's reward).
+training finds it. A pair's margin m is the chosen answer's reward less the rejected one's.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
-import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from afinar.data.chat import Chat
-from afinar.data.examples import Dataset, encode_rows
-from afinar.data.packing import pack
-from afinar.data.rows import Rows
+from afinar.checkpoint import Array
 from afinar.data.store import Groups
-from afinar.nn.network import Network
-from afinar.nn.reference import as_it_is_now
-from afinar.objectives.protocol import Loss
+from afinar.objectives.likelihoods import (
+    by_answer,
+    log_probs,
+    per_answer_token,
+    preference_metrics,
+    reference_of,
+)
+from afinar.objectives.protocol import Batch, Job, Loss, Needs, Objective, Prepare, Setting
+from afinar.objectives.remembering import remembering
 
 
 @dataclass(frozen=True)
-class Dpo:
+class Dpo(Objective):
     beta: float
+    loss_type: str
+    label_smoothing: float
+    sft_weight: float
+    """Of the mean loss of the batch's chosen tokens."""
 
-    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "margin")
+    metrics = ("accuracy", "margin")
 
-    def encode(self, rows: Rows, chat: Chat, max_length: int) -> Dataset:
-        """Each group is the chosen conversation and then the rejected one."""
-        return encode_rows(rows, chat, max_length)
+    def needs(self, job: Job) -> Needs:
+        return Needs(job.longest, has_reference=True)
 
-    def terms(self, batch: Groups) -> int:
-        return len(batch)
+    def start(self, setting: Setting) -> Prepare:
+        reference_at = remembering(reference_of(setting.network), 4, setting, "reference")
 
-    def loss_for(self, network: Network) -> Callable[[Groups], Loss]:
-        reference = as_it_is_now(network)
+        def prepare(batch: Groups, step: int | None) -> Batch:
+            chosen_tokens = int(batch.examples.targets[0::2].sum())
 
-        def loss(pairs: Groups) -> Loss:
-            packed = pack(pairs.examples)
-            before = reference(packed)
-            log_ratios = network.log_probs(network.hidden(packed), packed.targets) - before
-            by_answer = log_ratios.split(pairs.examples.targets.tolist())
-            rewards = self.beta * torch.stack([answer.sum() for answer in by_answer])
-            margins = rewards[0::2] - rewards[1::2]
-            metrics = {"accuracy": (margins > 0).sum(), "margin": margins.sum()}
-            return Loss(-torch.nn.functional.logsigmoid(margins).sum(), metrics)
+            def loss(indices: Array) -> Loss:
+                pairs = batch.select(indices)
+                before = reference_at(step)(pairs)
+                now = log_probs(setting.network, pairs)
+                ratios = by_answer(now - before, pairs)
+                margins = self.beta * (ratios[0::2] - ratios[1::2])
+                supervised = -by_answer(now, pairs)[0::2].sum() * (len(batch) / chosen_tokens)
+                total = self._losses(margins, per_answer_token(ratios, pairs)).sum()
+                total = total + self.sft_weight * supervised
+                return Loss(total, preference_metrics(margins)) * (1 / len(batch))
 
-        return loss
+            return Batch(batch, loss)
+
+        return prepare
+
+    def _losses(self, margins: Tensor, mean_ratios: Tensor) -> Tensor:
+        """sigmoid: −log σ(m).
+        robust (Chowdhury et al., 2024): that, unbiased where a share ε of the pairs are swapped.
+        ipo (Azar et al., 2023): the squared distance from 1/2β of the mean log-ratios' margin.
+        """
+        if self.loss_type == "ipo":
+            return (mean_ratios[0::2] - mean_ratios[1::2] - 1 / (2 * self.beta)).square()
+        swapped = self.label_smoothing if self.loss_type == "robust" else 0.0
+        losses = swapped * logsigmoid(-margins) - (1 - swapped) * logsigmoid(margins)
+        return losses / (1 - 2 * swapped)

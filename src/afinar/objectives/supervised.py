@@ -1,29 +1,22 @@
 """Supervised fine-tuning: the mean of −log p(token | those before it) over the answers' tokens."""
 
-from collections.abc import Callable
-from typing import ClassVar
-
-from afinar.data.chat import Chat
-from afinar.data.examples import Dataset, encode_rows
+from afinar.checkpoint import Array
 from afinar.data.packing import pack
-from afinar.data.rows import Rows
 from afinar.data.store import Groups
 from afinar.nn.network import Network
-from afinar.objectives.protocol import Loss
+from afinar.objectives.protocol import Batch, Loss, Objective, Prepare, Setting
 
 
-class Supervised:
-    metrics: ClassVar[tuple[str, ...]] = ()
+class Supervised(Objective):
+    def start(self, setting: Setting) -> Prepare:
+        return lambda groups, _: supervised_batch(setting.network, groups)
 
-    def encode(self, rows: Rows, chat: Chat, max_length: int) -> Dataset:
-        return encode_rows(rows, chat, max_length)
 
-    def terms(self, batch: Groups) -> int:
-        return int(batch.examples.targets.sum())
+def supervised_batch(network: Network, groups: Groups) -> Batch:
+    tokens = int(groups.examples.targets.sum())
 
-    def loss_for(self, network: Network) -> Callable[[Groups], Loss]:
-        def loss(micro_batch: Groups) -> Loss:
-            packed = pack(micro_batch.examples)
-            return Loss(-network.log_probs(network.hidden(packed), packed.targets).sum())
+    def loss(indices: Array) -> Loss:
+        packed = pack(groups.select(indices).examples)
+        return Loss(-network.log_probs(network.hidden(packed), packed.targets).sum()) * (1 / tokens)
 
-        return loss
+    return Batch(groups, loss)

@@ -1,19 +1,18 @@
 """Rows as the loop takes them: a batch for each step, and its loss a micro-batch at a time."""
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from afinar import distributed, progress
 from afinar.checkpoint import Array
-from afinar.data.packing import MICRO_BATCH_TOKENS, micro_batches
+from afinar.data.splitting import Splitting
 from afinar.data.store import Groups
 from afinar.errors import InputError
-from afinar.nn.network import Network
-from afinar.objectives.protocol import Loss, Objective
+from afinar.objectives.protocol import Batch, Loss
 from afinar.wording import counted
 
 
@@ -49,61 +48,37 @@ def split_indices(rows: int, share: float, seed: int) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class Splitting:
-    """How a batch is divided among the processes, and into micro-batches."""
-
-    budget: int = MICRO_BATCH_TOKENS
-    """Tokens in a micro-batch."""
-    padded: bool = False
-    """Whether its rows are padded to its longest, so that the budget must count padding."""
-    lockstep: bool = False
-    """Whether all processes must run equally many, as they must with sharded weights."""
-
-    def own(self, batch: Groups) -> list[tuple[Groups, bool]]:
-        """This process's micro-batches, and whether each counts or only keeps it in step."""
-        shares = distributed.share_out(batch.lengths.tolist(), distributed.count())
-        plans = [self._split(batch.select(share)) if share else [] for share in shares]
-        own = [(part, True) for part in plans[distributed.rank()]]
-        if self.lockstep:
-            shortest = batch.select([int(batch.lengths.argmin())])
-            own += [(shortest, False)] * (max(map(len, plans)) - len(own))
-        return own
-
-    def _split(self, groups: Groups) -> list[Groups]:
-        if not self.padded:
-            return [groups.select(run) for run in micro_batches(groups.lengths, self.budget)]
-        # Groups of like length, as many as fit the budget when each is as long as the longest.
-        order, runs = groups.lengths.argsort(kind="stable"), [list[int]()]
-        for index, length in zip(order, groups.lengths[order], strict=True):
-            if runs[-1] and (len(runs[-1]) + 1) * length > self.budget:
-                runs.append([])
-            runs[-1].append(index)
-        return [groups.select(run) for run in runs]
-
-
 class BatchLoss:
-    """An objective's mean over a batch, in parts that add up to it once processes are averaged."""
+    """A batch's loss and metrics, in parts that add up to them once processes are averaged."""
 
-    def __init__(
-        self, objective: Objective, network: Network, splitting: Splitting | None = None
-    ) -> None:
-        self._objective, self._sum = objective, objective.loss_for(network)
-        self._splitting, self._device = splitting or Splitting(), network.compute.device
+    device: torch.device
+    splitting: Splitting = field(default_factory=Splitting)
+    metrics: Sequence[str] = ()
 
-    def parts(self, batch: Groups) -> Iterator[Loss]:
-        return self._parts(batch, self._splitting.own(batch))
+    def parts(self, batch: Batch) -> Iterator[Loss]:
+        return self._parts(batch, self.splitting.own(batch.groups))
 
-    def validate(self, groups: Groups) -> Loss:
-        own, names = self._splitting.own(groups), self._objective.metrics
-        figures = [torch.zeros(1 + len(names), device=self._device)]
-        with progress.task("Validating", len(own), "micro-batches") as task:
-            for part in self._parts(groups, own):
-                figures.append(torch.stack([part.value, *(part.metrics[name] for name in names)]))
+    def validate(self, batch: Batch) -> Loss:
+        own, figures = self.splitting.own(batch.groups), [self._zeros()]
+        with progress.task("Validating", len(own) + bool(batch.known), "micro-batches") as task:
+            for part in self._parts(batch, own):
+                figures.append(
+                    torch.stack([part.value, *(part.metrics[name] for name in self.metrics)])
+                )
                 task.advance()
         value, *metrics = torch.stack(figures).cpu().double().sum(0)
-        return Loss(value, dict(zip(names, metrics, strict=True)))
+        return Loss(value, dict(zip(self.metrics, metrics, strict=True)))
 
-    def _parts(self, batch: Groups, own: list[tuple[Groups, bool]]) -> Iterator[Loss]:
-        weight = distributed.count() / self._objective.terms(batch)
-        for micro_batch, counts in own:
-            yield self._sum(micro_batch) * (weight if counts else 0.0)
+    def _parts(self, batch: Batch, own: list[tuple[Array, bool]]) -> Iterator[Loss]:
+        absent = dict(zip(self.metrics, self._zeros(), strict=False))
+        if batch.known:
+            known = {
+                name: torch.tensor(float(x), device=self.device) for name, x in batch.known.items()
+            }
+            yield Loss(known.pop("loss", self._zeros()[0]).requires_grad_(), absent | known)
+        for indices, counts in own:
+            part = batch.loss(indices) * (distributed.count() * counts)
+            yield Loss(part.value, {**absent, **part.metrics})
+
+    def _zeros(self) -> torch.Tensor:
+        return torch.zeros(1 + len(self.metrics), device=self.device)

@@ -196,7 +196,8 @@ class _Run:
         if not math.isfinite(loss):
             self._diverged(f"After {counted(history.steps, 'step')} the validation loss is {loss}")
         history.validation_losses[history.steps] = loss
-        if metrics := dict(zip(self._metrics, values, strict=False)):
+        named = zip(self._metrics, values, strict=False)
+        if metrics := {name: value for name, value in named if not math.isnan(value)}:
             history.validation_metrics[history.steps] = metrics
         shown = "".join(f", {name} {value:.3f}" for name, value in metrics.items())
         progress.say(f"Step {history.steps}: validation loss {loss:.4f}{shown}")

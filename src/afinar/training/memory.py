@@ -51,12 +51,13 @@ def plan_micro_batches(
     )
 
 
-def memory_budget(plan: ModelPlan, copies: int, limit: int | None) -> int:
+def memory_budget(plan: ModelPlan, copies: int, limit: int | None, beside: int = 0) -> int:
     """The bytes that the weights leave, in the process with fewest.
 
     A trained weight has float32 `copies`: itself, its gradient and the optimizer's moments.
+    Other models take the bytes `beside`.
     """
-    device, held = plan.compute.device, _held_bytes(plan, copies)
+    device, held = plan.compute.device, _held_bytes(plan, copies) + beside
     limit = min(distributed.gather(limit or int(_USABLE * device_memory(device).nbytes)))
     if held >= limit:
         raise InputError(

@@ -132,17 +132,16 @@ def plan_model(
     labels: Sequence[str] | None = None,
     *,
     sharded: bool = False,
-    precise: bool = False,
+    dropout: bool = True,
     tokens: Sequence[int] = (),
 ) -> ModelPlan:
-    """With `labels` it is a classifier. A `precise` network has no dropout of its own, nor int8
-    unless that is asked for."""
+    """With `labels` it is a classifier. `dropout` is whether the model's own acts."""
     compute = choose_compute(method.device, method.dtype)
     model, head = _for_task(settle_tie(model), method.adapter, labels, seed)
-    skeleton = skeleton_of(without_dropout(model) if precise else model)
+    skeleton = skeleton_of(model if dropout else without_dropout(model))
     if method.full:
         whole = [name for name, _ in skeleton.named_parameters()]
-        return ModelPlan(model, skeleton, compute.in_floats(), False, sharded, not precise, whole)
+        return ModelPlan(model, skeleton, compute.in_floats(), False, sharded, dropout, whole)
 
     shapes = {n: shape for n, shape in text_shapes(skeleton).items() if f"{n}.weight" not in head}
     record: Json = {"labels": list(labels)} if labels else {}
@@ -156,10 +155,10 @@ def plan_model(
 
     if method.adapter:
         config = method.adapter.files.json(ADAPTER_CONFIG)
-        dropout = config.get("lora_dropout") or 0.0 if method.dropout is None else method.dropout
-        lora, magnitudes = peft.read_lora(method.adapter, skeleton, head, dropout)
+        rate = config.get("lora_dropout") or 0.0 if method.dropout is None else method.dropout
+        lora, magnitudes = peft.read_lora(method.adapter, skeleton, head, rate)
     else:
-        lora, dropout = peft.new_updates(method, skeleton, shapes, seed), method.dropout or 0.0
+        lora, rate = peft.new_updates(method, skeleton, shapes, seed), method.dropout or 0.0
         magnitudes = dict.fromkeys(lora if method.dora else ())
         config = peft.config_of(method, lora, skeleton, head)
     if not lora:
@@ -167,18 +166,15 @@ def plan_model(
     _stored_as_is(model, skeleton, list(magnitudes), "DoRA")
 
     fused = not sharded and decoder.fits(model, skeleton)
-    if head or sharded:
-        compute = compute.in_floats()
-    elif not precise:
-        compute = compute.for_adapter()
-    config |= {"lora_dropout": dropout}
+    compute = compute.in_floats() if head or sharded else compute.for_adapter()
+    config |= {"lora_dropout": rate}
     return ModelPlan(
         model,
         skeleton,
         compute,
         fused,
         sharded,
-        not precise,
+        dropout,
         head,
         lora,
         magnitudes,

@@ -13,16 +13,17 @@ from afinar import distributed, optim, progress
 from afinar.adapters.origin import with_base
 from afinar.checkpoint import Checkpoint, Json, Tensor
 from afinar.checkpoint.fingerprint import fingerprint
+from afinar.checkpoint.heap import keeping_freed_memory
 from afinar.checkpoint.side_files import GENERATION_CONFIG, METRICS, MODEL_CARD, is_of_tokenizer
-from afinar.data.store import Groups
+from afinar.data.splitting import Splitting
 from afinar.errors import AfinarError, DivergenceError, refuse_any
 from afinar.formats import saving
 from afinar.formats.huggingface import cards
 from afinar.formats.table import FOLDER
 from afinar.nn.network import Network
-from afinar.objectives.protocol import Objective
+from afinar.objectives.protocol import Job, Needs, Objective, Prepare, Setting
 from afinar.training import checkpoints, memory, metrics, tensor_file
-from afinar.training.batches import BatchLoss, Splitting, batches
+from afinar.training.batches import BatchLoss, batches
 from afinar.training.checkpoints import Checkpoints
 from afinar.training.destination import Destination
 from afinar.training.history import History
@@ -65,9 +66,8 @@ class Run:
     """The adapter that is trained further."""
     plan: ModelPlan
     objective: Objective
-    has_reference: bool
-    rows: Groups
-    held_out: Groups | None
+    job: Job
+    needs: Needs
     hyper: Hyperparameters
     destination: Destination
     settings: Json
@@ -80,10 +80,10 @@ class Run:
         contents = {
             "model": fingerprint(self.base),
             "adapter": self.continued and fingerprint(self.continued),
-            "data": self.rows.examples.fingerprint[:12],
-            "validation": self.held_out and self.held_out.examples.fingerprint[:12],
+            "data": self.job.rows.examples.fingerprint[:12],
+            "validation": self.job.held_out and self.job.held_out.examples.fingerprint[:12],
         }
-        to, settings = self.destination, self.settings | contents
+        to, settings = self.destination, self.settings | contents | self.needs.contents
         return Checkpoints(
             to.folder, every=to.checkpoint_every, resume=to.resume, settings=settings
         )
@@ -108,11 +108,11 @@ class Run:
         """Train and write the output. Returns the history, and warnings about the output."""
         to, sharded = self.destination, self.plan.sharded
         try:
-            network, loss = self._build()
+            network, prepare, loss = self._build()
             trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
             if not to.resume:
                 distributed.on_first(to.clear)
-            history = self._fit(network, loss)
+            history = self._fit(network, prepare, loss)
         except DivergenceError as error:
             advice = distributed.on_first(lambda: self._rescue(trained))
             raise DivergenceError(f"{error}{advice}") from None
@@ -139,20 +139,19 @@ class Run:
     @cached_property
     def _memory_budget(self) -> int:
         """Found before the weights are loaded: what a ulimit leaves would count them twice."""
-        copies = self.hyper.stored_copies + 1 + self.has_reference  # with the gradient
-        return memory.memory_budget(self.plan, copies, self.hyper.max_memory)
+        copies = self.hyper.stored_copies + 1 + self.needs.has_reference  # with the gradient
+        return memory.memory_budget(self.plan, copies, self.hyper.max_memory, self.needs.held_bytes)
 
-    def _build(self) -> tuple[Network, BatchLoss]:
+    def _build(self) -> tuple[Network, Prepare, BatchLoss]:
         plan, device = self.plan, self.plan.compute.device
         among = f", shared among {distributed.count()} processes" if distributed.count() > 1 else ""
         progress.say(
-            f"Training {counted(self.hyper.steps, 'step')} on {counted(len(self.rows), 'row')} "
+            f"Training {counted(self.hyper.steps, 'step')} on {counted(len(self.job.rows), 'row')} "
             f"with {plan.description}{among}{', with sharded weights' if plan.sharded else ''}"
         )
         network = plan.build()
-        longest = max(int(part.lengths.max()) for part in (self.rows, self.held_out) if part)
         tokens, network.recompute = memory.plan_micro_batches(
-            network.activation_bytes, self._memory_budget, longest, device
+            network.activation_bytes, self._memory_budget, self.needs.longest, device
         )
         if network.recompute:
             progress.say("Activations are recomputed in the backward pass, to fit in memory")
@@ -160,19 +159,19 @@ class Run:
             tokens = 1  # each micro-batch must call each layer once, in every process
         padded = plan.sharded or device.type != "cpu"
         splitting = Splitting(tokens, padded=padded, lockstep=plan.sharded)
-        return network, BatchLoss(self.objective, network, splitting)
+        with keeping_freed_memory():
+            prepare = self.objective.start(
+                Setting(self.job, network, splitting, self._memory_budget)
+            )
+        return network, prepare, BatchLoss(device, splitting, self.objective.metrics)
 
-    def _fit(self, network: Network, loss: BatchLoss) -> History:
-        hyper, compute, to, held_out = (
-            self.hyper,
-            self.plan.compute,
-            self.destination,
-            self.held_out,
-        )
+    def _fit(self, network: Network, prepare: Prepare, loss: BatchLoss) -> History:
+        hyper, compute, to = self.hyper, self.plan.compute, self.destination
+        rows_at = batches(self.job.rows, hyper.batch_size, hyper.seed if hyper.shuffle else None)
         validation = None
-        if held_out:
+        if held_out := self.job.held_out:
             validation = Validation(
-                lambda _: loss.validate(held_out),
+                lambda _: loss.validate(prepare(held_out, None)),
                 every=hyper.validate_every,
                 patience=hyper.patience,
                 keep_best=hyper.keep_best,
@@ -190,7 +189,7 @@ class Run:
                 logs = [stack.enter_context(to.logging(self.settings))]
             return fit(
                 network,
-                batches(self.rows, hyper.batch_size, hyper.seed if hyper.shuffle else None),
+                lambda step: prepare(rows_at(step), step),
                 lambda _, batch: loss.parts(batch),
                 optimizer=optimizer,
                 steps=hyper.steps,
@@ -201,7 +200,7 @@ class Run:
                 checkpoints=self._checkpoints,
                 callbacks=[*logs, *self.callbacks],
                 scale_loss=compute.name == "float16",
-                count_tokens=lambda batch: int(batch.lengths.sum()),
+                count_tokens=lambda batch: batch.tokens or int(batch.groups.lengths.sum()),
                 sync_every=1 if compute.device.type == "cpu" else _GPU_STEPS_BETWEEN_READINGS,
                 metrics=self.objective.metrics,
             )

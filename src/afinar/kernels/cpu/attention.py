@@ -1,6 +1,6 @@
 """Packed attention as two kernels. plain/attention.py derives the formulas.
 
-A job is one row and some heads that share their keys. Its keys and values are gathered once and
+A job is one segment and some heads that share their keys. Its keys and values are gathered once and
 then stay in the cache, as does each block's scores. Scores are in base 2, which makes the
 exponential cheaper.
 """
@@ -8,7 +8,6 @@ exponential cheaper.
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -22,6 +21,7 @@ from afinar.kernels.cpu.dropout import drop, new_keys
 from afinar.kernels.cpu.launch import LOG2_E, arrays, parallel_kernel, rounded_up, strided_arrays
 from afinar.kernels.cpu.softmax import differentiate, exponentiate
 from afinar.kernels.cpu.tiles import COLUMNS, multiply
+from afinar.kernels.segments import Segments
 
 _QUERIES = 18
 
@@ -33,11 +33,11 @@ class FusedAttention(torch.autograd.Function):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        bounds: Sequence[int],
+        segments: Segments,
         scale: float,
         dropout: float,
     ) -> Tensor:
-        jobs = _jobs(tuple(bounds), q.shape[1], k.shape[1], torch.get_num_threads())
+        jobs = _jobs(segments, q.shape[1], k.shape[1], torch.get_num_threads())
         mask = new_keys() if dropout else np.empty(0, np.uint32)
         ctx.work = *jobs, np.float32(scale), np.float32(dropout), mask
         out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2])
@@ -55,30 +55,45 @@ class FusedAttention(torch.autograd.Function):
 
 
 @functools.lru_cache(1)  # every layer asks for the same
-def _jobs(bounds: tuple[int, ...], heads: int, kv_heads: int, threads: int) -> tuple[Array, Array]:
+def _jobs(segments: Segments, heads: int, kv_heads: int, threads: int) -> tuple[Array, Array]:
     """The edges of each thread's equal share of the work, and its jobs.
 
-    A job is the prefix tokens that it sees, its first and last token, its first and last head.
+    A job is the five numbers of a `Segment`, its first head and the one after its last.
     """
-    rows = [(0, 0, bounds[0]), *((bounds[0], *pair) for pair in itertools.pairwise(bounds))]
-    costs = {row: (row[2] - row[1]) * (2 * row[0] + row[2] - row[1] + 2 * _QUERIES) for row in rows}
+    lengths = {each: each.stop - each.start for each in segments}
+    costs = {each: own * (2 * each.before + own + 2 * _QUERIES) for each, own in lengths.items()}
     share, done = heads * sum(costs.values()) / threads, 0
     jobs: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-    for row, head in itertools.product(filter(costs.get, costs), range(heads)):
-        jobs[int((done + costs[row] / 2) / share), *row, head * kv_heads // heads].append(head)
-        done += costs[row]
+    for (segment, cost), head in itertools.product(costs.items(), range(heads)):
+        jobs[int((done + cost / 2) / share), *segment, head * kv_heads // heads].append(head)
+        done += cost
     edges = np.searchsorted([thread for thread, *_ in jobs], range(threads + 1))
-    return edges, np.array([(*key[1:4], own[0], own[-1] + 1) for key, own in jobs.items()])
+    return edges, np.array([(*key[1:6], own[0], own[-1] + 1) for key, own in jobs.items()])
+
+
+@inline
+def _extent(job: Array) -> tuple[int, int, int]:
+    """How many tokens come before a job's own, and the start and stop of those."""
+    return job[0] + job[2] - job[1], job[3], job[4]
+
+
+@inline
+def _place(job: Array, token: int) -> np.uint64:
+    """Where the pack has one of the tokens that a job sees."""
+    earlier, start, _ = _extent(job)
+    if token >= earlier:
+        return np.uint64(start + token - earlier)
+    return np.uint64(token if token < job[0] else job[1] + token - job[0])
 
 
 @inline
 def _gathered(x: Array, head: int, job: Array, gain: np.float32) -> Array:
     """The keys or values that a job sees, as [tokens, d], padded with zeros."""
-    prefix, start, stop = job[0], job[1], job[2]
-    count = prefix + stop - start
+    earlier, start, stop = _extent(job)
+    count = earlier + stop - start
     plain = np.empty((rounded_up(count, COLUMNS), x.shape[2]), np.float32)
     for token in range(count):
-        source = token if token < prefix else start + token - prefix
+        source = _place(job, token)
         for i in range(x.shape[2]):
             plain[token, i] = x[source, head, i] * gain
     plain[count:] = 0
@@ -141,18 +156,19 @@ def _forward_job(
     out: Array,
     log_sums: Array,
 ) -> None:
-    prefix, start, stop, kv_head = job[0], job[1], job[2], job[3] * k.shape[1] // q.shape[1]
+    earlier, start, stop = _extent(job)
+    kv_head = job[5] * k.shape[1] // q.shape[1]
     keys_turned = _turned(_gathered(k, kv_head, job, scale), LOG2_E)
     values = _gathered(v, kv_head, job, np.float32(1))
     room = np.empty((_QUERIES, keys_turned.shape[1]), np.float32)
     tops, sums = np.empty(_QUERIES, np.float32), np.empty(_QUERIES, np.float32)
     for first in range(start, stop, _QUERIES):
-        count, before = min(_QUERIES, stop - first), prefix + first - start
+        count, before = min(_QUERIES, stop - first), earlier + first - start
         block, scores = (
             slice(first, first + count),
             room[:count, : rounded_up(before + count, COLUMNS)],
         )
-        for head in range(job[3], job[4]):
+        for head in range(job[5], job[6]):
             multiply(q[block, head], keys_turned, scores, False)
             exponentiate(scores, before, np.float32(1), tops, sums)
             _drop_block(room, count, before + count, q, first, head, rate, mask)
@@ -200,7 +216,8 @@ def _backward_job(
     dq: Array,
     d_kv: Array,
 ) -> None:
-    prefix, start, stop, kv_head = job[0], job[1], job[2], job[3] * k.shape[1] // q.shape[1]
+    earlier, start, stop = _extent(job)
+    kv_head = job[5] * k.shape[1] // q.shape[1]
     keys, one = _gathered(k, kv_head, job, scale), np.float32(1)
     keys_turned, values_turned = (
         _turned(keys, LOG2_E),
@@ -210,11 +227,11 @@ def _backward_job(
     room = np.empty((2, _QUERIES, keys_turned.shape[1]), np.float32)
     offsets = np.empty(_QUERIES, np.float32)
     for first in range(start, stop, _QUERIES):
-        count, before = min(_QUERIES, stop - first), prefix + first - start
+        count, before = min(_QUERIES, stop - first), earlier + first - start
         block, seen = slice(first, first + count), before + count
         width = rounded_up(seen, COLUMNS)
         weights, d_scores = room[0, :count, :width], room[1, :count, :width]
-        for head in range(job[3], job[4]):
+        for head in range(job[5], job[6]):
             queries, d_answers = q[block, head], d_out[block, head]
             for i in range(count):
                 offset = np.float32(0)
@@ -229,8 +246,8 @@ def _backward_job(
             multiply(d_scores[:, :seen], keys, dq[block, head], False)
             multiply(d_scores.T, queries, d_keys[:seen], True)
             multiply(weights.T, d_answers, d_values[:seen], True)
-    for token in range(prefix + stop - start):
-        target = np.uint64(token if token < prefix else start + token - prefix)
+    for token in range(earlier + stop - start):
+        target = _place(job, token)
         for i in range(keys.shape[1]):
             d_kv[0, target, kv_head, i] += d_keys[token, i] * scale
             d_kv[1, target, kv_head, i] += d_values[token, i]

@@ -64,14 +64,16 @@ class Int16:
 class Int8:
     """A `Frozen` float32 weight, whose products have a relative error of about 2e-2."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, goes_backward: bool = True) -> None:
         self.outputs = len(weight)
-        self._by_output, self._by_input = pack(weight, 8), pack(weight.T, 8)
+        self._by_output = pack(weight, 8)
+        self._by_input = pack(weight.T, 8) if goes_backward else None
 
     def forward(self, x: Tensor) -> Tensor:
         return product(x, self._by_output)
 
     def backward(self, grad: Tensor) -> Tensor:
+        assert self._by_input
         return product(grad, self._by_input)
 
 

@@ -3,11 +3,13 @@ attention. They serve any dtype and head size."""
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from afinar.kernels.segments import Segment, Segments
 
 _QUERIES = 96  # a block of queries skips all keys after its last, and its scores stay in the cache
 
@@ -23,20 +25,20 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[int], scale: float
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float
     ) -> Tensor:
         group = q.shape[1] // k.shape[1]
         queries = _regroup(q, group) * scale
         kv = torch.stack([k.transpose(0, 1), v.transpose(0, 1)])  # [2, KV heads, tokens, d]
         blocks = []
-        for prefix, row in _rows(bounds):
-            keys, values = torch.cat([kv[:, :, :prefix], kv[:, :, row]], dim=2)
-            for block, seen in _blocks(prefix, row, group):
+        for segment in segments:
+            keys, values = torch.cat([kv[:, :, part] for part in segment.seen], dim=2)
+            for block, seen in _blocks(segment, group):
                 weights = _weights(queries[:, block], keys[:, :seen], group)
                 blocks.append(weights.bmm(values[:, :seen]))
         out = _regroup(torch.cat(blocks, dim=1), group)
         ctx.save_for_backward(queries, kv, out)
-        ctx.bounds, ctx.scale, ctx.group = bounds, scale, group
+        ctx.segments, ctx.scale, ctx.group = segments, scale, group
         return out
 
     @staticmethod
@@ -46,10 +48,10 @@ class Attention(torch.autograd.Function):
         offsets = _regroup((d_out * out).sum(2, keepdim=True), group)
         d_out = _regroup(d_out, group)
         d_kv, d_blocks = torch.zeros_like(kv), []
-        for prefix, row in _rows(ctx.bounds):
-            visible = torch.cat([kv[:, :, :prefix], kv[:, :, row]], dim=2)
+        for segment in ctx.segments:
+            visible = torch.cat([kv[:, :, part] for part in segment.seen], dim=2)
             d_visible = torch.zeros_like(visible)
-            for block, seen in _blocks(prefix, row, group):
+            for block, seen in _blocks(segment, group):
                 keys, values = visible[:, :, :seen]
                 asking, d_answer = queries[:, block], d_out[:, block]
                 weights = _weights(asking, keys, group)
@@ -57,26 +59,19 @@ class Attention(torch.autograd.Function):
                 d_blocks.append(d_scores.bmm(keys))
                 d_visible[0, :, :seen].add_(d_scores.mT.bmm(asking))
                 d_visible[1, :, :seen].add_(weights.mT.bmm(d_answer))
-            d_kv[:, :, :prefix] += d_visible[:, :, :prefix]
-            d_kv[:, :, row] += d_visible[:, :, prefix:]
+            d_parts = d_visible.tensor_split([segment.prefix, segment.before], dim=2)
+            for part, d_part in zip(segment.seen, d_parts, strict=True):
+                d_kv[:, :, part] += d_part
         dq = _regroup(torch.cat(d_blocks, dim=1).mul_(ctx.scale), group)
         return dq, d_kv[0].transpose(0, 1), d_kv[1].transpose(0, 1), None, None
 
 
-def _rows(bounds: Sequence[int]) -> Iterator[tuple[int, slice]]:
-    """The prefix and then each row: how many prefix tokens it sees, and its own tokens."""
-    if bounds[0]:
-        yield 0, slice(0, bounds[0])
-    for start, stop in itertools.pairwise(bounds):
-        yield bounds[0], slice(start, stop)
-
-
-def _blocks(prefix: int, row: slice, group: int) -> Iterator[tuple[slice, int]]:
-    """Even blocks of a row's queries, each with the number of keys that it sees."""
-    length = row.stop - row.start
+def _blocks(segment: Segment, group: int) -> Iterator[tuple[slice, int]]:
+    """Even blocks of a segment's queries, each with the number of keys that it sees."""
+    first, length = segment.start, segment.stop - segment.start
     count = -(-length // _QUERIES)
     for start, stop in itertools.pairwise(length * i // count for i in range(count + 1)):
-        yield slice((row.start + start) * group, (row.start + stop) * group), prefix + stop
+        yield slice((first + start) * group, (first + stop) * group), segment.before + stop
 
 
 def _weights(queries: Tensor, keys: Tensor, group: int) -> Tensor:

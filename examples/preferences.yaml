@@ -1,0 +1,29 @@
+# Teach a small model to prefer a helpful reply to a brush-off, in four ways. In the table, `choice`
+# is the share of held-out pairs whose chosen reply is the likelier one.
+# The data is model-written: see make_data.py.
+version: 1
+steps:
+  dpo:
+    train:
+      model: &base HuggingFaceTB/SmolLM2-135M-Instruct
+      data: replies.jsonl
+      objective: dpo
+      output: out/dpo
+
+  orpo:
+    train: {model: *base, data: replies.jsonl, objective: orpo, output: out/orpo}
+
+  simpo:
+    train: {model: *base, data: replies.jsonl, objective: simpo, output: out/simpo}
+
+  # It takes a pair as one good answer and one bad.
+  kto:
+    train: {model: *base, data: replies.jsonl, objective: kto, output: out/kto}
+
+  check:
+    eval:
+      models: [*base, dpo, orpo, simpo, kto]
+      data: replies-test.jsonl
+      metric: choice
+      show: 1
+      max_tokens: 24
