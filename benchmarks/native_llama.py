@@ -8,9 +8,9 @@ import subprocess
 from pathlib import Path
 
 from benchmarks.converter import unpack
-from benchmarks.tools import MissingTool, peer_program
+from benchmarks.tools import MissingTool, llama_program, peer_program
 
-_PROGRAMS = ("llama-batched-bench", "llama-perplexity")
+_PROGRAMS = ("llama-batched-bench", "llama-imatrix", "llama-perplexity", "llama-quantize")
 _UNWANTED = ("OPENSSL", "BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES")
 
 
@@ -18,6 +18,13 @@ def native_program(name: str) -> Path:
     if not (path := _home() / "build" / "bin" / name).exists():
         raise MissingTool(f"there is no native {name}: run `python -m benchmarks.native_llama`")
     return path
+
+
+def fastest_program(name: str) -> Path:
+    try:
+        return native_program(name)
+    except MissingTool:
+        return llama_program(name)
 
 
 def install() -> None:

@@ -14,13 +14,13 @@ import numpy as np
 
 import afinar
 from afinar.quantization.presets import PRESETS
-from benchmarks.tools import llama_program
+from benchmarks.native_llama import fastest_program
 
 CONTEXT = ("-c", 256)
 
 
 def run(program: str, *arguments: object) -> str:
-    command = [llama_program(program), *map(str, arguments)]
+    command = [fastest_program(program), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
     return done.stdout + done.stderr
 

@@ -7,9 +7,10 @@ from afinar.calibration.feedback import Feedback
 from afinar.checkpoint import Tensor
 from afinar.checkpoint.dtypes import BFLOAT16
 from afinar.codecs import schemes
+from afinar.codecs.codebook_search import nearest_codes
 from afinar.codecs.ggml import BLOCK_TYPES
 from afinar.codecs.integer_grid import Grid
-from afinar.codecs.levels import levels_for
+from afinar.codecs.levels import has_codebook, levels_for
 
 GRIDS = [Grid(4, "group", 32), Grid(3, "channel", symmetric=False), Grid(8, "tensor")]
 CODECS = {codec.name: codec for codec in (*BLOCK_TYPES.values(), *GRIDS)}
@@ -29,7 +30,8 @@ def damped(hessian):
 def rounded(weight, hessian, codec):
     matrix = Tensor.of(weight, "w").astype(BFLOAT16)
     levels = levels_for(matrix, codec, hessian.diagonal().copy())
-    codes = Feedback.of(torch.from_numpy(hessian)).codes(torch.from_numpy(weight), levels)
+    feedback = Feedback.of(torch.from_numpy(hessian), has_codebook(codec))
+    codes = feedback.codes(torch.from_numpy(weight), levels)
     encoded = schemes.decode(levels.parts(codes), matrix.shape, matrix.dtype, codec, "w")
     return levels, codes, encoded.values(slice(0, len(weight))), encoded
 
@@ -49,6 +51,22 @@ def test_codes_equal_those_of_the_papers_algorithm():
         weight -= np.outer(error, inverse[j] / inverse[j, j])
         inverse -= np.outer(inverse[:, j], inverse[j] / inverse[j, j])
     assert (codes == expected).all(axis=1).mean() > 0.95  # a near tie may change the rest of a row
+
+
+def test_a_codebooks_codes_equal_those_of_eliminating_a_group_at_a_time():
+    levels, codes, _, _ = rounded(WEIGHT, HESSIAN, CODECS["iq2_xs"])
+    scales, _ = spread(levels)
+    weight, inverse = WEIGHT.astype(float), np.linalg.inv(damped(HESSIAN))
+    expected = np.empty_like(codes)
+    for first in 8 * np.argsort(-HESSIAN.diagonal().reshape(-1, 8).sum(1)):
+        group = slice(first, first + 8)
+        metric = np.linalg.inv(inverse[group, group])
+        aims, weights = weight[:, group].astype(np.float32), metric.diagonal().astype(np.float32)
+        expected[:, group] = nearest_codes(levels.codebook, aims, weights, scales[:, first])
+        error = weight[:, group] - scales[:, group] * levels.table[expected[:, group]]
+        weight -= error @ metric @ inverse[group]
+        inverse -= inverse[:, group] @ metric @ inverse[group]
+    assert (codes == expected).all(axis=1).mean() > 0.95
 
 
 def test_dividing_by_the_damped_hessian():
@@ -77,5 +95,5 @@ def test_zeros_stay_and_dead_inputs_do_no_harm(codec):
     weight[3] = hessian[:40] = hessian[:, :40] = 0
     for statistics in (hessian, 0 * hessian):
         _, _, values, _ = rounded(weight, statistics, codec)
-        assert not values[weight == 0].any()
+        assert not (getattr(codec, "has_zero", True) and values[weight == 0].any())
         assert np.square(values - weight)[:, :40].mean() < 0.5 * np.square(weight).mean()

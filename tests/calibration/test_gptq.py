@@ -27,7 +27,7 @@ def test_a_gguf_file_loses_less(family, text, tmp_path):
     assert ours < 0.7 * plain
 
 
-@pytest.mark.parametrize("kind", ["q3_k_m", "int4", "int8"])
+@pytest.mark.parametrize("kind", ["q3_k_m", "iq3_m", "int4", "int8"])
 def test_k_types_and_integers_lose_less_and_report_their_error(kind, wide, text, tmp_path):
     path = tmp_path / ("m" if kind.startswith("int") else "m.gguf")
     report = afinar.save(afinar.quantize(wide, kind, calibrate=text), path)
@@ -39,6 +39,15 @@ def test_k_types_and_integers_lose_less_and_report_their_error(kind, wide, text,
     )
     expected = sum(misses) / report.parameters_quantized
     assert report.mean_quantization_error == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_size_below_q2_k_takes_the_types_that_need_calibration(wide, text):
+    with pytest.raises(InputError, match="does not fit"):
+        afinar.quantize(wide, bits_per_weight=2.4)
+    fitted = afinar.quantize(wide, bits_per_weight=2.4, calibrate=text)
+    assert {"iq2_xxs", "iq2_xs", "iq2_s"} & {tensor.stored_as for tensor in fitted.values()}
+    assert divergence.of(fitted, wide) < divergence.of(afinar.quantize(wide, "q2_k"), wide)
 
 
 def test_later_layers_make_up_for_earlier_ones(base, text, monkeypatch):

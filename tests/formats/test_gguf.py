@@ -65,13 +65,13 @@ def test_a_tokenizer_that_cannot_be_translated_still_passes_to_another_file(smal
 
 def test_blocks_that_cannot_be_decoded_refuse_only_to_be_read(small, tmp_path):
     data = bytearray(small.read_bytes())
-    data[data.index(b"blk.0.attn_k.weight") + 39] = gguf.GGMLQuantizationType.IQ4_NL  # q4_0's size
+    data[data.index(b"blk.0.attn_v.weight") + 39] = 99  # its type
     (tmp_path / "in.gguf").write_bytes(data)
 
     model = afinar.load(tmp_path / "in.gguf")
 
-    assert model["model.layers.0.self_attn.k_proj.weight"].stored_as == "iq4_nl"
-    with pytest.raises(InputError, match="iq4_nl, which afinar cannot decode"):
+    assert model["model.layers.0.self_attn.v_proj.weight"].stored_as == "type 99"
+    with pytest.raises(InputError, match="type 99, which afinar cannot decode"):
         afinar.save(model, tmp_path / "folder")
 
 
@@ -148,7 +148,11 @@ def test_an_overflow_or_a_nan_stops_the_write(value, dtype, message, base, tmp_p
 @pytest.mark.parametrize(
     ("values", "tensors", "message"),
     [
-        ({"general.architecture": "mamba"}, {}, "'mamba' cannot be read. These can: llama, .*qwen2"),
+        (
+            {"general.architecture": "mamba"},
+            {},
+            "'mamba' cannot be read. These can: llama, .*qwen2",
+        ),
         ({"general.type": "imatrix"}, {}, "GGUF imatrix, not a model"),
         ({"llama.block_count": None}, {}, "num_hidden_layers is missing"),
         ({"llama.block_count": "two"}, {}, "block_count should be one int"),

@@ -91,8 +91,6 @@ def test_every_ggml_type_is_listed_with_its_size(tmp_path):
     assert [(t.stored_as, t.shape, t.nbytes) for t in tensors.values()] == [
         (kind.name.lower(), (2, 256), blocks[kind].nbytes) for kind in kinds
     ]
-    with pytest.raises(InputError, match=r"iq2_xs in .* cannot decode\. It decodes f32"):
-        tensors["iq2_xs"].numpy()
 
 
 def patched(path, after, skip, content):

@@ -96,6 +96,8 @@ def ggml_blocks():
             values[1::3, ::2] *= blocks == 1  # pruned rows are encoded apart
             for importance in (None, np.abs(floats(values.shape[1]))):
                 encode_and_decode(Tensor.of(values, "w"), kind, importance)
+    for kind, height in itertools.product(ggml.READABLE.values(), (1, 3)):
+        kind.decode(np.full(height * kind.nbytes, 0x3B, np.uint8))
 
 
 @case
@@ -156,6 +158,10 @@ def gptq_rounding():
         weight, x = floats(height, width), torch.randn(2 * width, width)
         levels = levels_for(Tensor.of(weight, "w"), Grid(4, "channel"), np.ones(width, np.float32))
         Feedback.of(x.T @ x).codes(torch.from_numpy(weight), levels)
+    for name, height in itertools.product(("iq4_nl", "iq3_xxs"), around(64)):
+        weight, x, kind = floats(height, 256), torch.randn(9, 256), ggml.BLOCK_TYPES[name]
+        levels = levels_for(Tensor.of(weight, "w"), kind, np.ones(256, np.float32))
+        Feedback.of(x.T @ x, bool(kind.codebook)).codes(torch.from_numpy(weight), levels)
 
 
 @case

@@ -37,7 +37,7 @@ def held(tensors, arithmetic="float32", transposed=False):
 @pytest.mark.parametrize("arithmetic", BITS)
 @pytest.mark.parametrize("kind", [BFLOAT16, FLOAT16, *ggml.BLOCK_TYPES, *GRIDS], ids=str)
 def test_each_type_multiplies_as_its_decoded_values_whatever_the_batch(kind, arithmetic):
-    width = 768 if "_k" in str(kind) else 640
+    width = 768 if getattr(ggml.BLOCK_TYPES.get(kind), "length", 0) == 256 else 640
     tensor, values = stored(kind, (37, width))
     weight, x = held([tensor], arithmetic), torch.randn(250, width)
     found, expected = weight.forward(x), x.double() @ torch.from_numpy(values).double().T

@@ -59,6 +59,14 @@ def test_bits_go_to_the_tensor_that_rounds_worst():
     assert [fitted[name].stored_as for name in ("even", "tailed")] == ["q4_k", "q5_k"]
 
 
+def test_a_pruned_matrix_keeps_its_zeros_where_the_size_allows():
+    dense = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+    pruned = dense * (np.abs(dense) > 0.4)
+    fitted = afinar.quantize({"pruned": pruned}, bits_per_weight=4.3)
+    assert not fitted["pruned"].numpy()[pruned == 0].any()
+    assert afinar.quantize({"dense": dense}, bits_per_weight=4.3)["dense"].stored_as == "iq4_xs"
+
+
 def test_a_dry_run_shows_the_plan_that_is_then_written(base, tmp_path, cli):
     words = "quantize", base, "-o", tmp_path / "m.gguf", "--target-size", "100kB"
     words += "--tensor-type", "attn_q=f32", r"blk\.1\.ffn_up=q4_1"

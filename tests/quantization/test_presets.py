@@ -1,11 +1,14 @@
 """The presets beside llama-quantize itself."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
 
 import afinar
 from afinar.formats.gguf import container
+from afinar.quantization import planning
 from afinar.quantization.presets import PRESETS
 from benchmarks import quantize_quality, tools
 from tests.support import peers, tiny
@@ -14,6 +17,7 @@ pytestmark = pytest.mark.peer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 K_TYPES = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k")
+IQ_PRESETS = [name for name in PRESETS if name.startswith("iq")]
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 
 
@@ -35,6 +39,7 @@ def both_files(source, exact, preset, folder, imatrix=None):
         ("llama", WIDE | {"num_hidden_layers": 17, "tie_word_embeddings": False}),
         ("llama", {"num_hidden_layers": 80, "intermediate_size": 256}),
         ("qwen2", {"hidden_size": 96, "intermediate_size": 256, "num_key_value_heads": 4}),
+        ("mixtral", WIDE | {"num_hidden_layers": 4, "num_local_experts": 8}),
         ("phi3", WIDE | {"num_hidden_layers": 9}),
         ("gpt2", {"hidden_size": 256, "num_hidden_layers": 5, "num_key_value_heads": 8}),
     ],
@@ -45,13 +50,49 @@ def test_every_tensor_gets_llama_quantizes_type(tmp_path, family, sizes):
         tmp_path / "f32.gguf",
     )
     afinar.save(source, exact)
-    for preset in PRESETS:
+    imatrix = even_imatrix(exact)
+    for preset in (name for name in PRESETS if name not in IQ_PRESETS):
         ours, theirs = map(read, both_files(source, exact, preset, tmp_path))
         types = [{name: t.tensor_type for name, t in file.items()} for file in (ours, theirs)]
         assert types[0] == types[1], preset
         for name, tensor in ours.items():
             if "_k" not in preset and not tensor.tensor_type.name.endswith("_K"):
                 assert tensor.data.tobytes() == theirs[name].data.tobytes(), (preset, name)
+    for preset, given in [*((name, imatrix) for name in IQ_PRESETS), ("iq4_xs", None)]:
+        planned = planned_types(source, preset, given)
+        assert planned == their_planned_types(exact, preset, given), preset
+
+
+def even_imatrix(exact):
+    writer = gguf.GGUFWriter(path := exact.with_name("imatrix.gguf"), "llama")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["none"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, tensor in read(exact).items():
+        if name.startswith("blk.") and len(tensor.shape) > 1:
+            experts = tensor.shape[2] if len(tensor.shape) == 3 else 1
+            writer.add_tensor(f"{name}.in_sum2", np.ones((experts, tensor.shape[0]), np.float32))
+            writer.add_tensor(f"{name}.counts", np.ones((experts, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def planned_types(source, preset, imatrix):
+    plan = planning.plan(afinar.load(source), PRESETS[preset], has_importance=bool(imatrix))
+    kinds = {choice.gguf_name: choice.scheme.name for choice in plan.choices.values()}
+    return {name: kind for name, kind in kinds.items() if "float" not in kind}
+
+
+def their_planned_types(exact, preset, imatrix):
+    """From a dry run, since llama-quantize takes seconds to set up each codebook."""
+    words = ("--imatrix", imatrix) if imatrix else ()
+    done = peers.run_llama("llama-quantize", "--dry-run", *words, exact, preset)
+    found = re.findall(r"\] (\S+) +- \[.*-> .*\((i?q\w+)\)", done.stdout + done.stderr)
+    return {name: kind.lower() for name, kind in found}
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +116,8 @@ def test_each_type_is_as_exact_as_llama_quantizes_on_real_weights(smol, tmp_path
             "llama-imatrix", "-m", exact, "-f", text, "-o", imatrix, "-c", 256, "--chunks", 2
         )
         importance = {name: read(imatrix)[f"{name}.in_sum2"].data for name in names}
-    for kind in (*K_TYPES, "q4_0", "q5_1"):
+    needy = ("iq3_xxs", "iq2_xxs") if with_importance else ()
+    for kind in (*K_TYPES, "q4_0", "q5_1", "iq4_xs", *needy):
         theirs = tmp_path / "theirs.gguf"
         words = ("--imatrix", imatrix) if imatrix else ()
         overrides = ("--tensor-type", rf"blk\.(11|20)\.ffn_down={kind}")

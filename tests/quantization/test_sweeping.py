@@ -22,10 +22,14 @@ def report(tensors):
 
 
 def test_each_result_is_what_its_options_give(tensors, report):
-    assert len(report.results) == 14 + 2 + 7 * 5 * 2
+    assert len(report.results) == 23 + 2 + 7 * 5 * 2
     names = ["a.weight", "b.weight", "c.weight"]
     exact = np.stack([tensors[name] for name in names]).astype(float)
     for result in report.results:
+        if result.needs_importance:
+            with pytest.raises(afinar.InputError, match=r"would ruin .* --calibrate FILE"):
+                afinar.quantize(tensors, **result.options)
+            continue
         model = afinar.quantize(tensors, **result.options)
         misses = np.stack([model[name].numpy() for name in names]) - exact
         assert result.size_bytes == model.nbytes

@@ -41,7 +41,8 @@ class QuantizeOptions(CalibrationOptions):
     """The model to quantize."""
     type: str | None = None
     """For a .gguf file, a llama.cpp preset: f32, f16, bf16, q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0,
-    q4_k_m, q4_k_s, q4_1, q4_0, q3_k_l, q3_k_m, q3_k_s or q2_k. For a folder: int8 to int2, or nf4.
+    q4_k_m, q4_k_s, q4_1, q4_0, q3_k_l, q3_k_m, q3_k_s, q2_k, iq4_nl, iq4_xs, iq3_m, iq3_s, iq3_xxs,
+    iq2_m, iq2_s, iq2_xs or iq2_xxs. For a folder: int8 to int2, or nf4.
     A .safetensors file holds any of them."""
     _: KW_ONLY
     target_size: ByteCount | None = None
@@ -108,6 +109,11 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
         )
     has_importance = bool(options.imatrix or options.calibrate)
     plan = planning.plan(model, setting, options.tensor_type, has_importance)
+    if not has_importance and (needy := planning.needing_importance(plan)):
+        raise InputError(
+            f"Without knowing which weights matter, {', '.join(needy)} would ruin {model.name}. "
+            "Add --calibrate FILE or --imatrix FILE, or take iq3_s or a larger type."
+        )
     job, measure = Job(model, plan, _record(options)), None
     if path := options.imatrix:
         importance = imatrix.match(imatrix.read(path), model, plan, path)

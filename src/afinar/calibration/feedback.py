@@ -6,6 +6,12 @@ involves only the columns of E up to j. So in turn, column j is rounded from
     W[:, j] + Σ_{i<j} E[:, i] · R[i, j] / R[j, j],
 
 which gives the paper's codes without inverting anything.
+
+A codebook rounds a group J of 8 neighbours at once, as in QuIP#'s block LDLQ. Their aim is
+
+    W[:, J] + Σ_{i<J} E[:, i] · R[i, J] · R[J, J]⁻¹,
+
+and missing it costs by R[J, J]·R[J, J]ᵀ, whose diagonal weighs the search for a point.
 """
 
 from dataclasses import dataclass
@@ -18,6 +24,8 @@ from torch import Tensor
 from afinar.calibration.statistics import factor
 from afinar.checkpoint import Array
 from afinar.checkpoint.jit import inline
+from afinar.codecs.codebook_search import nearest_codes
+from afinar.codecs.ggml_codebooks import GROUP
 from afinar.codecs.ggml_tables import nearest
 from afinar.codecs.levels import Levels
 from afinar.codecs.runs import clamped
@@ -42,15 +50,20 @@ class Feedback:
     """R[i, j] / R[j, j], in that order."""
     costs: Tensor
     """R[j, j]², in that order: what is left to pay for an error in each column."""
+    in_groups: bool
+    """Whether the order keeps together the neighbours that a codebook rounds at once."""
 
     @staticmethod
-    def of(hessian: Tensor) -> "Feedback":
-        order = hessian.diagonal().argsort(descending=True, stable=True)
+    def of(hessian: Tensor, in_groups: bool = False) -> "Feedback":
+        columns = torch.arange(len(hessian), device=hessian.device)
+        columns = columns.view(-1, GROUP if in_groups else 1)
+        sizes = hessian.diagonal()[columns].sum(1)
+        order = columns[sizes.argsort(descending=True, stable=True)].ravel()
         ordered = hessian[order][:, order]
         ordered.diagonal().mul_(1 + SHRINKAGE)
         upper = factor(ordered)
         pivots = upper.diagonal().clone()
-        return Feedback(order, upper.div_(pivots), pivots.square())
+        return Feedback(order, upper.div_(pivots), pivots.square(), in_groups)
 
     def divide(self, matrix: Tensor) -> Tensor:
         """matrix·H⁻¹, for the damped H."""
@@ -65,16 +78,17 @@ class Feedback:
         codes, step = np.empty((height, width), np.uint8), max(_LANES, _SLAB // width)
         order = self.order.cpu()
         runs, undo = (order // (width // levels.scales.shape[1])).numpy(), order.argsort().numpy()
+        sweep = self._sweep_groups if levels.codebook else self._sweep
         for rows in (slice(start, start + step) for start in range(0, height, step)):
             terms = np.stack([levels.scales[rows].T, levels.offsets[rows].T], axis=1)
-            found = self._sweep(weight[rows].T[self.order].contiguous(), terms, runs, levels)
+            found = sweep(weight[rows].T[self.order].contiguous(), terms, runs, levels)
             codes[rows] = found[undo].T
         return codes
 
     def _sweep(self, columns: Tensor, terms: Array, runs: Array, levels: Levels) -> Array:
         """`columns` is [columns, rows], and is overwritten with their errors."""
         codes, terms = np.empty(columns.shape, np.uint8), np.ascontiguousarray(terms)
-        top, table = np.float32(levels.top), None if levels.table is None else tuple(levels.table)
+        top, table = np.float32(levels.top), levels.table
         for start in range(0, len(columns), _BLOCK):
             block = slice(start, start + _BLOCK)
             wanted = torch.addmm(columns[block], self.shares[:start, block].T, columns[:start])
@@ -84,10 +98,33 @@ class Feedback:
             columns[block] = torch.from_numpy(own)
         return codes
 
+    def _sweep_groups(self, columns: Tensor, terms: Array, runs: Array, levels: Levels) -> Array:
+        assert levels.codebook
+        assert self.in_groups
+        codes, table = np.empty(columns.shape, np.uint8), levels.codebook.levels()
+        for start in range(0, len(columns), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            passed_on = (self.shares[:start, block].T @ columns[:start]).cpu()
+            own, shares = columns[block].cpu(), self.shares[block, block].cpu()
+            costs = self.costs[block].cpu()
+            for first in range(0, len(own), GROUP):
+                group, scales = slice(first, first + GROUP), terms[runs[start + first], 0]
+                within = shares[group, group]
+                given = torch.addmm(passed_on[group], shares[:first, group].T, own[:first])
+                aims, weights = arrays(
+                    torch.addmm(own[group], within.inverse().T, given).T.contiguous(),
+                    within.square() @ costs[group],
+                )
+                found = nearest_codes(levels.codebook, aims, weights, scales).T
+                codes[block][group] = found
+                own[group] -= torch.from_numpy(scales * table[found])
+            columns[block] = own
+        return codes
+
 
 @inline
 def _code_and_level(
-    value: np.float32, scale: np.float32, top: np.float32, table: tuple[np.float32, ...] | None
+    value: np.float32, scale: np.float32, top: np.float32, table: Array | None
 ) -> tuple[np.float32, np.float32]:
     if table is None:
         code = np.float32(np.rint(clamped(value / scale, np.float32(0), top)))
@@ -103,7 +140,7 @@ def _round_block(
     terms: Array,
     runs: Array,
     top: np.float32,
-    table: tuple[np.float32, ...] | None,
+    table: Array | None,
     codes: Array,
 ) -> None:
     """Arrays are [column, row], and `terms` is [run, scale or offset, row]."""

@@ -20,7 +20,7 @@ from afinar.checkpoint.views import transposed
 from afinar.codecs import schemes
 from afinar.codecs.ggml import BlockType
 from afinar.codecs.integer_grid import Grid
-from afinar.codecs.levels import levels_for
+from afinar.codecs.levels import has_codebook, levels_for
 from afinar.errors import refuse_any
 from afinar.nn.loading import to_torch
 from afinar.quantization.engine import Calibrated
@@ -59,13 +59,14 @@ def gptq(
             parts, (like.size // inputs, inputs), like.dtype, codecs[name], like.label
         )
 
-    hessian = None
+    hessian, feedback = None, None
     for linear in walk(model, calibration, journal, with_original=bool(codecs)):
         name, inputs = linear.name, linear.inputs
         if name in codecs:
             if name not in journal.results:
-                if inputs.hessian is not hessian:
-                    hessian, feedback = inputs.hessian, Feedback.of(inputs.hessian)
+                in_groups = has_codebook(codecs[name])
+                if not (feedback and inputs.hessian is hessian and feedback.in_groups == in_groups):
+                    hessian, feedback = inputs.hessian, Feedback.of(inputs.hessian, in_groups)
                 journal.keep(name, _rounded(linear, feedback, model[name], codecs[name]))
             if not linear.is_head:
                 linear.weight = to_torch(matrix_of(name), torch.float32).to(linear.weight.device)

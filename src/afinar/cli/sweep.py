@@ -12,6 +12,8 @@ _HEADER = ("setting", "size", "bits", "ratio", "SQNR dB", "MSE", "max error", "f
 def render(report: SweepReport) -> None:
     print_table(_HEADER, map(_row, report.results))
     print("\n* On the Pareto front: no other setting is both smaller and more exact.")
+    if any(result.needs_importance for result in report.results):
+        print("† Is written only with calibration or an imatrix, and is measured here without.")
     shown = next((result for result in report.results if result.name == report.recommended), None)
     if shown:
         print(f"The smallest with {report.min_sqnr_db:g} dB or more: {_flags(shown)}")
@@ -32,7 +34,7 @@ def render(report: SweepReport) -> None:
 
 def _row(result: SweepResult) -> list[str]:
     return [
-        result.name,
+        result.name + (" †" if result.needs_importance else ""),
         size(result.size_bytes),
         f"{result.bits_per_weight:.2f}",
         f"{result.compression_ratio:.2f}×",
@@ -52,7 +54,7 @@ def _flags(result: SweepResult) -> str:
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
             words.append(f"--{flag} {value}")
-    return " ".join(words)
+    return " ".join([*words, "--calibrate FILE"] if result.needs_importance else words)
 
 
 COMMAND = Command(SweepOptions, sweep, render)

@@ -77,13 +77,21 @@ def as_stored(matrix: Tensor) -> Stored | None:
         return None
     if encoding.scheme == "q8_0":
         return _q8_0(encoding.parts[ggml.BLOCKS])
-    if (kind := ggml.BLOCK_TYPES.get(encoding.scheme)) and kind.layout:
+    if (kind := ggml.READABLE.get(encoding.scheme)) and kind.layout:
         return _blocks(encoding.parts[ggml.BLOCKS], kind.layout)
     if kind and kind.table:
         return _from_table(encoding.parts[ggml.BLOCKS], kind.table, kind.nbytes)
     if scheme := nf4.Nf4.named(encoding.scheme):
         return _nf4(matrix, scheme)
     return _integers(matrix, grid) if (grid := Grid.named(encoding.scheme)) else None
+
+
+def held_bytes(matrix: Tensor) -> int:
+    """As stored, but for a type with a table, which unpacks to 4-bit codes and float32 scales."""
+    kind = ggml.READABLE.get(matrix.stored_as)
+    if kind and kind.table:
+        return matrix.size // 2 + 4 * matrix.size // kind.table.run
+    return matrix.nbytes
 
 
 def _floats(matrix: Tensor) -> Stored:

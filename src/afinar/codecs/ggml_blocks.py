@@ -21,12 +21,16 @@ from afinar.codecs.ggml_layouts import (
     unpack_plane,
 )
 from afinar.codecs.ggml_search import Codes
+from afinar.codecs.ggml_tables import nearest_codes, rounded_to_half
 
-_PRUNED_SHARE = 0.25
+PRUNED_SHARE = 0.25
 """A row with this share of zeros keeps them exactly. Ordinary rows do better with free offsets."""
 
 _UNUSED_COUNTS = (0, 0.5, 1, 1.5, 2, 3)
 """How far short of the largest multiplier to stop, for a unit that float16 may hold better."""
+
+_TABLE_REACHES = (0.92, 1.0, 1.08)
+"""Where to put a run's extreme value, as a share of a table's outermost level."""
 
 
 def encode(layout: Layout, search: bool, values: Array, importance: Array | None) -> Array:
@@ -44,7 +48,7 @@ def encode(layout: Layout, search: bool, values: Array, importance: Array | None
 def _is_pruned(values: Array) -> Array:
     zeros = np.empty(len(values), np.int64)
     _count_zeros(values, zeros)
-    return np.asarray((zeros >= _PRUNED_SHARE * values.shape[1]) & (zeros < values.shape[1]))
+    return np.asarray((zeros >= PRUNED_SHARE * values.shape[1]) & (zeros < values.shape[1]))
 
 
 def _encode(
@@ -57,8 +61,11 @@ def _encode(
             scales, offsets = _search(layout, pinned, values, importance, blocks)
         else:
             scales, offsets = _span_extremes(layout, values.ravel(), blocks)
-    codes = np.empty(values.size, np.uint8)
-    _round(values.ravel(), scales, offsets, layout.zero, layout.levels - 1, codes)
+    if layout.table:
+        codes = nearest_codes(values.reshape(-1, layout.run), scales, layout.table()).ravel()
+    else:
+        codes = np.empty(values.size, np.uint8)
+        _round(values.ravel(), scales, offsets, layout.zero, layout.levels - 1, codes)
     put_codes(layout, blocks, codes)
     return blocks
 
@@ -70,16 +77,26 @@ def put_codes(layout: Layout, packed: Array, codes: Array) -> None:
 
 def decode(layout: Layout, packed: Array) -> Array:
     blocks = packed.view(layout.record)
-    codes = np.zeros(len(blocks) * layout.length, np.uint8)
-    for plane in layout.planes:
-        unpack_plane(get_bytes(blocks, plane.field), plane, codes)
     scales, offsets = _stored_terms(layout, blocks)
-    return runs.expand(codes, layout.run, scales, layout.zero, offsets)
+    return runs.expand(_stored_codes(layout, blocks), layout.run, scales, layout.zero, offsets)
+
+
+def unpack(layout: Layout, packed: Array) -> tuple[Array, Array]:
+    """The codes and scales of a layout that has a table."""
+    blocks = packed.ravel().view(layout.record)
+    return _stored_codes(layout, blocks), _stored_terms(layout, blocks)[0]
 
 
 def terms(layout: Layout, packed: Array) -> tuple[Array, Array]:
     scales, offsets = _stored_terms(layout, packed.view(layout.record))
     return scales, offsets if layout.has_offset else -layout.zero * scales
+
+
+def _stored_codes(layout: Layout, blocks: Array) -> Array:
+    codes = np.zeros(len(blocks) * layout.length, np.uint8)
+    for plane in layout.planes:
+        unpack_plane(get_bytes(blocks, plane.field), plane, codes)
+    return codes
 
 
 def _stored_terms(layout: Layout, blocks: Array) -> tuple[Array, Array]:
@@ -113,8 +130,10 @@ def _search(
 ) -> tuple[Array, Array]:
     """Fit each run freely. A K type then rounds the fits to counts of each block's units."""
     codes = _codes(layout, pinned)
-    lanes = ggml_search.lay_out(values, layout.run, importance, codes)
-    wanted = np.stack(ggml_search.fit(lanes, codes, _trials(codes, importance is not None)))
+    lanes = ggml_search.lay_out(values, layout.run, importance, codes.has_offset)
+    wanted = np.stack(
+        ggml_search.fit(lanes, codes, _trials(layout, pinned, importance is not None))
+    )
     if pinned:
         wanted[0] = np.abs(wanted[0])
     middle = np.float32(layout.levels // 2)
@@ -167,12 +186,8 @@ def _unit(wanted: Array, multipliers: Multipliers, stakes: Array | None) -> Arra
 
 def _store(blocks: Array, field: str, numbers: Array) -> Array:
     """Store a float16 in each block, and return what it now is."""
-    halves = narrow(numbers, FLOAT16)[0]
-    rounded, not_finite = widen(halves)
-    if not_finite:
-        raise OverflowError
-    blocks[field] = halves
-    return rounded
+    blocks[field] = halves = rounded_to_half(numbers)
+    return widen(halves)[0]
 
 
 def _fetch(blocks: Array, field: str) -> Array:
@@ -180,6 +195,10 @@ def _fetch(blocks: Array, field: str) -> Array:
 
 
 def _codes(layout: Layout, pinned: bool) -> Codes:
+    if layout.table:
+        levels = layout.table()
+        with_thresholds = np.stack([levels, (np.roll(levels, 1) + levels) / 2])
+        return Codes(levels[0], levels[-1], False, np.float32(0), with_thresholds)
     if pinned:  # a K type's scales have no sign, so the code with no mirror image is left out
         reach = np.float32(layout.levels // 2 - 1)
         return Codes(-reach, reach, False, np.float32(0))
@@ -189,15 +208,20 @@ def _codes(layout: Layout, pinned: bool) -> Codes:
 
 
 @functools.cache
-def _trials(codes: Codes, thorough: bool) -> Array:
+def _trials(layout: Layout, pinned: bool, thorough: bool) -> Array:
     """Where to put a run's extremes: a little beyond the outermost codes, or some way inside.
 
     The more levels there are, the less it costs to leave some unused for a luckier rounding.
     Uneven importance makes luck count for more, and so is worth a thorough search.
     """
+    codes = _codes(layout, pinned)
     least, greatest = float(codes.least), float(codes.greatest)
     levels = greatest - least + 1
-    if codes.has_offset:
+    if layout.table:  # they are not symmetric, so the extreme value is tried at either end
+        ends: list[tuple[float, float]] = [
+            (end * share, 0) for end in (least, greatest) for share in _TABLE_REACHES
+        ]
+    elif codes.has_offset:
         beyond, count = (0.6, 6) if thorough else (0.3, 3)
         insets = np.linspace(-beyond, max(0.4, levels / 22), count)
         ends = [(least + low, greatest - high) for low in insets for high in insets]

@@ -2,17 +2,20 @@
 
 A block is one or more runs of values. In a run, value = scale * (code - zero) + offset. A plain
 type has one run of 32, whose scale `d` and offset `m` are float16. A K type has 256 values, and
-each of its runs has small integers that multiply the block's `d` and `-m`.
+each of its runs has small integers that multiply the block's `d` and `-m`. In the IQ4 types,
+a level from a table takes the place of code - zero.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from afinar.checkpoint import Array
 from afinar.checkpoint.jit import kernel
+from afinar.codecs import bit_fields
+from afinar.codecs.ggml_tables import published
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Layout:
     length: int = 32
     run: int = 32
     multipliers: Multipliers | None = None
+    table: Callable[[], Array] | None = None
+    """Gives the levels, least first."""
 
     @cached_property
     def record(self) -> np.dtype[np.void]:
@@ -164,6 +169,17 @@ def _unpack_signed_sixes(packed: Array) -> tuple[Array, Array]:
     return _rows(*fours).view(np.int8) - np.int8(32), _NONE
 
 
+def _pack_split_sixes(scales: Array, _: Array) -> Array:
+    packed = np.zeros((len(scales), 6), np.uint8)
+    bit_fields.put(packed, scales + np.uint8(32), *_LOW_THEN_HIGH)
+    return packed
+
+
+def _unpack_split_sixes(packed: Array) -> tuple[Array, Array]:
+    return bit_fields.get(packed, *_LOW_THEN_HIGH).astype(np.int8) - np.int8(32), _NONE
+
+
+_LOW_THEN_HIGH = bit_fields.packed(2, 4, 8), bit_fields.packed(0, 2, 8)
 _TWO_BITS, _FOUR_BITS, _SIX_BITS = 0x03030303, 0x0F0F0F0F, 0x3F3F3F3F
 _NONE = np.zeros((1, 1), np.uint8)
 _NIBBLE_PAIRS = Multipliers(
@@ -171,6 +187,7 @@ _NIBBLE_PAIRS = Multipliers(
 )
 _SIX_BIT_PAIRS = Multipliers(range(64), _pack_six_bit_pairs, _unpack_six_bit_pairs)
 _SIGNED_SIXES = Multipliers(range(-32, 32), _pack_signed_sixes, _unpack_signed_sixes)
+_SPLIT_SIXES = Multipliers(range(-32, 32), _pack_split_sixes, _unpack_split_sixes)
 _BYTES = Multipliers(range(-128, 128), lambda d, _: d, lambda packed: (packed.view(np.int8), _NONE))
 
 NIBBLES, _FIFTH_BITS = Plane("low", 4, 16), Plane("high", 1, 1, shift=4)
@@ -191,3 +208,7 @@ Q5_K = Layout(
 Q6_K = Layout(
     "low:128 high:64 runs:16 d", (Plane("low", 4, 64), Plane("high", 2, 32, 4)), 256, 16, _BYTES
 )
+
+_IQ4_LEVELS = partial(published, "iq4_nl")
+IQ4_NL = Layout("d low:16", (NIBBLES,), table=_IQ4_LEVELS)
+IQ4_XS = Layout("d runs:6 low:128", (NIBBLES,), 256, 32, _SPLIT_SIXES, _IQ4_LEVELS)

@@ -9,7 +9,7 @@ import numpy as np
 from afinar.checkpoint import Array
 from afinar.codecs import runs
 from afinar.codecs.ggml_layouts import NIBBLES, pack_plane, unpack_plane
-from afinar.codecs.ggml_tables import Table, nearest_codes
+from afinar.codecs.ggml_tables import Table, look_up, nearest_codes
 
 LENGTH, NBYTES = 32, 17
 
@@ -26,7 +26,8 @@ def encode(search: bool, values: Array, importance: Array | None) -> Array:
     largest = np.maximum(highest, -lowest)
     exponents = np.where(largest > 0, np.frexp(largest)[1] + 124, 0).clip(0).astype(np.uint8)
     if search or importance is not None:
-        weights = np.ones(values.shape[1]) if importance is None else importance.astype(float)
+        weights = np.ones_like(values[0]) if importance is None else importance
+        weights = weights / max(weights.max(), np.float32(1e-30))
         usual, wider = (_errors(by_block, exponents + more, weights) for more in (0, 1))
         exponents += wider < usual
     blocks = np.empty((len(by_block), NBYTES), np.uint8)
@@ -37,11 +38,10 @@ def encode(search: bool, values: Array, importance: Array | None) -> Array:
 
 def _errors(by_block: Array, exponents: Array, weights: Array) -> Array:
     scales = _SCALES[exponents]
-    with np.errstate(over="ignore", invalid="ignore"):  # what overflows float32 never wins
-        misses = scales[:, None] * LEVELS[nearest_codes(by_block, scales, LEVELS)] - by_block
-        weighted = np.square(misses, dtype=float).reshape(-1, weights.size) * weights
-    errors: Array = weighted.reshape(by_block.shape).sum(axis=1)
-    return errors
+    decoded = look_up(nearest_codes(by_block, scales, LEVELS), scales, LEVELS)
+    with np.errstate(over="ignore", invalid="ignore"):  # an infinite error does not win
+        misses = np.square(decoded - by_block).reshape(-1, weights.size) * weights
+        return np.asarray(np.einsum("bi->b", misses.reshape(by_block.shape)))
 
 
 def put_codes(packed: Array, codes: Array) -> None:

@@ -13,9 +13,10 @@ import numpy as np
 
 from afinar.checkpoint import Array
 from afinar.checkpoint.jit import inline, kernel
+from afinar.codecs.ggml_tables import SIZE
 from afinar.codecs.runs import clamped, pick
 
-_LANES = 64  # a batch's values and weights then fill half of a 32 kB cache
+LANES = 64  # a batch's values and weights then fill half of a 32 kB cache
 _UNROLLED = 8
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _TINY = np.float32(1e-30)
@@ -37,16 +38,18 @@ class Codes(NamedTuple):
     greatest: np.float32
     has_offset: bool
     greatest_offset: np.float32
+    levels: Array | None = None
+    """If they are not evenly spaced: a row of them, least first, and one of where each begins."""
 
 
-def lay_out(values: Array, length: int, importance: Array | None, codes: Codes) -> Lanes:
+def lay_out(values: Array, length: int, importance: Array | None, has_offset: bool) -> Lanes:
     """`values` is a matrix, and `importance` has a number for each of its columns."""
-    laid = _across_lanes(values.reshape(-1, length))
+    laid = across_lanes(values.reshape(-1, length))
     weights = np.empty_like(laid)
     _weigh(laid, weights)
     if importance is not None:
-        shares = _relative(importance, length, codes)
-        weights *= _across_lanes(np.tile(shares, (len(values), 1)))
+        shares = _relative(importance, length, has_offset)
+        weights *= across_lanes(np.tile(shares, (len(values), 1)))
     return Lanes(laid, weights, values.size // length)
 
 
@@ -56,7 +59,7 @@ def fit(lanes: Lanes, codes: Codes, trials: Array) -> tuple[Array, Array]:
     A trial is a pair: the codes, not necessarily whole, at which it puts a run's least and
     greatest value. Without an offset, the first places the value of largest magnitude.
     """
-    best = np.empty((len(lanes.values), 3, _LANES), np.float32)
+    best = np.empty((len(lanes.values), 3, LANES), np.float32)
     _fit(lanes.values, lanes.weights, codes, trials, best)
     return best[:, 0].ravel()[: lanes.runs], best[:, 1].ravel()[: lanes.runs]
 
@@ -68,7 +71,7 @@ def round_multipliers(
 
     `wanted`, `units` and the result are [2, run]: a row for scales, then one for offsets.
     """
-    padded = np.zeros((3, 2, len(lanes.values), _LANES), np.float32)
+    padded = np.zeros((3, 2, len(lanes.values), LANES), np.float32)
     by_run = padded.reshape(3, 2, -1)[:, :, : lanes.runs]
     by_run[0], by_run[1] = wanted, units
     bounds = np.float32(counts[0]), np.float32(counts[-1])
@@ -76,18 +79,18 @@ def round_multipliers(
     return np.asarray(by_run[2])
 
 
-def _across_lanes(runs: Array) -> Array:
-    laid = np.empty((-(-len(runs) // _LANES), runs.shape[1], _LANES), np.float32)
+def across_lanes(runs: Array) -> Array:
+    laid = np.empty((-(-len(runs) // LANES), runs.shape[1], LANES), np.float32)
     _transpose(runs, laid)
     return laid
 
 
-def _relative(importance: Array, length: int, codes: Codes) -> Array:
+def _relative(importance: Array, length: int, has_offset: bool) -> Array:
     """Importance as a share of the greatest in its run, since each run is fitted alone."""
     runs = importance.reshape(-1, length) + _TINY
     # Float32 sums cannot tell fits apart if one value has nearly all the weight, and solving for
     # an offset cancels more of their digits.
-    least = np.float32(1e-4 if codes.has_offset else 1e-6)
+    least = np.float32(1e-4 if has_offset else 1e-6)
     floored: Array = np.maximum(runs / runs.max(axis=1, keepdims=True), least)
     return floored
 
@@ -99,14 +102,37 @@ def _inverse(scale: np.float32) -> np.float32:
 
 @inline
 def _nearest_code(position: np.float32, codes: Codes) -> np.float32:
-    return np.float32(np.rint(clamped(position, codes.least, codes.greatest)))
+    return _nearest(position, codes.least, codes.greatest, codes.levels)
+
+
+@inline
+def _nearest(
+    position: np.float32,
+    least: np.float32,
+    greatest: np.float32,
+    levels: Array | None,
+) -> np.float32:
+    """Numba compiles only the branch that the type of `levels` leaves open."""
+    if levels is None:
+        return np.float32(np.rint(clamped(position, least, greatest)))
+    level = least
+    for index in range(1, SIZE):
+        above, threshold = levels[0, index], levels[1, index]
+        level = above if position > threshold else level
+    return level
+
+
+@inline
+def _unrolled(levels: Array | None) -> int:
+    """How many values a lane takes at a time. LLVM vectorises the lanes only if that unrolls."""
+    return _UNROLLED if levels is None else 1
 
 
 @kernel
 def _transpose(runs: Array, laid: Array) -> None:
     for batch in range(len(laid)):
-        for lane in range(_LANES):
-            run = runs[min(batch * _LANES + lane, len(runs) - 1)]
+        for lane in range(LANES):
+            run = runs[min(batch * LANES + lane, len(runs) - 1)]
             for i in range(run.size):
                 laid[batch, i, lane] = run[i]
 
@@ -115,37 +141,37 @@ def _transpose(runs: Array, laid: Array) -> None:
 def _weigh(values: Array, weights: Array) -> None:
     """1 + |value| / (the run's root mean square): a model misses its large weights most."""
     length = values.shape[1]
-    spread = np.empty(_LANES, np.float32)
+    spread = np.empty(LANES, np.float32)
     for batch in range(len(values)):
         x, w = values[batch], weights[batch]
-        for lane in range(_LANES):
+        for lane in range(LANES):
             spread[lane] = 0
         for i in range(length):
-            for lane in range(_LANES):
+            for lane in range(LANES):
                 spread[lane] += x[i, lane] * x[i, lane]
-        for lane in range(_LANES):
+        for lane in range(LANES):
             spread[lane] = _inverse(np.sqrt(spread[lane] / np.float32(length)))
         for i in range(length):
-            for lane in range(_LANES):
+            for lane in range(LANES):
                 w[i, lane] = _ONE + abs(x[i, lane]) * spread[lane]
 
 
 @kernel
 def _fit(values: Array, weights: Array, codes: Codes, trials: Array, found: Array) -> None:
     length = values.shape[1]
-    work = np.empty((9, _LANES), np.float32)
+    work = np.empty((9, LANES), np.float32)
     low, high, sum_w, sum_wx = work[0], work[1], work[2], work[3]
     slope, intercept = work[4], work[5]  # a value's code is slope * value + intercept, rounded
     sum_wq, sum_wqq, sum_wqx = work[6], work[7], work[8]
     for batch in range(len(values)):
         x, w = values[batch], weights[batch]
         best_scale, best_offset, best_error = found[batch, 0], found[batch, 1], found[batch, 2]
-        for lane in range(_LANES):
+        for lane in range(LANES):
             low[lane], high[lane] = codes.greatest_offset, -np.inf
             sum_w[lane] = sum_wx[lane] = 0
         for start in range(0, length, _UNROLLED):
             xs, ws = x[start:], w[start:]
-            for lane in range(_LANES):
+            for lane in range(LANES):
                 least, greatest, total, wx = low[lane], high[lane], sum_w[lane], sum_wx[lane]
                 for i in range(_UNROLLED):
                     value = xs[i, lane]
@@ -154,7 +180,7 @@ def _fit(values: Array, weights: Array, codes: Codes, trials: Array, found: Arra
                     total += ws[i, lane]
                     wx += ws[i, lane] * value
                 low[lane], high[lane], sum_w[lane], sum_wx[lane] = least, greatest, total, wx
-        for lane in range(_LANES):
+        for lane in range(LANES):
             if not codes.has_offset:  # the range then runs from the extreme value to zero
                 low[lane], high[lane] = (high[lane] if high[lane] > -low[lane] else low[lane]), 0
             best_scale[lane] = (high[lane] - low[lane]) / codes.greatest
@@ -164,21 +190,21 @@ def _fit(values: Array, weights: Array, codes: Codes, trials: Array, found: Arra
         for trial in range(len(trials) + 1):
             if trial < len(trials):
                 first, last = trials[trial, 0], trials[trial, 1]
-                for lane in range(_LANES):
+                for lane in range(LANES):
                     slope[lane] = (last - first) * _inverse(high[lane] - low[lane])
                     intercept[lane] = last - slope[lane] * high[lane]
             else:  # last, the codes that are nearest under the best fit so far
-                for lane in range(_LANES):
+                for lane in range(LANES):
                     slope[lane] = _inverse(best_scale[lane])
                     intercept[lane] = -best_offset[lane] * slope[lane]
 
-            for lane in range(_LANES):
+            for lane in range(LANES):
                 sum_wq[lane] = sum_wqq[lane] = sum_wqx[lane] = 0
-            for start in range(0, length, _UNROLLED):
+            for start in range(0, length, _unrolled(codes.levels)):
                 xs, ws = x[start:], w[start:]
-                for lane in range(_LANES):
+                for lane in range(LANES):
                     wq, wqq, wqx = sum_wq[lane], sum_wqq[lane], sum_wqx[lane]
-                    for i in range(_UNROLLED):
+                    for i in range(_unrolled(codes.levels)):
                         q = _nearest_code(xs[i, lane] * slope[lane] + intercept[lane], codes)
                         weighted = ws[i, lane] * q
                         wq += weighted
@@ -186,7 +212,7 @@ def _fit(values: Array, weights: Array, codes: Codes, trials: Array, found: Arra
                         wqx += weighted * xs[i, lane]
                     sum_wq[lane], sum_wqq[lane], sum_wqx[lane] = wq, wqq, wqx
 
-            for lane in range(_LANES):
+            for lane in range(LANES):
                 scale, offset, error = _solve(
                     sum_w[lane], sum_wx[lane], sum_wq[lane], sum_wqq[lane], sum_wqx[lane], codes
                 )
@@ -220,11 +246,11 @@ def _round_multipliers(
     units: Array,
     chosen: Array,
 ) -> None:
-    work = np.empty((7, _LANES), np.float32)
+    work = np.empty((7, LANES), np.float32)
     counts, terms, slope, errors, best_error = work[0:2], work[2:4], work[4], work[5], work[6]
     for batch in range(len(values)):
         x, w = values[batch], weights[batch]
-        for lane in range(_LANES):
+        for lane in range(LANES):
             best_error[lane] = np.inf
         for ups in range(4 if codes.has_offset else 2):  # a bit for each term: down or up
             for term in range(2):
@@ -233,25 +259,25 @@ def _round_multipliers(
                     units[term, batch],
                     np.float32(ups >> term & 1),
                 )
-                for lane in range(_LANES):
+                for lane in range(LANES):
                     count = clamped(np.floor(want[lane] * _inverse(unit[lane])) + up, *bounds)
                     counts[term, lane], terms[term, lane] = count, count * unit[lane]
-            for lane in range(_LANES):
+            for lane in range(LANES):
                 slope[lane], errors[lane] = _inverse(terms[0, lane]), 0
-            for start in range(0, len(x), _UNROLLED):
+            for start in range(0, len(x), _unrolled(codes.levels)):
                 xs, ws = x[start:], w[start:]
-                for lane in range(_LANES):
+                for lane in range(LANES):
                     scale, offset, error = terms[0, lane], terms[1, lane], errors[lane]
-                    for i in range(_UNROLLED):
+                    for i in range(_unrolled(codes.levels)):
                         moved = xs[i, lane] - offset
                         miss = moved - scale * _nearest_code(moved * slope[lane], codes)
                         error += ws[i, lane] * miss * miss
                     errors[lane] = error
             for term in range(2):
                 best = chosen[term, batch]
-                for lane in range(_LANES):
+                for lane in range(LANES):
                     best[lane] = pick(
                         errors[lane] < best_error[lane], counts[term, lane], best[lane]
                     )
-            for lane in range(_LANES):
+            for lane in range(LANES):
                 best_error[lane] = clamped(errors[lane], _ZERO, best_error[lane])

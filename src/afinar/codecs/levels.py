@@ -9,6 +9,7 @@ from afinar.checkpoint import Array, Tensor
 from afinar.checkpoint.dtypes import FLOAT32
 from afinar.codecs import flat, ggml, integer, integer_grid, packing
 from afinar.codecs.ggml import BlockType
+from afinar.codecs.ggml_codebooks import Codebook
 from afinar.codecs.integer_grid import Grid
 
 
@@ -24,6 +25,8 @@ class Levels:
     """From a uint8 code for each value to the parts of the encoding."""
     table: Array | None = None
     """If set, a value is scale * table[code]."""
+    codebook: Codebook | None = None
+    """If set, the codes of each group of values must be chosen together."""
 
 
 def levels_for(matrix: Tensor, codec: BlockType | Grid, importance: Array) -> Levels:
@@ -31,6 +34,10 @@ def levels_for(matrix: Tensor, codec: BlockType | Grid, importance: Array) -> Le
     if isinstance(codec, BlockType):
         return _of_blocks(matrix, codec, importance)
     return _of_grid(matrix, codec)
+
+
+def has_codebook(codec: BlockType | Grid) -> bool:
+    return isinstance(codec, BlockType) and codec.codebook is not None
 
 
 def _of_blocks(matrix: Tensor, kind: BlockType, importance: Array) -> Levels:
@@ -43,7 +50,8 @@ def _of_blocks(matrix: Tensor, kind: BlockType, importance: Array) -> Levels:
         kind.put_codes(blocks.ravel(), codes.ravel())
         return {ggml.BLOCKS: Tensor.of(blocks, matrix.label)}
 
-    return Levels(scales, offsets, kind.top, parts, kind.table.levels() if kind.table else None)
+    table = kind.table.levels() if kind.table else None
+    return Levels(scales, offsets, kind.top, parts, table, kind.codebook)
 
 
 def _of_grid(matrix: Tensor, grid: Grid) -> Levels:

@@ -8,7 +8,7 @@ from afinar.checkpoint.dtypes import FLOAT32, FLOAT64, UINT8, narrow, widen
 from afinar.checkpoint.views import transposed
 from afinar.codecs import ggml, integer, nf4
 from afinar.codecs.error import Observer
-from afinar.codecs.ggml import BlockType
+from afinar.codecs.ggml import BlockFormat, BlockType
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.errors import InputError
@@ -17,8 +17,8 @@ Codec = BlockType | Grid | Nf4
 Scheme = Codec | DType
 
 
-def named(name: str) -> Codec | None:
-    return ggml.BLOCK_TYPES.get(name) or Grid.named(name) or Nf4.named(name)
+def named(name: str) -> Codec | BlockFormat | None:
+    return ggml.READABLE.get(name) or Grid.named(name) or Nf4.named(name)
 
 
 def encode(
@@ -62,11 +62,15 @@ def _cast(tensor: Tensor, dtype: DType, observe: Observer | None) -> Tensor:
 
 
 def decode(
-    parts: Mapping[str, Tensor], shape: tuple[int, ...], dtype: DType, codec: Codec, label: str
+    parts: Mapping[str, Tensor],
+    shape: tuple[int, ...],
+    dtype: DType,
+    codec: Codec | BlockFormat,
+    label: str,
 ) -> Tensor:
     """The tensor that a file's `parts` encode, once it is certain that they fit it."""
     expected: dict[str, tuple[tuple[int, ...], DType]]
-    if isinstance(codec, BlockType):
+    if isinstance(codec, BlockFormat):
         blocks, left_over = divmod(shape[-1] if shape else 1, codec.length)
         expected = {ggml.BLOCKS: ((*shape[:-1], -1 if left_over else blocks * codec.nbytes), UINT8)}
     else:
@@ -79,7 +83,7 @@ def decode(
     if {name: (part.shape, part.dtype) for name, part in parts.items()} != expected:
         raise InputError(f"{label} is corrupt: its parts do not fit {codec.name} {list(shape)}.")
     match codec:
-        case BlockType():
+        case BlockFormat():
             tensor = ggml.decode(parts[ggml.BLOCKS], codec)
         case Grid():
             tensor = integer.decode(parts, shape, dtype, codec)

@@ -161,7 +161,7 @@ def _holdable(model: Checkpoint, kind: str) -> Checkpoint:
     decoded = {
         name: replace(model[name], encoding=None)
         for name, scheme in stored_as.items()
-        if not (kind == "gguf" and scheme in ggml.BLOCK_TYPES)
+        if not (kind == "gguf" and scheme in ggml.READABLE)
     }
     if not decoded:
         return model
@@ -173,7 +173,7 @@ def _holdable(model: Checkpoint, kind: str) -> Checkpoint:
 
 
 def _check_holds(kind: str, scheme: str, has_config: bool) -> None:
-    is_ggml = scheme in ggml.BLOCK_TYPES
+    is_ggml = scheme in ggml.READABLE
     if kind == "gguf" and not is_ggml:
         raise InputError(
             f"llama.cpp cannot load {scheme}. Write a folder or a .safetensors file, or choose one "

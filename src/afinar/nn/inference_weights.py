@@ -9,7 +9,7 @@ import torch
 from afinar.adapters.low_rank import Folded, Update
 from afinar.adapters.qlora import Decoded
 from afinar.checkpoint import Tensor, views
-from afinar.codecs.forms import HALF_FLOAT, Stored, as_stored
+from afinar.codecs.forms import HALF_FLOAT, Stored, as_stored, held_bytes
 from afinar.kernels.backends import backend_for
 from afinar.kernels.cpu import byte_weights
 from afinar.kernels.cpu.byte_weights import ByteWeights
@@ -50,7 +50,7 @@ def stays_compact(tensor: Tensor, transposed: bool = False) -> bool:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    return _unfolded(tensor)[0].nbytes
+    return held_bytes(_unfolded(tensor)[0])
 
 
 def _held(parts: Sequence[tuple[Stored, int]], inputs: int, in_shorts: bool) -> Frozen:

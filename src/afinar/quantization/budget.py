@@ -17,6 +17,7 @@ from afinar.checkpoint.scheduler import parallel_map
 from afinar.checkpoint.views import gather, transposed
 from afinar.codecs import ggml, schemes
 from afinar.codecs.ggml import BlockType
+from afinar.codecs.ggml_blocks import PRUNED_SHARE
 from afinar.codecs.schemes import Scheme
 from afinar.errors import InputError
 from afinar.formats import safetensors
@@ -36,6 +37,7 @@ later layer to make up for it, and a lookup has neither."""
 
 _SAMPLE = 1 << 15  # of a tensor's values are encoded in each type
 _FEWEST_ROWS = 32
+_LAST_RESORT = 1e6
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ Measure = Callable[[], Mapping[str, Sequence[Sensitivity]]]
 
 def within(job: Job, size: int | None, bits: float | None, measure: Measure | None) -> Job:
     """The job with its types chosen for a file of `size` bytes, or for `bits` for each weight."""
-    menu = _Menu(job.model, job.plan)
+    menu = _Menu(job.model, job.plan, has_importance=measure is not None)
     stored = list(placements(job.model) if job.model.config else job.model)
     parameters = sum(job.model[name].size for name in stored)
     limit = size or int(Fraction(str(bits)) * parameters / 8)
@@ -90,11 +92,14 @@ class _Menu:
 
     model: Checkpoint
     start: Plan
+    has_importance: bool
 
     @cached_property
     def types(self) -> dict[str, list[Scheme]]:
         """Smallest first."""
         kinds = sorted(ggml.SEARCHING.values(), key=lambda kind: kind.nbytes / kind.length)
+        if not self.has_importance:
+            kinds = [kind for kind in kinds if kind.name not in ggml.NEED_IMPORTANCE]
         return {
             name: [*(k for k in kinds if self._matrix(name).width % k.length == 0), FLOAT16]
             for name, choice in self.start.choices.items()
@@ -108,9 +113,10 @@ class _Menu:
     def losses(self, sensitivities: Mapping[str, Sequence[Sensitivity]] | None) -> list[Array]:
         def measure(name: str) -> Array:
             task.advance()
+            matrix, kinds = self._matrix(name), self.types[name]
             if sensitivities is None:
-                return _relative_errors(self._matrix(name), self.types[name])
-            return _divergences(self._matrix(name), self.types[name], sensitivities[name])
+                return _relative_errors(matrix, kinds) * _penalties(matrix, kinds)
+            return _divergences(matrix, kinds, sensitivities[name]) * _penalties(matrix, kinds)
 
         with progress.task("Trying types", len(self.types), "tensors") as task:
             return parallel_map(measure, list(self.types))
@@ -136,6 +142,13 @@ class _Menu:
 
 def _nbytes(size: int, kind: Scheme) -> int:
     return size // kind.length * kind.nbytes if isinstance(kind, BlockType) else 2 * size
+
+
+def _penalties(matrix: Tensor, kinds: Sequence[Scheme]) -> Array:
+    """A pruned matrix takes a type that would move its zeros only if nothing else fits."""
+    is_pruned = (_sample(matrix, np.ones(matrix.height)).numpy() == 0).mean() >= PRUNED_SHARE
+    moves_zeros = np.array([isinstance(kind, BlockType) and not kind.has_zero for kind in kinds])
+    return np.where(is_pruned & moves_zeros, _LAST_RESORT, 1)
 
 
 def _divergences(matrix: Tensor, kinds: Sequence[Scheme], found: Sequence[Sensitivity]) -> Array:

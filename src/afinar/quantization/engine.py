@@ -12,7 +12,7 @@ from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.views import deferred, regrouped
 from afinar.codecs import schemes
 from afinar.codecs.error import Observer, Tally
-from afinar.codecs.ggml import BLOCK_TYPES, BlockType
+from afinar.codecs.ggml import READABLE, BlockType
 from afinar.codecs.integer_grid import Grid
 from afinar.formats.reports import Budget, with_report
 from afinar.quantization import imatrix
@@ -157,7 +157,7 @@ def encode(
 
 
 def unquantized(name: str, tensor: Tensor, plan: Plan) -> Tensor:
-    in_blocks = tensor.encoding and tensor.encoding.scheme in BLOCK_TYPES
+    in_blocks = tensor.encoding and tensor.encoding.scheme in READABLE
     if in_blocks and any(isinstance(choice.scheme, BlockType) for choice in plan.choices.values()):
         return tensor
     dtype = FLOAT32 if name in plan.widened else tensor.dtype

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from afinar.architectures.family import Storage
-from afinar.architectures.tensors import placements
+from afinar.architectures.tensors import EMBEDDING, HEAD, placements
 from afinar.checkpoint import Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32, is_float
 from afinar.checkpoint.layers import is_conv1d, is_linear
@@ -93,11 +93,18 @@ def plan(
         head = head_name(matrices) or embedding_name(matrices)
         kinds = {name: setting.head if name == head else setting.body for name in matrices}
         choices = {name: Choice(_GGML_TYPES[kind]) for name, kind in kinds.items()}
+    head = head_name(choices) or embedding_name(choices)
     choices = _overridden(choices, overrides, setting)
     if not choices:
         raise InputError(f"Nothing in {model.name} is left to quantize: only float matrices are.")
-    fitted = {name: _fitted(name, model, choice) for name, choice in choices.items()}
+    fitted = {name: _fitted(name, model, choice, name == head) for name, choice in choices.items()}
     return Plan(fitted, widened)
+
+
+def needing_importance(plan: Plan) -> list[str]:
+    """Those of a plan's types that llama-quantize would refuse without an importance matrix."""
+    measured = (c for c in plan.choices.values() if c.gguf_name not in (EMBEDDING, HEAD))
+    return sorted({choice.scheme.name for choice in measured} & ggml.NEED_IMPORTANCE)
 
 
 def is_matrix(tensor: Tensor) -> bool:
@@ -174,12 +181,14 @@ def _names(name: str, choice: Choice) -> tuple[str, ...]:
     return name, choice.gguf_name or name, *choice.other_gguf_names
 
 
-def _fitted(name: str, model: Checkpoint, choice: Choice) -> Choice:
+def _fitted(name: str, model: Checkpoint, choice: Choice, is_head: bool) -> Choice:
     """The choice, or its fallback if the tensor's rows do not divide into its blocks."""
     width = model[name].shape[-2 if choice.transposed else -1]
     used = wanted = choice.scheme
     while isinstance(used, BlockType) and width % used.length:
         used = ggml.FALLBACKS.get(used.name, FLOAT16)
+        if is_head and not choice.requested and used.name == "q5_1":  # an IQ preset's q5_k
+            used = ggml.BLOCK_TYPES["q8_0"]
     # In a folder for transformers, no group may reach into the next row.
     if isinstance(used, Grid) and model.config and used.group_size and width % used.group_size:
         size = math.gcd(width, used.group_size)

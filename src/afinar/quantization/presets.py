@@ -25,6 +25,7 @@ class Site:
     """For values, these two count only the layers that have any."""
     queries_per_key: int
     has_importance: bool
+    experts: int
 
     @property
     def is_early(self) -> bool:
@@ -47,6 +48,13 @@ class Preset:
     """For the output projection, or the embedding that doubles as one: errors there cost most."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
     """By the tensor's role in its layer."""
+    embedding: str | None = None
+    """For one that is not the head, if it is not to be like the body."""
+
+    @property
+    def is_iq2(self) -> bool:
+        """llama-quantize has other rules for these in 70B models and in mixtures."""
+        return self.body.startswith("iq2")
 
 
 def _always(kind: str) -> Rule:
@@ -67,6 +75,51 @@ def _without_offsets(body: str, with_offsets: str) -> Preset:
     return Preset(body, rules={"ffn_down": rule})
 
 
+def _if_shared(shared: str, otherwise: str) -> Rule:
+    """Values that four or more query heads share are few, and worth more bits."""
+    return lambda site: shared if site.queries_per_key >= 4 else otherwise
+
+
+def _if_early(early: str, otherwise: str) -> Rule:
+    return lambda site: early if site.is_early else otherwise
+
+
+def _iq4(body: str) -> Preset:
+    def down(site: Site) -> str:
+        return "q5_k" if site.is_early and not site.has_importance else body
+
+    return Preset(body, rules={"attn_v": _if_shared("q5_k", body), "ffn_down": down})
+
+
+def _iq3_m() -> Preset:
+    def down(site: Site) -> str:
+        return "q4_k" if site.is_early or (site.experts == 8 and site.is_favoured) else "iq3_s"
+
+    rules = {"attn_v": _always("q4_k"), "attn_output": _always("q4_k"), "ffn_down": down}
+    return Preset("iq3_s", rules=rules)
+
+
+def _iq3_xxs() -> Preset:
+    def values(site: Site) -> str:
+        return _if_shared("q4_k", "iq3_xxs" if site.has_importance else "iq3_s")(site)
+
+    def down(site: Site) -> str:
+        return "iq3_xxs" if site.has_importance else _if_early("q4_k", "q3_k")(site)
+
+    rules = {"attn_v": values, "attn_output": _always("iq3_s"), "ffn_down": down}
+    rules |= dict.fromkeys(("attn_q", "attn_k"), _always("iq2_s"))
+    return Preset("iq3_xxs", "q5_k", rules, embedding="iq3_s")
+
+
+def _iq2(body: str, raised: str, output: str) -> Preset:
+    rules: dict[str, Rule] = {
+        "attn_v": lambda site: "q4_k" if site.experts >= 4 else _if_shared("q4_k", raised)(site),
+        "attn_output": _always(output),
+        "ffn_down": _if_early(raised, body),
+    }
+    return Preset(body, "q5_k", rules, embedding=raised)
+
+
 PRESETS = {
     "f32": Preset("f32", head="f32"),
     "f16": Preset("f16", head="f16"),
@@ -82,7 +135,7 @@ PRESETS = {
         "q4_k",
         rules={
             "attn_v": lambda site: "q5_k" if site.layer < 4 else "q4_k",
-            "ffn_down": lambda site: "q5_k" if site.is_early else "q4_k",
+            "ffn_down": _if_early("q5_k", "q4_k"),
         },
     ),
     "q4_1": Preset("q4_1"),
@@ -102,11 +155,20 @@ PRESETS = {
     "q2_k": Preset(
         "q2_k",
         rules={
-            "attn_v": lambda site: "q4_k" if site.queries_per_key >= 4 else "q3_k",
+            "attn_v": _if_shared("q4_k", "q3_k"),
             "attn_output": _always("q3_k"),
             "ffn_down": _always("q3_k"),
         },
     ),
+    "iq4_nl": _iq4("iq4_nl"),
+    "iq4_xs": _iq4("iq4_xs"),
+    "iq3_m": _iq3_m(),
+    "iq3_s": Preset("iq3_s", rules={"attn_v": _if_shared("q4_k", "iq3_s")}),
+    "iq3_xxs": _iq3_xxs(),
+    "iq2_m": _iq2("iq2_s", raised="iq3_s", output="iq3_s"),
+    "iq2_s": _iq2("iq2_xs", raised="iq3_s", output="iq3_s"),
+    "iq2_xs": _iq2("iq2_xs", raised="q2_k", output="iq2_xs"),
+    "iq2_xxs": _iq2("iq2_xxs", raised="q2_k", output="iq2_xxs"),
 }
 
 
@@ -120,16 +182,18 @@ def types_of(
     sharing = settings["num_attention_heads"] // settings["num_key_value_heads"]
     # Eight heads share a 70B model's values, so more bits for them cost next to nothing.
     is_70b = layers == _LAYERS_OF_70B and (sharing > 1 or settings["model_type"] == "qwen2")
+    is_70b &= not preset.is_iq2
     in_layers = filter(None, map(_IN_LAYER.fullmatch, gguf_names))
     roles = {match[0]: (int(match[1]), _ROLES.get(match[2], match[2])) for match in in_layers}
     with_values = sorted(layer for layer, role in roles.values() if role == "attn_v")
 
     types = {name: preset.head if name in heads else preset.body for name in gguf_names}
+    types |= {n: preset.embedding or preset.body for n in _EMBEDDINGS if n in types.keys() - heads}
     for name, (layer, role) in roles.items():
         place = (
             (with_values.index(layer), len(with_values)) if role == "attn_v" else (layer, layers)
         )
-        site = Site(place[0], place[1], sharing, has_importance)
+        site = Site(place[0], place[1], sharing, has_importance, experts)
         kind = preset.rules[role](site) if role in preset.rules else preset.body
         if is_70b and role == "attn_v" and kind in ("q3_k", "q4_k"):
             kind = "q5_k"
@@ -140,5 +204,7 @@ def types_of(
 def _with_eight_experts(preset: Preset, role: str, kind: str) -> str:
     """Beside Mixtral's experts, more bits for attention cost next to nothing."""
     if role in ("attn_k", "attn_v") and preset.body not in ("f32", "f16", "bf16"):
-        return "q8_0"
-    return "q5_k" if role == "attn_output" and preset.body in _COARSE else kind
+        return "q4_k" if preset.is_iq2 else "q8_0"
+    if role != "attn_output" or not (preset.body in _COARSE or preset.body.startswith("iq")):
+        return kind
+    return preset.body if preset is PRESETS["q3_k_l"] else "q5_k"  # llama-quantize forgets that one

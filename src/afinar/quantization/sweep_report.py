@@ -8,6 +8,7 @@ from afinar.checkpoint import Checkpoint, SideFiles
 from afinar.errors import InputError, choose
 from afinar.printing import Printable
 from afinar.quantization import planning
+from afinar.quantization.planning import Plan, Setting
 from afinar.quantization.presets import Preset
 from afinar.quantization.sweeping import Candidate, SweepResult, candidates, measure
 
@@ -31,7 +32,7 @@ def sweep_model(model: Checkpoint, chosen: Sequence[Candidate], min_sqnr: float)
     if any(tensor.encoding for tensor in model.values()):
         warnings.append(f"{model.name} is already quantized, and these errors add to its own.")
     plans = [
-        (c, planning.plan(for_presets if isinstance(c.setting, Preset) else model, c.setting))
+        (c, _plan(for_presets if isinstance(c.setting, Preset) else model, c.setting))
         for c in chosen
     ]
     results = measure(model, plans)
@@ -45,6 +46,13 @@ def choose_candidates(types: list[str] | None) -> list[Candidate]:
         by_type.setdefault(str(candidate.options["type"]), []).append(candidate)
     names = dict.fromkeys(name.lower() for name in types or by_type)
     return [each for name in names for each in choose(by_type, name, "type to measure")]
+
+
+def _plan(model: Checkpoint, setting: Setting) -> Plan:
+    plan = planning.plan(model, setting)
+    if planning.needing_importance(plan):
+        return planning.plan(model, setting, has_importance=True)
+    return plan
 
 
 def _as_presets_see_it(model: Checkpoint, warnings: list[str]) -> Checkpoint:

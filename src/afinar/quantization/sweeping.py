@@ -11,10 +11,10 @@ from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.checkpoint.views import transposed
 from afinar.codecs.error import Error, Tally
-from afinar.codecs.ggml import BLOCK_TYPES
+from afinar.codecs.ggml import BLOCK_TYPES, BlockType
 from afinar.codecs.integer_grid import Granularity, Grid
 from afinar.codecs.nf4 import Nf4
-from afinar.quantization import engine
+from afinar.quantization import engine, planning
 from afinar.quantization.benchmarks import BenchmarkResult
 from afinar.quantization.planning import INTEGER_TYPES, Choice, Plan, Setting, is_matrix
 from afinar.quantization.presets import PRESETS
@@ -57,11 +57,15 @@ class SweepResult(BenchmarkResult):
     worst_tensors: list[TensorError]
     pareto: bool = False
     """Whether no other setting is at least as small and as exact, and better in one."""
+    needs_importance: bool = False
+    """Whether `quantize` needs calibration or an imatrix too. The errors here are without."""
 
 
 def candidates() -> list[Candidate]:
     found = [
-        Candidate(name, preset, {"type": name}, int(preset.body[1]), "group", "ggml")
+        Candidate(
+            name, preset, {"type": name}, _whole_bits(BLOCK_TYPES[preset.body]), "group", "ggml"
+        )
         for name, preset in PRESETS.items()
         if preset.body in BLOCK_TYPES
     ]
@@ -80,6 +84,10 @@ def candidates() -> list[Candidate]:
         mode = "symmetric" if symmetric else "asymmetric"
         found.append(Candidate(grid.name, grid, options, grid.bits, granularity, mode))
     return found
+
+
+def _whole_bits(kind: BlockType) -> int:
+    return 8 * kind.nbytes // kind.length
 
 
 def measure(model: Checkpoint, plans: Sequence[tuple[Candidate, Plan]]) -> list[SweepResult]:
@@ -165,6 +173,7 @@ def _result(
         bits_per_weight=8 * size / model.parameters,
         fallbacks=sum(choice.fallback is not None for choice in plan.choices.values()),
         worst_tensors=sorted(suffering, key=lambda worst: worst.sqnr_db)[:_WORST_SHOWN],
+        needs_importance=bool(planning.needing_importance(plan)),
     )
 
 

@@ -32,24 +32,7 @@ _DTYPES: dict[int, DType] = {
     **{24 + step: np.dtype(f"int{8 << step}") for step in range(4)},
     28: FLOAT64,
 }
-_UNDECODED = {
-    9: ("q8_1", 32, 36),
-    15: ("q8_k", 256, 292),
-    16: ("iq2_xxs", 256, 66),
-    17: ("iq2_xs", 256, 74),
-    18: ("iq3_xxs", 256, 98),
-    19: ("iq1_s", 256, 50),
-    20: ("iq4_nl", 32, 18),
-    21: ("iq3_s", 256, 110),
-    22: ("iq2_s", 256, 82),
-    23: ("iq4_xs", 256, 136),
-    29: ("iq1_m", 256, 56),
-    34: ("tq1_0", 256, 54),
-    35: ("tq2_0", 256, 66),
-    40: ("nvfp4", 64, 36),
-    41: ("q1_0", 128, 18),
-}
-"""Block types that can only be listed: a name, and the values and bytes in a block."""
+_BLOCK_FORMATS = {kind.code: kind for kind in ggml.READABLE.values()}
 
 
 @dataclass(frozen=True)
@@ -146,22 +129,20 @@ def _tensor(header: HeaderReader, entry: _Entry, offset: int, extent: int) -> Te
     file, name, shape = header.file, entry.name, entry.shape
     if entry.code in _DTYPES:
         return file.tensor(name, offset, shape, _DTYPES[entry.code])
-    kind = next((kind for kind in ggml.BLOCK_TYPES.values() if kind.code == entry.code), None)
-    layout = (kind.name, kind.length, kind.nbytes) if kind else _UNDECODED.get(entry.code)
-    if layout is None:  # a type newer than this code: its bytes reach to the next tensor
+    kind = _BLOCK_FORMATS.get(entry.code)
+    if kind is None:  # a type newer than this code: its bytes reach to the next tensor
         return _undecoded(file.tensor(name, offset, (extent,), UINT8), shape, f"type {entry.code}")
-    scheme, length, nbytes = layout
-    if not shape or shape[-1] % length:
-        header.corrupt(f"tensor {name} is not a whole number of {scheme} blocks wide")
-    blocks = file.tensor(name, offset, (*shape[:-1], shape[-1] // length * nbytes), UINT8)
-    return ggml.decode(blocks, kind) if kind else _undecoded(blocks, shape, scheme)
+    if not shape or shape[-1] % kind.length:
+        header.corrupt(f"tensor {name} is not a whole number of {kind.name} blocks wide")
+    row_bytes = shape[-1] // kind.length * kind.nbytes
+    return ggml.decode(file.tensor(name, offset, (*shape[:-1], row_bytes), UINT8), kind)
 
 
 def _undecoded(blocks: Tensor, shape: tuple[int, ...], scheme: str) -> Tensor:
     def refuse(rows: slice) -> Array:
         raise InputError(
             f"{blocks.label} is stored as {scheme}, which afinar cannot decode. It decodes f32, "
-            f"f16, bf16, {', '.join(ggml.BLOCK_TYPES)}."
+            f"f16, bf16, {', '.join(ggml.READABLE)}."
         )
 
     return Tensor(shape, FLOAT32, refuse, blocks.label, Encoding(scheme, {ggml.BLOCKS: blocks}))
@@ -189,7 +170,7 @@ def _stored(tensor: Tensor) -> tuple[int, Tensor]:
     encoding = tensor.encoding
     if encoding is None and tensor.dtype in _FLOAT_CODES:
         return _FLOAT_CODES[tensor.dtype], tensor
-    if encoding is None or encoding.scheme not in ggml.BLOCK_TYPES:
+    if encoding is None or encoding.scheme not in ggml.READABLE:
         raise InputError(
             f"{tensor.label} is {tensor.stored_as}, which llama.cpp cannot load. "
             "Quantize the model to a GGUF type, or give a dtype such as bfloat16."
@@ -198,7 +179,7 @@ def _stored(tensor: Tensor) -> tuple[int, Tensor]:
         raise InputError(f"{tensor.label} is quantized in another order than llama.cpp needs.")
     if encoding.transposed:
         raise InputError(f"{tensor.label} is quantized by columns, and llama.cpp needs rows.")
-    return ggml.BLOCK_TYPES[encoding.scheme].code, encoding.parts[ggml.BLOCKS]
+    return ggml.READABLE[encoding.scheme].code, encoding.parts[ggml.BLOCKS]
 
 
 def _aligned(offset: int, alignment: int) -> int:

@@ -41,6 +41,8 @@ _FILE_TYPES = {
     "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9,
     "q2_k": 10, "q3_k_s": 11, "q3_k": 12, "q3_k_m": 12, "q3_k_l": 13,
     "q4_k_s": 14, "q4_k": 15, "q4_k_m": 15, "q5_k_s": 16, "q5_k": 17, "q5_k_m": 17, "q6_k": 18,
+    "iq2_xxs": 19, "iq2_xs": 20, "iq3_xxs": 23, "iq4_nl": 25, "iq3_s": 26, "iq3_m": 27,
+    "iq2_s": 28, "iq2_m": 29, "iq4_xs": 30, "mxfp4": 38, "mxfp4_moe": 38,
 }  # fmt: skip
 """llama.cpp's number for each preset, and for a file that is mostly of one type."""
 
