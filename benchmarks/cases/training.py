@@ -87,6 +87,13 @@ def qlora(setup: Setup) -> list[Contender]:
     return [job.afinar("auto", *nf4), *job.peft(*nf4), job.afinar()]
 
 
+def full(setup: Setup) -> list[Contender]:
+    job = Job(setup, steps=3, flags=("--full", "--lr", "2e-5"))
+    peers = [job.peer("PEFT", "float32", "sdpa", rows) for rows in (1, 2)]
+    named = (replace(each, label=each.label.replace("PEFT", "transformers")) for each in peers)
+    return [job.afinar(), *named]
+
+
 def lora_360m(setup: Setup) -> list[Contender]:
     job = Job(setup, "HuggingFaceTB/SmolLM2-360M-Instruct", steps=3)
     return [job.afinar(), *job.peft()]
@@ -138,6 +145,7 @@ def lora_settings(setup: Setup) -> list[Contender]:
 CASES = {
     "lora": lora,
     "qlora": qlora,
+    "full": full,
     "lora-360m": lora_360m,
     "lora-gpt2": lora_gpt2,
     "lora-gemma": lora_gemma,

@@ -20,6 +20,7 @@ parser.add_argument("--steps", type=int, required=True)
 parser.add_argument("--batch-size", type=int, default=8)
 parser.add_argument("--max-length", type=int, default=2048)
 parser.add_argument("--quantize-base", choices=["nf4"])
+parser.add_argument("--full", action="store_true")
 parser.add_argument("--targets", choices=["all-linear"], help="with experts and routers")
 parser.add_argument("--experts", help="transformers' implementation of them")
 parser.add_argument("--device", default="cpu")
@@ -75,7 +76,10 @@ config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_
 if options.targets:  # what PEFT's all-linear does for Mixtral and Qwen, and not for Granite
     config.target_parameters = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
     config.rank_pattern, config.alpha_pattern = {"gate_up_proj": 32}, {"gate_up_proj": 64}
-adapted = peft.get_peft_model(network, config, autocast_adapter_dtype=False).train()
+if options.full:
+    adapted = network.train()
+else:
+    adapted = peft.get_peft_model(network, config, autocast_adapter_dtype=False).train()
 
 
 def report(started, loss):

@@ -25,7 +25,7 @@ def summed_loss(part):
 
 
 trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-optimizer = torch.optim.AdamW(trained, lr=2e-4, weight_decay=0, fused=True)
+optimizer = torch.optim.AdamW(trained, lr=options.lr, weight_decay=0, fused=True)
 schedule = transformers.get_cosine_schedule_with_warmup(optimizer, 0, options.steps)
 
 started = time.perf_counter()

@@ -19,11 +19,14 @@ class Sampling:
     """Before that, keep only so many (Fan et al., 2018)."""
     min_p: float = 0.0
     """Then drop those below this share of the top probability (Nguyen et al., 2024)."""
+    like_transformers: bool = True
+    """Whether a seed draws what it draws there. That takes a random number for every token of the
+    vocabulary, which on a CPU can cost as much as the network."""
 
     def for_row(self, index: int) -> "Sampling":
         """Each row of a job draws differently. The first draws as a lone prompt does."""
         mixed = np.random.SeedSequence([self.seed, index]).generate_state(1, np.uint64)[0]
-        return replace(self, seed=int(mixed)) if index else self
+        return replace(self, seed=int(mixed), like_transformers=False) if index else self
 
 
 GREEDY = Sampling()
@@ -50,4 +53,8 @@ def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
 
 def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
     """Each answer has a generator of its own, so that its batch does not change its draws."""
-    return torch.multinomial(probabilities(logits, sampling), 1, generator=generator)[0]
+    chances = probabilities(logits, sampling)
+    if sampling.like_transformers or not logits.is_cpu:
+        return torch.multinomial(chances, 1, generator=generator)[0]
+    totals = chances.cumsum(0)
+    return torch.searchsorted(totals, totals[-1] * torch.rand((), generator=generator), right=True)

@@ -38,16 +38,20 @@ def _dropout(layer: torch.nn.Dropout, x: Tensor) -> Tensor:
     return dropout(x, layer.p) if layer.training else x
 
 
+@torch.no_grad()
 def _as_our_norm(layer: Any) -> Callable[[Tensor], Tensor] | None:
     """Families keep the gain as w or as w − 1, and some norm in groups, so the layer is tried."""
     weight = getattr(layer, "weight", None)
     epsilon = getattr(layer, "variance_epsilon", None) or getattr(layer, "eps", None)
-    if weight is None or weight.ndim != 1 or weight.requires_grad or not epsilon:
+    if weight is None or weight.ndim != 1 or not epsilon:
         return None
     if len(inspect.signature(layer.forward).parameters) > 1:
         return None
-    ours = partial(
-        rms_norm, weight=layer(torch.full_like(weight, _LARGE)[None])[0], epsilon=epsilon
-    )
+    gain = layer(torch.full_like(weight, _LARGE)[None])[0]
+    offset = round(float((gain - weight).mean())) if weight.requires_grad else 0
+
+    def ours(x: Tensor) -> Tensor:
+        return rms_norm(x, layer.weight + offset if weight.requires_grad else gain, epsilon)
+
     trial = torch.linspace(-1, 3, len(weight))[None] * epsilon**0.5
     return ours if torch.allclose(ours(trial), layer(trial), 1e-5, 1e-7) else None

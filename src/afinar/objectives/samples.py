@@ -1,6 +1,6 @@
 """Answers that the network writes while it is trained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,14 +39,13 @@ class Sampler:
         An answer's draws follow from its place in the run, and not from who writes it.
         """
         job, requests = setting.job, dict[int, list[Request]]()
+        how = Sampling(self.temperature, like_transformers=False)
         for index in range(distributed.rank(), len(prompts), distributed.count()):
             prompt = prompts[index].tolist()
             room = min(self.max_tokens, job.max_length - len(prompt))
             place = np.random.SeedSequence([job.seed, 0 if step is None else step + 1, index])
             seeds = place.generate_state(count, np.uint64).tolist()
-            requests[index] = [
-                Request(prompt, room, Sampling(self.temperature, seed=s)) for s in seeds
-            ]
+            requests[index] = [Request(prompt, room, replace(how, seed=seed)) for seed in seeds]
         if waiting := [request for own in requests.values() for request in own]:
             engine = Engine(setting.network, job.chat.stop_tokens, _rows(setting, waiting))
             with evaluating(setting.network):
