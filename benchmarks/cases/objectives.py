@@ -1,6 +1,6 @@
 """DPO, GRPO and distillation on SmolLM2-135M-Instruct and GSM8K rows, beside TRL's trainers.
 
-The `-settings` cases try TRL's other settings.
+TRL runs with two sizes of micro-batch, since the faster one varies with the processor.
 """
 
 import itertools
@@ -37,20 +37,16 @@ def _distill(setup: Setup) -> Job:
     return Job(setup, steps=3, flags=("--objective", "distill", "--teacher", str(teacher)))
 
 
-def _contenders(job: Job, settings: list[tuple[str, int]]) -> list[Contender]:
+def _contenders(job: Job, sizes: tuple[int, ...]) -> list[Contender]:
     reward = ("--reward", f"{_SCRIPTS / 'rewards.py'}:digits") * ("grpo" in job.flags)
-    ours = replace(job.afinar("auto", *reward), label="afinar")
+    ours = replace(job.afinar("auto", *reward), label="afinar", warm_up=True)
     dtype = fastest_float() if job.setup.device == "cpu" else "bfloat16"
-    theirs = [job.peer("TRL", dtype, *each, script="trl_objective.py") for each in settings]
+    theirs = [job.peer("TRL", dtype, "sdpa", rows, script="trl_objective.py") for rows in sizes]
     return [replace(each, figures=("seconds", "final_loss")) for each in (ours, *theirs)]
 
 
-_JOBS = {"dpo": (_dpo, 1), "grpo": (_grpo, 2), "distill": (_distill, 1)}
-"""Each with the rows at a time that suit TRL best."""
-_TRIED = [("eager", 1), ("sdpa", 1), ("sdpa", 2), ("sdpa", 4)]
-
 CASES = {
-    name + suffix: lambda setup, job=job, tried=tried: _contenders(job(setup), tried)
-    for name, (job, rows) in _JOBS.items()
-    for suffix, tried in (("", [("sdpa", rows)]), ("-settings", _TRIED))
+    "dpo": lambda setup: _contenders(_dpo(setup), (1, 2)),
+    "grpo": lambda setup: _contenders(_grpo(setup), (1, 4)),
+    "distill": lambda setup: _contenders(_distill(setup), (1, 2)),
 }

@@ -1,6 +1,6 @@
 """A frozen linear layer with LoRA updates, as one operation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,20 +34,34 @@ def lora_linear(
     the same input, such as Q, K and V. `factors` has a pair (A of [rank, inputs], B of [outputs,
     rank]) for each, in order. A rank may be 0.
     """
-    weight, widths = as_frozen(weight), [len(b) for _, b in factors]
+    return prepared_lora_linear(x, as_frozen(weight), factors, scale)(x, dropout)
+
+
+def prepared_lora_linear(
+    like: Tensor, weight: Frozen, factors: Sequence[tuple[Tensor, Tensor]], scale: float
+) -> Callable[[Tensor, float], Tensor]:
+    """`lora_linear` of x and the dropout. It serves until the factors change."""
+    widths = [len(b) for _, b in factors]
     if sum(widths) != weight.outputs or any(
-        a.shape != (b.shape[1], *x.shape[1:]) for a, b in factors
+        a.shape != (b.shape[1], *like.shape[1:]) for a, b in factors
     ):
         shapes = [(list(a.shape), list(b.shape)) for a, b in factors]
         raise ValueError(
-            f"{shapes} are no factors from {list(x.shape)} to {weight.outputs} outputs"
+            f"{shapes} are no factors from {list(like.shape)} to {weight.outputs} outputs"
         )
-    backend = backend_for(x, widths=[x.shape[1], *widths])
+    backend = backend_for(like, widths=[like.shape[1], *widths])
     rank = max(len(a) for a, _ in factors)
     pairs = [_padded(a, b, rank + -rank % backend.multiple) for a, b in factors]
     a, b = (torch.cat(each) if len(each) > 1 else each[0] for each in zip(*pairs, strict=True))
-    dropped = functional.dropout(x, dropout) if dropout else None
-    return backend.lora_linear(x, weight, (a * scale).to(x.dtype), b.to(x.dtype), widths, dropped)
+    a, b = (a * scale).to(like.dtype), b.to(like.dtype)
+    if not torch.is_grad_enabled():  # the forward kernel reads both turned
+        a, b = a.T.contiguous().T, b.T.contiguous().T
+
+    def call(x: Tensor, dropout: float) -> Tensor:
+        dropped = functional.dropout(x, dropout) if dropout else None
+        return backend.lora_linear(x, weight, a, b, widths, dropped)
+
+    return call
 
 
 def _padded(a: Tensor, b: Tensor, rank: int) -> tuple[Tensor, Tensor]:

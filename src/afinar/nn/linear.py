@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from afinar.autograd.lora import linear, lora_linear
+from afinar.autograd.lora import linear, prepared_lora_linear
 from afinar.autograd.quantized import Nf4Weight
 from afinar.kernels.frozen import Dense, Frozen
 from afinar.nn.lora import Update
@@ -25,6 +25,13 @@ class AdaptedLinear(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.frozen, self.bias, self.widths, self.updates = frozen, bias, widths, list(updates)
+        self._prepared: dict[torch.dtype, Callable[[Tensor, float], Tensor]] = {}
+        """For generation, where stacking the factors again would cost as much as using them."""
+
+    def train(self, mode: bool = True) -> Self:
+        """A network that is being trained changes its mode before each time that it writes."""
+        self._prepared.clear()
+        return super().train(mode)
 
     def forward(self, x: Tensor) -> Tensor:
         """From [tokens, inputs] to [tokens, all the projections' outputs]."""
@@ -33,9 +40,11 @@ class AdaptedLinear(torch.nn.Module):
 
     def _adapted(self, x: Tensor) -> Tensor:
         first = next(filter(None, self.updates))
-        factors = [self._factors(i, first) for i in range(len(self.updates))]
-        dropout = first.dropout if self.training else 0.0
-        y = lora_linear(x, self.frozen, factors, scale=first.scale, dropout=dropout)
+        prepared = self._prepared if torch.is_inference_mode_enabled() else {}
+        if x.dtype not in prepared:
+            factors = [self._factors(i, first) for i in range(len(self.updates))]
+            prepared[x.dtype] = prepared_lora_linear(x, self.frozen, factors, first.scale)
+        y = prepared[x.dtype](x, first.dropout if self.training else 0.0)
         if any(update and update.magnitude is not None for update in self.updates):
             y = y * torch.cat([self._gain(i, x) for i in range(len(self.updates))]).to(x.dtype)
         return y

@@ -4,6 +4,7 @@ Each does little arithmetic for the memory that it reads, so all of them are don
 tokens while those are in the cache. The rank and every width are multiples of 16.
 """
 
+from itertools import accumulate
 from typing import Any
 
 import numba
@@ -30,9 +31,10 @@ class FusedLoraLinear(torch.autograd.Function):
         widths: list[int],
         dropped: Tensor | None,
     ) -> Tensor:
-        y, h = weight.forward(x).contiguous(), x.new_empty(len(x), len(a))
+        count = x.shape[0]
+        y, h = weight.forward(x).contiguous(), x.new_empty(count, a.shape[0])
         seen = x if dropped is None else dropped
-        ctx.weight, ctx.edges = weight, (shares(len(x), len(x)), np.cumsum([0, *widths]))
+        ctx.weight, ctx.edges = weight, (shares(count, count), np.array([0, *accumulate(widths)]))
         ctx.drops = dropped is not None
         _forward(*ctx.edges, *arrays(a.T, b.T, seen, h, y))
         ctx.save_for_backward(a, b, seen, h)
