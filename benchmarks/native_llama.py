@@ -10,7 +10,9 @@ from pathlib import Path
 from benchmarks.converter import unpack
 from benchmarks.tools import MissingTool, llama_program, peer_program
 
-_PROGRAMS = ("llama-batched-bench", "llama-imatrix", "llama-perplexity", "llama-quantize")
+_PROGRAMS = [
+    f"llama-{name}" for name in ("batched-bench", "imatrix", "perplexity", "quantize", "results")
+]
 _UNWANTED = ("OPENSSL", "BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES")
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from benchmarks.converter import converter_command
 from benchmarks.harness import Command, Contender, Setup
+from benchmarks.native_llama import fastest_program
 from benchmarks.tools import AFINAR, llama_program
 
 LAYERS_FOR_350M, LAYERS_FOR_3500M = 22, 253
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def random_llama(setup: Setup, layers: int) -> Path:
@@ -33,7 +35,7 @@ def convert(model: Path, kind: str, output: Path) -> Command:
 
 def llama_quantize(source: Path, kind: str, setup: Setup) -> Command:
     threads = str(os.cpu_count())
-    return [llama_program("llama-quantize"), source, setup.output / "l.gguf", kind, threads]
+    return [fastest_program("llama-quantize"), source, setup.output / "l.gguf", kind, threads]
 
 
 def q4_k_m(setup: Setup) -> list[Contender]:
@@ -46,6 +48,15 @@ def q4_k_m(setup: Setup) -> list[Contender]:
         Contender("afinar", [afinar(model, "q4_k_m", setup)], warm_up=True),
         Contender("llama-quantize alone", [llama_quantize(converted, "q4_k_m", setup)]),
         Contender("convert_hf_to_gguf.py, then llama-quantize", both),
+    ]
+
+
+def experts(setup: Setup) -> list[Contender]:
+    model, between = setup.hub_model(MIXTURE), setup.output / "bf16.gguf"
+    both = [convert(model, "bf16", between), llama_quantize(between, "q4_k_m", setup)]
+    return [
+        Contender("afinar", [afinar(model, "q4_k_m", setup)], warm_up=True),
+        Contender("convert_hf_to_gguf.py, then llama-quantize", both, once=True),
     ]
 
 
@@ -88,6 +99,7 @@ def calibrated(size: str, setup: Setup) -> list[Contender]:
 
 CASES = {
     "quantize-q4_k_m": q4_k_m,
+    "quantize-experts": experts,
     "quantize-q8_0": q8_0,
     "quantize-memory": memory,
     "calibrate-135m": partial(calibrated, "135M"),

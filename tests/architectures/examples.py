@@ -1,11 +1,13 @@
-"""A tiny model for each family and rotary scaling, and the ways to ask llama.cpp about one."""
+"""Building the tiny models of `models.py`, and the ways to ask llama.cpp about one."""
 
+import copy
 import functools
 import io
 import json
 
 import gguf
 import numpy as np
+import peft
 import sentencepiece
 import tokenizers
 import torch
@@ -13,6 +15,8 @@ import transformers
 
 import afinar
 from afinar.architectures.pretokenizers import PRETOKENIZERS, definition
+from afinar.checkpoint.experts import is_router
+from tests.architectures.models import MODELS
 from tests.support import peers, tiny
 
 AWKWARD_TEXT = (
@@ -20,80 +24,6 @@ AWKWARD_TEXT = (
 )
 LONG_TEXT = tiny.TEXT + " " + AWKWARD_TEXT + tiny.TEXT[::-1][:60]
 
-_GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8, "num_hidden_layers": 3}
-_WINDOWED, _FULL = "sliding_attention", "full_attention"
-_LONG_CONTEXT = {"max_position_embeddings": 2048}
-
-
-def _rope(rope_type, **values):
-    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **values}}
-
-
-def _longrope(pairs, original):
-    factors = {
-        "long_factor": np.linspace(1.5, 9, pairs).tolist(),
-        "short_factor": np.linspace(1, 2, pairs).tolist(),
-    }
-    return _LONG_CONTEXT | _rope("longrope", original_max_position_embeddings=original, **factors)
-
-
-_YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
-_PHI3_SHORT = _longrope(3, 1024) | {"original_max_position_embeddings": 1024}
-_PHI3_SHORT["rope_parameters"]["partial_rotary_factor"] = 0.75
-_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 6.0}
-
-MODELS = {
-    "llama": ("llama", "llama-bpe", {}),
-    "llama, untied with biases": (
-        "llama",
-        "smollm",
-        {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True, "head_dim": 12},
-    ),
-    "llama, linear": ("llama", "spm", _rope("linear", factor=3.0)),
-    "llama, llama3": (
-        "llama",
-        "llama-bpe",
-        {"head_dim": 32} | _rope("llama3", original_max_position_embeddings=64, **_LLAMA3),
-    ),
-    "llama, longrope": ("llama", "dbrx", _longrope(4, 32)),
-    "mistral": ("mistral", "spm", {"sliding_window": None, "tie_word_embeddings": False}),
-    "mistral, tekken": ("mistral", "tekken", {"head_dim": 16} | _rope("default")),
-    "qwen2": ("qwen2", "qwen2", {}),
-    "qwen2, yarn": ("qwen2", "qwen2", _rope("yarn", **_YARN)),
-    "qwen3": ("qwen3", "qwen2", {"head_dim": 16}),
-    "qwen3, yarn with its own gain": (
-        "qwen3",
-        "qwen2",
-        {"head_dim": 16} | _rope("yarn", attention_factor=1.4, **_YARN),
-    ),
-    "gemma2": (
-        "gemma2",
-        "gemma",
-        _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    ),
-    "gemma3": ("gemma3_text", "gemma", _GEMMA | {"num_hidden_layers": 7}),
-    "gemma3, linear": (
-        "gemma3_text",
-        "gemma",
-        _GEMMA
-        | {
-            "layer_types": [_WINDOWED, _WINDOWED, _FULL],
-            "rope_parameters": {
-                _FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 3000.0},
-                _WINDOWED: {"rope_type": "default", "rope_theta": 50.0},
-            },
-        },
-    ),
-    "phi3": ("phi3", "spm", {"tie_word_embeddings": False, "max_position_embeddings": 4096}),
-    "phi3, long factors": (
-        "phi3",
-        "spm",
-        _longrope(4, 32) | {"original_max_position_embeddings": 32},
-    ),
-    "phi3, partial with short factors": ("phi3", "gpt-4o", _PHI3_SHORT),
-    "gpt2": ("gpt2", "gpt-2", {"n_inner": 96}),
-}
-"""A model type, a kind of tokenizer, and settings."""
 FAMILIES = [name for name in MODELS if "," not in name]
 VOCABULARY = 416
 """More rows than any of the tokenizers has tokens."""
@@ -158,11 +88,53 @@ def _sentencepiece_tokenizer(kind):
     return build(vocab=vocabulary, merges=merges, add_bos_token=True, **roles)
 
 
-def build(name, path, **changes):
-    """The folder of one of MODELS."""
+def build(name, path, *, fused=False, **changes):
+    """The folder of one of MODELS: as it is published, or else as transformers holds it."""
     model_type, kind, settings = MODELS[name]
-    model = tiny.model(model_type, **{"vocab_size": VOCABULARY} | settings | changes)
-    return tiny.save(model, path, tokenizer(kind))
+    settings = {"vocab_size": VOCABULARY} | copy.deepcopy(settings) | changes
+    model = (_multimodal if "vision" in settings else tiny.model)(model_type, **settings)
+    with torch.no_grad():
+        for key, tensor in model.state_dict().items():  # those that start at 0 or 1
+            if key.endswith(("_proj_bias", "correction_bias", "layer_scalar")):
+                tensor += 0.1 * torch.randn_like(tensor)
+            elif is_router(key) and tensor.ndim == 2:
+                tensor.normal_(0, 0.3)
+    return tiny.save(model, path, tokenizer(kind), save_original_format=not fused)
+
+
+def _multimodal(model_type, text_type, vision, **settings):
+    torch.manual_seed(0)
+    text = tiny.SIZES | {"tie_word_embeddings": True, "initializer_range": 0.1} | settings
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=text | {"model_type": text_type},
+        vision_config=vision,
+        tie_word_embeddings=text["tie_word_embeddings"],
+    )
+    return tiny.tuned(transformers.AutoModelForImageTextToText.from_config(config), 0, 0.05)
+
+
+def loaded(folder):
+    """transformers' model, in the class that the folder names. Every tensor must find its place."""
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    model, report = getattr(transformers, name).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    return model
+
+
+def adapted(folder, path, **settings):
+    """The model with a live adapter of PEFT's, which is also saved."""
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    live = peft.get_peft_model(loaded(folder), peft.LoraConfig(**settings))
+    with torch.no_grad():
+        for name, parameter in live.named_parameters():
+            if "lora_" in name:
+                parameter.normal_(std=0.1)
+    live.save_pretrained(path, save_embedding_layers=False)
+    return live
 
 
 def edit(path, **changes):
@@ -191,13 +163,9 @@ def ids(folder, text=LONG_TEXT):
 
 def logits(model, tokens):
     if not isinstance(model, torch.nn.Module):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-        )
-        assert not report["missing_keys"]
-        assert not report["unexpected_keys"]
+        model = loaded(model)
     with torch.no_grad():
-        return model.eval()(torch.tensor([tokens])).logits[0].numpy()
+        return model.eval()(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def llama_ids(path, text):
@@ -207,10 +175,11 @@ def llama_ids(path, text):
     return json.loads(done.stdout)
 
 
-def llama_logits(path, *options, text=LONG_TEXT):
+def llama_logits(path, *options, text=LONG_TEXT, newer=False):
     """llama.cpp's token ids for a text, and its logits at each, computed in float32."""
     results = path.with_suffix(".results")
     exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 512, "-t", 1, "--no-escape")
-    peers.run_llama("llama-results", "-m", path, "-p", text, "-o", results, *exact, *options)
+    run = peers.run_newer_llama if newer else peers.run_llama
+    run("llama-results", "-m", path, "-p", text, "-o", results, *exact, *options)
     found = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)

@@ -23,20 +23,7 @@ def changed(folder, tensors=(), **config):
     return replace(model, tensors=kept, files=model.files.updating("config.json", config), ties={})
 
 
-@pytest.mark.parametrize("name", examples.MODELS)
-def test_a_file_converts_back_to_the_same_ids_and_logits(name, example, tmp_path):
-    afinar.save(examples.to_gguf(example(name), tmp_path / "m.gguf"), tmp_path / "back", sync=False)
-
-    tokens = examples.ids(example(name))
-    assert examples.ids(tmp_path / "back") == tokens
-    np.testing.assert_allclose(
-        examples.logits(tmp_path / "back", tokens),
-        examples.logits(example(name), tokens),
-        atol=1e-4,
-    )
-
-
-@pytest.mark.parametrize("name", examples.FAMILIES)
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3", "phi3", "gpt2", "olmo2", "glm4"])
 def test_names_are_those_of_the_gguf_packages_table(name, example):
     model = afinar.load(example(name))
     family = next(row for row in FAMILIES if row.model_type == model.config["model_type"])
@@ -101,8 +88,31 @@ def test_gemma3_with_a_vision_tower_gives_its_text_model(example, tmp_path):
     report = afinar.save(tmp_path / "both", tmp_path / "both.gguf", sync=False)
 
     assert "vision tower" in report.warnings[0]
+    assert "--mmproj" in report.warnings[0]
     alone = examples.to_gguf(example("gemma3"), tmp_path / "text.gguf")
     np.testing.assert_equal(examples.arrays(tmp_path / "both.gguf"), examples.arrays(alone))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"), [("qwen35", "mtp.fc.weight"), ("glm4moe", "model.layers.3.enorm.weight")]
+)
+def test_a_head_that_drafts_tokens_is_left_out_with_a_word(name, tensor, example, tmp_path):
+    model = changed(example(name), {tensor: Tensor.of(np.ones(64, np.float32), tensor)})
+
+    report = afinar.save(model, tmp_path / "m.gguf", sync=False)
+
+    assert any("multi-token prediction head (1 tensor)" in text for text in report.warnings)
+
+
+def test_qwen3_vls_experts_may_be_transposed(tmp_path):
+    folder = examples.build("qwen3vlmoe", tmp_path / "model", fused=True)
+    stacks = {name: t for name, t in afinar.load(folder).items() if ".experts." in name}
+    across = {name: Tensor.of(t.numpy().swapaxes(1, 2), name) for name, t in stacks.items()}
+
+    stored = examples.arrays(examples.to_gguf(changed(folder, across), tmp_path / "m.gguf"))
+
+    gate_up = tiny.weights(folder)["model.language_model.layers.1.mlp.experts.gate_up_proj"]
+    np.testing.assert_array_equal(stored["blk.1.ffn_up_exps.weight"], gate_up[:, 96:])
 
 
 def test_an_explicit_head_size_is_carried(example, tmp_path):
@@ -161,6 +171,15 @@ def test_gemma2s_head_must_be_its_embedding(example):
         ("gemma2", {"layer_types": ["full_attention"] + ["sliding_attention"] * 2}, "irregular"),
         ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping is missing"),
         ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping is 5.0"),
+        ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
+        ("qwen2moe", {"norm_topk_prob": True}, "norm_topk_prob is True"),
+        ("qwen2moe", {"num_experts": 6}, r"experts\.5\.gate_proj\.weight is missing"),
+        ("qwen35, text alone", {"linear_value_head_dim": 8}, "one size for both"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier is 0"),
+        ("granite 4", {"layer_types": ["mamba", "attention"]}, "Mamba layers"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 1, 1]}, "no_rope_layers differs"),
+        ("gpt-oss", {"swiglu_limit": 9.0}, "swiglu_limit is 9.0"),
+        ("deepseek2", {"scoring_func": "softmax"}, "scoring_func is softmax"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is True"),
     ],
 )

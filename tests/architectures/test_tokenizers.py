@@ -7,6 +7,7 @@ import tokenizers
 import transformers
 from gguf import TokenType
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 import afinar
 from afinar import InputError
@@ -16,6 +17,8 @@ from tests.architectures import examples
 from tests.support import tiny
 
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+QWEN35_REGEX = tokenization_qwen3_5.PRETOKENIZE_REGEX
+WITH_LINE_BREAKS = PRETOKENIZE_REGEX.replace(r"\r\n", "\r\n")  # as DeepSeek spells its rule
 QWEN_SPLIT = {"type": "Split", "pattern": {"Regex": PRETOKENIZE_REGEX}, "behavior": "Isolated"}
 
 
@@ -46,10 +49,50 @@ def pieces(tmp_path):
         ([{"type": "Digits", "individual_digits": True}, BYTES | {"use_regex": True}], "smollm"),
         ([QWEN_SPLIT, BYTES], "qwen2"),
         ([QWEN_SPLIT | {"behavior": "Removed", "invert": True}, BYTES], "qwen2"),
+        ([QWEN_SPLIT | {"pattern": {"Regex": QWEN35_REGEX}}, BYTES], "qwen35"),
+        ([QWEN_SPLIT | {"pattern": {"Regex": WITH_LINE_BREAKS}}, BYTES], "qwen2"),
     ],
 )
 def test_a_split_rule_is_recognised_from_its_definition(steps, name):
     assert pretokenizers.recognise(steps, ignore_merges=False) == name
+
+
+def test_ignore_merges_may_differ_only_where_it_changes_nothing(tmp_path):
+    """gpt-oss's tokenizer sets it, and llama.cpp's rule for that tokenizer does not."""
+    files = files_of(examples.tokenizer("gpt-4o"), tmp_path)
+    model = files.json("tokenizer.json")["model"] | {"ignore_merges": True}
+    unreachable = model | {"merges": model["merges"][:-1]}
+
+    assert exported(files.updating("tokenizer.json", {"model": model}))[0]["pre"] == "gpt-4o"
+    with pytest.raises(InputError, match="ignore_merges true"):
+        exported(files.updating("tokenizer.json", {"model": unreachable}))
+
+
+def test_gemma4s_markers_are_printed_by_llama_cpp_and_special_again_after(example, tmp_path):
+    folder = shutil.copytree(example("gemma4 with experts"), tmp_path / "model")
+    tokenizer = examples.tokenizer("gemma")
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|turn>", "<|channel>"]})
+    tokenizer.save_pretrained(folder)
+    ids = tokenizer.convert_tokens_to_ids(["<|turn>", "<|channel>"])
+
+    path = examples.to_gguf(folder, tmp_path / "model.gguf")
+    afinar.save(path, tmp_path / "back", sync=False)
+
+    fields = examples.fields(path)
+    kinds = [TokenType(fields["tokenizer.ggml.token_type"][i]).name for i in ids]
+    assert (fields["tokenizer.ggml.model"], kinds) == ("gemma4", ["CONTROL", "USER_DEFINED"])
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "back").decode(ids, True) == ""
+
+
+def test_gpt_oss_does_not_stop_at_the_end_of_a_thought(tmp_path):
+    tokenizer, ends = tiny.tokenizer(), ["<|end|>", "<|return|>", "<|call|>"]
+    tokenizer.add_special_tokens({"extra_special_tokens": ends})
+    tokenizer.chat_template = "".join(ends)
+    folder = tiny.save(tiny.model(vocab_size=examples.VOCABULARY), tmp_path / "model", tokenizer)
+
+    files = afinar.load(examples.to_gguf(folder, tmp_path / "model.gguf")).files
+
+    assert files.stop_tokens == [2, *tokenizer.convert_tokens_to_ids(ends[1:])]
 
 
 def test_an_unknown_split_rule_is_refused_before_any_weight_is_read(base, tmp_path):
@@ -70,7 +113,8 @@ def test_an_unknown_split_rule_is_refused_before_any_weight_is_read(base, tmp_pa
         ({"pre_tokenizer": BYTES | {"add_prefix_space": True}}, "split text differently"),
         ({"pre_tokenizer": None}, "split text differently"),
         ({"post_processor": {"type": "BertProcessing"}}, "BertProcessing"),
-        ({"model": {"type": "WordPiece", "vocab": {}}}, "WordPiece tokenizer is neither"),
+        ({"model": {"type": "Unigram", "vocab": []}}, "Unigram tokenizer is none of those"),
+        ({"model": {"type": "WordPiece", "vocab": {}}}, "as BERT does"),
         ({"added_tokens": [{"id": 400, "content": "a"}]}, r"one id for each token.*\n  a"),
         ({"added_tokens": [{"content": "a"}]}, "malformed"),
     ],

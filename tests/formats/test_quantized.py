@@ -180,6 +180,12 @@ COMPRESSED = {"quant_method": "compressed-tensors"}
             None,
             CODES / 2,
         ),
+        (  # as Ministral 3 is published
+            torch.float8_e4m3fn,
+            {"weight_scale_inv": torch.tensor(0.5), "activation_scale": torch.tensor(9.0)},
+            {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+            CODES / 2,
+        ),
         (
             torch.int8,
             {"weight_scale": CODES[:, :1] + 8, "weight_zero_point": torch.ones(3, 1).char()},

@@ -11,6 +11,7 @@ from afinar.formats.gguf import container
 from afinar.quantization import planning
 from afinar.quantization.presets import PRESETS
 from benchmarks import quantize_quality, tools
+from tests.architectures import examples
 from tests.support import peers, tiny
 
 pytestmark = pytest.mark.peer
@@ -63,6 +64,32 @@ def test_every_tensor_gets_llama_quantizes_type(tmp_path, family, sizes):
         assert planned == their_planned_types(exact, preset, given), preset
 
 
+MIXTURE = WIDE | {"moe_intermediate_size": 256, "num_hidden_layers": 16}
+SHARED = MIXTURE | {"shared_expert_intermediate_size": 256, "tie_word_embeddings": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("qwen2moe", SHARED),
+        ("glm4moe", MIXTURE | {"head_dim": 32}),
+        ("granitemoe", WIDE | {"num_hidden_layers": 9, "num_local_experts": 8}),
+        ("qwen35, text alone", WIDE | {"num_hidden_layers": 8, "linear_num_value_heads": 16}),
+        ("lfm2", WIDE | {"num_hidden_layers": 9, "full_attn_idxs": [2, 4, 7]}),
+        ("gemma4 with experts", MIXTURE | {"layer_types": None, "head_dim": 32}),
+    ],
+)
+def test_experts_and_layers_that_differ_get_llama_quantizes_types(name, sizes, tmp_path):
+    source = examples.build(name, tmp_path / "model", **sizes)
+    imatrix = even_imatrix(exact := examples.to_gguf(source, tmp_path / "f32.gguf"))
+
+    for preset in (name for name in PRESETS if "q" in name):
+        planned = planned_types(source, preset, imatrix)
+        assert planned == their_planned_types(exact, preset, imatrix), preset
+    planned = planned_types(source, "q8_0", None, ["_exps=mxfp4"] * ("moe" in name))
+    assert "moe" not in name or planned == their_planned_types(exact, "mxfp4_moe", None)
+
+
 def even_imatrix(exact):
     writer = gguf.GGUFWriter(path := exact.with_name("imatrix.gguf"), "llama")
     writer.add_type("imatrix")
@@ -81,9 +108,13 @@ def even_imatrix(exact):
     return path
 
 
-def planned_types(source, preset, imatrix):
-    plan = planning.plan(afinar.load(source), PRESETS[preset], has_importance=bool(imatrix))
-    kinds = {choice.gguf_name: choice.scheme.name for choice in plan.choices.values()}
+def planned_types(source, preset, imatrix, overrides=()):
+    plan = planning.plan(afinar.load(source), PRESETS[preset], overrides, bool(imatrix))
+    kinds = {
+        name: choice.scheme.name
+        for choice in plan.choices.values()
+        for name in (choice.gguf_name, *choice.other_gguf_names)
+    }
     return {name: kind for name, kind in kinds.items() if "float" not in kind}
 
 
@@ -91,7 +122,7 @@ def their_planned_types(exact, preset, imatrix):
     """From a dry run, since llama-quantize takes seconds to set up each codebook."""
     words = ("--imatrix", imatrix) if imatrix else ()
     done = peers.run_llama("llama-quantize", "--dry-run", *words, exact, preset)
-    found = re.findall(r"\] (\S+) +- \[.*-> .*\((i?q\w+)\)", done.stdout + done.stderr)
+    found = re.findall(r"\] (\S+) +- \[.*-> .*\((i?q\w+|mxfp4)\)", done.stdout + done.stderr)
     return {name: kind.lower() for name, kind in found}
 
 

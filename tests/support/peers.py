@@ -8,7 +8,7 @@ import pytest
 
 from afinar import AfinarError
 from afinar.formats.references import locate
-from benchmarks import tools
+from benchmarks import native_llama, tools
 
 
 def missing(reason):
@@ -33,6 +33,15 @@ def hub_model(repository):
 
 def run_llama(program, *arguments):
     return _run(tools.llama_program, program, arguments)
+
+
+def run_newer_llama(program, *arguments):
+    """A program built from the newer source. That takes too long for CI, so it may be absent."""
+    try:
+        native_llama.native_program(program)
+    except tools.MissingTool as error:
+        pytest.skip(str(error))
+    return _run(native_llama.native_program, program, arguments)
 
 
 def run_peer(program, *arguments):

@@ -135,6 +135,8 @@ class Family:
     """The setting that gives the width of what the rotary embedding turns."""
     yarn_log_unit: float | None = None
     """Set if llama.cpp takes YaRN's `mscale_all_dim`, which a file holds times this."""
+    unadapted: tuple[str, ...] = ()
+    """GGUF's names for the modules on which llama.cpp loads an adapter, and does not apply it."""
     config_marker: str | None = None
     """Among families of one `model_type`: the setting that only this one's configs have."""
     gguf_marker: str | None = None

@@ -13,13 +13,17 @@ from afinar.errors import InputError
 Shape = tuple[int, ...]
 
 
+def same_shape(shape: Shape, settings: Json) -> Shape:
+    return shape
+
+
 @dataclass(frozen=True)
 class Layout:
     """A change and its reverse. Each function also takes the settings of the tensor's layer."""
 
     apply: Callable[[Tensor, Json], Tensor]
     undo: Callable[[Tensor, Json], Tensor]
-    shape: Callable[[Shape, Json], Shape] = lambda shape, settings: shape
+    shape: Callable[[Shape, Json], Shape] = same_shape
     groups: Callable[[Json], tuple[int, int]] | None = None
     """Set if it regroups the columns, which must then be quantized in their new order."""
 

@@ -90,7 +90,7 @@ def from_gguf(stored: Mapping[str, Tensor], settings: Json, family: Family) -> d
     used = [slot for slot in expected if slot.is_used]
     shapes = {name: shape for slot in used for name, shape in slot.gguf_shapes.items()}
     known = {name for slot in expected for name in slot.gguf_shapes}
-    stored = _parted(stored, shapes)
+    stored = {name: _as_vector(t, shapes.get(name)) for name, t in _parted(stored, shapes).items()}
     refuse_any(
         [f"{name} has no place in it" for name in stored if name not in known]
         + [f"{name} is missing" for name in shapes if name not in stored and name != HEAD]
@@ -102,6 +102,11 @@ def from_gguf(stored: Mapping[str, Tensor], settings: Json, family: Family) -> d
         if all(name in stored for name in slot.gguf_shapes):
             weights |= slot.from_gguf([stored[name] for name in slot.gguf_shapes])
     return weights
+
+
+def _as_vector(tensor: Tensor, shape: Shape | None) -> Tensor:
+    """ggml does not tell a vector from a matrix of one row, and files have either."""
+    return reshaped(tensor, shape) if shape and tensor.shape == (1, *shape) else tensor
 
 
 def _parted(stored: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[str, Tensor]:

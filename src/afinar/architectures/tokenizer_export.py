@@ -3,15 +3,18 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from afinar.architectures import pretokenizers, sentencepiece
+from afinar.architectures import pretokenizers, sentencepiece, wordpiece
 from afinar.architectures.metadata import Metadata
 from afinar.architectures.tokenizer_import import StoredTokenizer
 from afinar.architectures.vocabulary import (
     BYTE_LEVEL_BPE,
     FURTHER_STOPS,
+    GEMMA4,
+    GEMMA4_MARKERS,
     PHI3_NAME,
     PHI3_UNSTRIPPED,
     PREFIX,
@@ -20,11 +23,18 @@ from afinar.architectures.vocabulary import (
     SENTENCEPIECE,
     SPACE,
     TEMPLATE_KEY,
+    WORDPIECE,
     TokenType,
     Vocabulary,
 )
 from afinar.checkpoint import Json, SideFiles
-from afinar.checkpoint.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from afinar.checkpoint.side_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    text_config,
+)
 from afinar.errors import InputError, refuse_any
 
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -50,7 +60,9 @@ def to_metadata(files: SideFiles, size: int, name: str) -> tuple[Metadata, list[
         warnings.append(f"A GGUF file names three stop tokens at most. Left out: {unplaced}.")
     if values.get("add_bos_token") and "bos_token_id" in values:  # it is the one that is added
         ids.pop("bos_token_id", None)
-    end = ids.get("eos_token_id")
+    if values.get("model") == WORDPIECE:  # whose tokenizer has the last word
+        ids = {key: index for key, index in ids.items() if key not in values}
+    end = ids.get("eos_token_id", values.get("eos_token_id"))
     if values.get("add_eos_token") and values.get("eos_token_id", end) != end:
         raise InputError(
             "llama.cpp can put only the end token after a text, and this tokenizer puts another."
@@ -63,6 +75,8 @@ def to_metadata(files: SideFiles, size: int, name: str) -> tuple[Metadata, list[
 def _translated(files: SideFiles, size: int) -> tuple[Metadata, bool, list[str]]:
     """The values, whether added tokens swallow the white space after them, and any warnings."""
     definition, settings = files.json(TOKENIZER), files.json(TOKENIZER_CONFIG)
+    if not definition and wordpiece.VOCABULARY_FILE in files:
+        definition = wordpiece.definition_of(files[wordpiece.VOCABULARY_FILE], settings)
     added = _added_tokens(files, definition, settings)
     in_use = f"{files.chat_template} {settings.get('bos_token')} {settings.get('eos_token')}"
     # Gemma 3's text models keep an image token that their embedding has no row for.
@@ -70,6 +84,8 @@ def _translated(files: SideFiles, size: int) -> tuple[Metadata, bool, list[str]]
     added = {index: token for index, token in added.items() if index not in spare}
     vocabulary = _completed(_vocabulary(files, definition), added, size)
     tokens = [f"[PAD{i}]" if token is None else token for i, token in enumerate(vocabulary.tokens)]
+    if is_wordpiece := vocabulary.rules["model"] == WORDPIECE:
+        tokens = list(map(wordpiece.stored, tokens, vocabulary.types))
     if len(set(tokens)) < size:
         repeated = [token for token, count in Counter(tokens).items() if count > 1]
         refuse_any(repeated, "llama.cpp needs one id for each token, and these have several")
@@ -84,20 +100,20 @@ def _translated(files: SideFiles, size: int) -> tuple[Metadata, bool, list[str]]
         f"{text} is left out of the vocabulary: the embedding has no row {index}."
         for index, text in spare.items()
     ]
-    return (
-        values | _added_around(definition, settings, values["model"]),
-        strips and {"</s>", *PHI3_UNSTRIPPED} <= set(tokens),
-        warnings,
-    )
+    values |= _added_around(definition, settings, values["model"])
+    if is_wordpiece:
+        values, warnings = wordpiece.framed(values), warnings + wordpiece.warnings(values)
+    return values, strips and {"</s>", *PHI3_UNSTRIPPED} <= set(tokens), warnings
 
 
 def _vocabulary(files: SideFiles, definition: Json) -> Vocabulary:
     """From the files that transformers would choose."""
+    model_type = str(files.json(CONFIG).get("model_type"))
     if definition:
-        return _from_definition(definition)
+        return _from_definition(definition, model_type.startswith(GEMMA4))
     if sentencepiece.MODEL_FILE in files:
         return sentencepiece.read_model(files[sentencepiece.MODEL_FILE])
-    rule = _RULE_OF_MODEL_TYPE.get(files.json(CONFIG).get("model_type", ""))
+    rule = _RULE_OF_MODEL_TYPE.get(model_type)
     if rule and "vocab.json" in files and "merges.txt" in files:
         lines = files["merges.txt"].decode().split("\n")
         merges = [line.rstrip("\r") for line in lines if line and not line.startswith("#version")]
@@ -117,21 +133,27 @@ def _listed(ids: dict[str, int], rules: Metadata) -> Vocabulary:
     return Vocabulary(tokens, [TokenType.NORMAL] * len(tokens), None, rules)
 
 
-def _from_definition(definition: Json) -> Vocabulary:
+def _from_definition(definition: Json, is_gemma4: bool) -> Vocabulary:
     model = definition["model"]
+    if "max_input_chars_per_word" in model or model.get("type") == "WordPiece":
+        return _listed(model["vocab"], wordpiece.rules(definition))
     if (
         "merges" not in model
         or model.get("continuing_subword_prefix")
         or model.get("end_of_word_suffix")
     ):
         raise InputError(
-            f"A GGUF file takes a byte-level or SentencePiece BPE, and this {model.get('type')} "
-            "tokenizer is neither."
+            "A GGUF file takes WordPiece, or a byte-level or SentencePiece BPE, and this "
+            f"{model.get('type')} tokenizer is none of those."
         )
     normalizers = _steps(definition.get("normalizer"), "normalizers")
     splitters = _steps(definition.get("pre_tokenizer"), "pretokenizers")
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
     if model.get("byte_fallback") and all(step["type"] != "ByteLevel" for step in splitters):
-        vocabulary = _listed(model["vocab"], _sentencepiece_rules(normalizers + splitters))
+        rules = _sentencepiece_rules(normalizers + splitters)
+        if is_gemma4 and not rules["add_space_prefix"]:
+            rules |= {"model": GEMMA4, "merges": merges}
+        vocabulary = _listed(model["vocab"], rules)
         pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
         for byte in _BYTES:
             if byte in model["vocab"]:
@@ -139,11 +161,13 @@ def _from_definition(definition: Json) -> Vocabulary:
         return replace(vocabulary, scores=sentencepiece.scores_of(vocabulary.tokens, pairs))
     if normalizers not in ([], [{"type": "NFC"}]):
         raise InputError(f"llama.cpp cannot apply this tokenizer's normalizer: {normalizers}.")
+    added = {token["content"] for token in definition.get("added_tokens") or ()}
+    merges_suffice = partial(pretokenizers.merges_make, model["vocab"].keys() - added, merges)
     rules = {
         "model": BYTE_LEVEL_BPE,
-        "pre": pretokenizers.recognise(splitters, bool(model.get("ignore_merges"))),
+        "pre": pretokenizers.recognise(splitters, bool(model.get("ignore_merges")), merges_suffice),
         "normalizer.nfc": np.bool_(bool(normalizers)),
-        "merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]],
+        "merges": merges,
     }
     return _listed(model["vocab"], rules)
 
@@ -199,7 +223,9 @@ def _completed(vocabulary: Vocabulary, added: dict[int, Json], size: int) -> Voc
     scores = vocabulary.scores and vocabulary.scores + [min(vocabulary.scores)] * padding
     for index, token in added.items():
         text, is_piece = token["content"], tokens[index] == token["content"]
-        if token.get("special") or re.fullmatch(r"<\|.*\|>", text):
+        if vocabulary.rules["model"] == GEMMA4 and text in GEMMA4_MARKERS:
+            tokens[index], types[index] = text, TokenType.USER_DEFINED
+        elif token.get("special") or re.fullmatch(r"<\|.*\|>", text):
             if not (is_piece and types[index] == TokenType.UNKNOWN):
                 tokens[index], types[index] = text, TokenType.CONTROL
         # Gemma lists its runs of ▁ as added tokens, yet spaces reach them only through merges.
@@ -227,6 +253,7 @@ def _special_ids(files: SideFiles, tokens: list[str]) -> tuple[dict[str, int], l
     """The special tokens' ids by key, and the stop tokens for which there is no key."""
     named = files.json("special_tokens_map.json") | files.json(TOKENIZER_CONFIG)
     config = files.json(CONFIG)
+    config = text_config(config) | config
     ids = {}
     for role, gguf_role in ROLES.items():
         token = named.get(f"{role}_token")
@@ -255,6 +282,8 @@ def _added_around(definition: Json, settings: Json, model: str) -> Metadata:
                     side = around["eos"]
                 else:
                     side += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+        elif step["type"] == "BertProcessing" and model == WORDPIECE:
+            around = {"bos": step["cls"][1:], "eos": step["sep"][1:]}
         elif step["type"] != "ByteLevel":
             raise InputError(f"llama.cpp cannot apply this tokenizer's {step['type']}.")
     if len(around["bos"]) > 1 or len(around["eos"]) > 1:

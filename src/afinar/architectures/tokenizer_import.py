@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from afinar.architectures import pretokenizers, sentencepiece
+from afinar.architectures import pretokenizers, sentencepiece, wordpiece
 from afinar.architectures.metadata import LazyStrings, Metadata, scalar
 from afinar.architectures.vocabulary import (
     BYTE_LEVEL_BPE,
     FURTHER_STOPS,
+    GEMMA4,
+    GEMMA4_MARKERS,
     PHI3_NAME,
     PHI3_UNSTRIPPED,
     PREFIX,
@@ -21,6 +23,7 @@ from afinar.architectures.vocabulary import (
     SENTENCEPIECE,
     SPACE,
     TEMPLATE_KEY,
+    WORDPIECE,
     TokenType,
 )
 from afinar.checkpoint import Json
@@ -35,9 +38,11 @@ from afinar.checkpoint.side_files import (
 from afinar.errors import InputError
 from afinar.wording import counted
 
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>")
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|end|>")
 """llama.cpp stops at these whether or not a file says so."""
-_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+_HARMONY_ENDS = ("<|return|>", "<|call|>")
+"""gpt-oss's, in whose answers <|end|> only closes a thought."""
+_USUAL_IDS = {SENTENCEPIECE: {"unk": 0, "bos": 1, "eos": 2}, WORDPIECE: wordpiece.USUAL_IDS}
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
 
@@ -83,13 +88,21 @@ def from_metadata(metadata: Metadata, size: int, where: str) -> tuple[Json, dict
     def tokenizer_config() -> bytes:
         config: Json = {"tokenizer_class": "PreTrainedTokenizerFast"}
         config |= {f"{role}_token": values["tokens"][index] for role, index in ids.items()}
+        if scalar(values, "model", str) == WORDPIECE:
+            config.pop("eos_token", None)
+            config |= {
+                "tokenizer_class": "BertTokenizer",
+                "cls_token": config.pop("bos_token", None),
+            }
+            config["do_lower_case"], config["strip_accents"] = wordpiece.casing(values)
         if templates:
             listed = ({"default": template} if template else {}) | templates
             config["chat_template"] = [{"name": n, "template": t} for n, t in listed.items()]
         return dump_json(config)
 
     def generation_config() -> bytes:
-        ends = [end for end in _TURN_ENDS if end in template]
+        usual = _HARMONY_ENDS if all(end in template for end in _HARMONY_ENDS) else _TURN_ENDS
+        ends = [end for end in usual if end in template]
         found = [i for i, token in enumerate(values["tokens"]) if token in ends] if ends else []
         ending = [i for i in dict.fromkeys(stops + found) if i is not None and 0 <= i < size]
         config = token_ids | ({"eos_token_id": ending} if len(ending) > 1 else {})
@@ -119,7 +132,7 @@ def _check_lists(values: Metadata, size: int) -> None:
 
 
 def _special_ids(values: Metadata) -> dict[str, int]:
-    usual = _SENTENCEPIECE_IDS if scalar(values, "model", str) == SENTENCEPIECE else {}
+    usual = _USUAL_IDS.get(scalar(values, "model", str), {})
     ids = {r: scalar(values, f"{own}_token_id", int, usual.get(r, -1)) for r, own in ROLES.items()}
     return {role: index for role, index in ids.items() if 0 <= index < len(values["tokens"])}
 
@@ -130,22 +143,26 @@ def _definition(stored: StoredTokenizer) -> Json:
     types = values.get("token_type", np.full(len(tokens), TokenType.NORMAL)).tolist()
     kind, pre = scalar(values, "model", str), scalar(values, "pre", str)
     rule = pretokenizers.named(pre)
-    if kind == SENTENCEPIECE:
+    if kind == SENTENCEPIECE or (kind == GEMMA4 and "merges" in values):
         tokens = [token.replace(" ", SPACE) for token in stored_tokens]
         stages, adds_bos = _sentencepiece(values, tokens, types), True
+    elif kind == WORDPIECE:
+        tokens = list(map(wordpiece.restored, stored_tokens, types))
+        stages, adds_bos = wordpiece.stages(values, tokens, _special_ids(values)), True
     elif kind == BYTE_LEVEL_BPE and rule and "merges" in values:
         stages, adds_bos = _byte_level(values, rule), rule.adds_bos
     else:
         raise InputError(
             f"its tokenizer (model {kind}, pre {pre}) cannot be translated for transformers. "
-            "SentencePiece can, and byte-level BPE with these split rules: "
+            "SentencePiece and WordPiece can, and byte-level BPE with these split rules: "
             f"{', '.join(pretokenizers.PRETOKENIZERS)}. A .gguf or .safetensors output needs none."
         )
     # Only trailing padding may go: the library numbers added tokens from the vocabulary's size.
     count = len(tokens)
     while count and types[count - 1] == TokenType.UNUSED and tokens[count - 1].startswith("[PAD"):
         count -= 1
-    stages["model"] |= {"type": "BPE", "vocab": dict(zip(tokens, range(count), strict=False))}
+    vocabulary = dict(zip(tokens, range(count), strict=False))
+    stages["model"] = {"type": "BPE", **stages["model"], "vocab": vocabulary}
     strips = stored.strips_spaces
     return {
         "version": "1.0",
@@ -167,12 +184,14 @@ def _added_token(index: int, text: str, kind: int, stored_text: str, strips: boo
         "lstrip": False,
         "rstrip": strips and text not in PHI3_UNSTRIPPED,
         "normalized": text != stored_text,  # it is sought after spaces have become ▁
-        "special": kind in _SPECIAL,
+        "special": kind in _SPECIAL or text in GEMMA4_MARKERS,
     }
 
 
 def _byte_level(values: Metadata, rule: pretokenizers.Pretokenizer) -> Json:
-    composes = scalar(values, "normalizer.nfc", bool, values["pre"].endswith(("qwen2", "qwen")))
+    composes = scalar(
+        values, "normalizer.nfc", bool, values["pre"].endswith(("qwen2", "qwen", "qwen35"))
+    )
     return {
         "normalizer": {"type": "NFC"} if composes else None,
         "pre_tokenizer": pretokenizers.definition(rule),
@@ -182,7 +201,8 @@ def _byte_level(values: Metadata, rule: pretokenizers.Pretokenizer) -> Json:
 
 
 def _sentencepiece(values: Metadata, tokens: Sequence[str], types: Sequence[int]) -> Json:
-    adds_space = scalar(values, "add_space_prefix", bool, True)
+    has_merges = values["model"] == GEMMA4
+    adds_space = not has_merges and scalar(values, "add_space_prefix", bool, True)
     scheme = scalar(values, "metaspace.prepend_scheme", str)
     marking: Any = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
     splitter = None
@@ -213,7 +233,7 @@ def _sentencepiece(values: Metadata, tokens: Sequence[str], types: Sequence[int]
             "unk_token": None if unknown is None else tokens[unknown],
             "fuse_unk": True,
             "byte_fallback": True,
-            "merges": sentencepiece.merges_of(joinable),
+            "merges": list(values["merges"]) if has_merges else sentencepiece.merges_of(joinable),
         },
     }
 

@@ -7,13 +7,20 @@ from afinar.architectures.metadata import Metadata
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
-BYTE_LEVEL_BPE, SENTENCEPIECE = "gpt2", "llama"
-"""The values of `model`."""
+BYTE_LEVEL_BPE, SENTENCEPIECE, WORDPIECE, GEMMA4 = "gpt2", "llama", "bert", "gemma4"
+"""The values of `model`. The last has SentencePiece's tokens, and a list of merges."""
+
+GEMMA4_MARKERS = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
+"""Special tokens that llama.cpp must print, for its server to find thoughts and calls."""
 
 SPACE = "▁"
 """SentencePiece's spelling of a space."""
 
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+ROLES |= {"sep": "seperator", "mask": "mask"}  # GGUF spells it so
 """transformers' names for the special tokens, and GGUF's."""
 FURTHER_STOPS = ("eot_token_id", "eom_token_id")
 

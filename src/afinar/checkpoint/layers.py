@@ -87,5 +87,5 @@ def _per_layer_lists(config: Json, depth: int) -> list[str]:
         key
         for key, value in config.items()
         if isinstance(value, list) and len(value) == depth
-        if key != "architectures" and not key.endswith(("token_id", "token_ids"))
+        if key != "architectures" and not key.endswith(("token_id", "token_ids", "_limit"))
     ]

@@ -24,6 +24,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from afinar import progress
 from afinar.adapters.classifiers import is_classifier
+from afinar.architectures.families import MULTIMODAL
 from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT32
 from afinar.checkpoint.overlapping import overlapping
@@ -91,7 +92,8 @@ def load_tokenizer(model: Checkpoint) -> Any:
     if not any(map(is_of_tokenizer, model.files)):
         if model.config.get("model_type") in transformers.CONFIG_MAPPING:
             kind = type(load_config(model))
-            if kind not in _CAUSAL_MODELS and kind not in CLASSIFIERS:  # the deeper cause
+            is_run = kind in _CAUSAL_MODELS or kind in CLASSIFIERS or kind.model_type in MULTIMODAL
+            if not is_run:  # the deeper cause
                 raise wrong_kind(model, _OTHER)
         remedy = "" if model.sources else " Give it one: afinar.load(model, tokenizer=tokenizer)."
         raise InputError(f"{model.name} has no tokenizer files.{remedy}")
@@ -144,6 +146,8 @@ def skeleton_of(model: Checkpoint, model_class: Any = None) -> Any:
 
 def _model_class(model: Checkpoint, config: Any) -> Any:
     classes = CLASSIFIERS if is_classifier(model) else _CAUSAL_MODELS
+    if classes is _CAUSAL_MODELS and config.model_type in MULTIMODAL:  # not all have a causal class
+        return _MULTIMODAL_MODELS[type(config)]
     if kind := _other_kind(config, classes):
         raise wrong_kind(model, kind, "Train it with --task classify." if kind == _ENCODER else "")
     chosen = classes[type(config)]

@@ -3,12 +3,15 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from afinar.checkpoint import Checkpoint
+import numpy as np
+
+from afinar.checkpoint import Checkpoint, SideFiles, Tensor
 from afinar.checkpoint.layers import layers_of, main_stack, stated_depth
 from afinar.checkpoint.names import split_layer
-from afinar.checkpoint.side_files import CONFIG, text_config
+from afinar.checkpoint.side_files import CONFIG, text_config, with_setting
+from afinar.checkpoint.views import take_rows
 from afinar.errors import InputError, refuse_any
-from afinar.merging.restacking import LEADING_COUNTS, renumbered
+from afinar.merging.restacking import BORROWING, LEADING_COUNTS, PER_LAYER_INPUT, renumbered
 from afinar.wording import counted
 
 
@@ -32,10 +35,10 @@ def without_layers(model: Checkpoint, dropped: Collection[int]) -> Checkpoint:
     for name, tensor in model.items():
         part = split_layer(name)
         if not part or part[0] != stack:
-            tensors[name] = tensor
+            tensors[name] = _with_inputs_of(kept, depth, name, tensor)
         elif part[1] in numbers:
             tensors[f"{stack}{numbers[part[1]]}{part[2]}"] = tensor
-    files = renumbered(model.files, [(model, index) for index in kept], model.name)
+    files = _files_for(kept, model)
     return replace(model, tensors=tensors, files=files, ties=model.aliases, container=None)
 
 
@@ -44,12 +47,35 @@ def layers_are_alike(model: Checkpoint) -> bool:
     stack, depth = main_stack(model)
     layers = layers_of(model.listing(model.aliases), stack, depth)
     forms = {frozenset((part, t.shape, t.stored_as) for part, t in own.items()) for own in layers}
-    origins = [(model, index) for index in range(depth)]
-    configs = (
-        renumbered(model.files, origins[:index] + origins[index + 1 :], model.name).get(CONFIG)
-        for index in range(depth)
+    choices = ([*range(index), *range(index + 1, depth)] for index in range(depth))
+    return len(forms) == 1 and len({_files_for(kept, model).get(CONFIG) for kept in choices}) == 1
+
+
+def _files_for(kept: list[int], model: Checkpoint) -> SideFiles:
+    origins = [(model, index) for index in kept]
+    if not (width := text_config(model.config).get(PER_LAYER_INPUT)):
+        return renumbered(model.files, origins, model.name)
+    # `renumbered` refuses this setting, since it cannot slice tensors as `_with_inputs_of` does.
+    files = renumbered(with_setting(model.files, PER_LAYER_INPUT, 0), origins, model.name)
+    return with_setting(files, PER_LAYER_INPUT, width)
+
+
+def _with_inputs_of(kept: list[int], depth: int, name: str, tensor: Tensor) -> Tensor:
+    """Gemma's small models give each layer an input: its slice of a table and of a projection."""
+    is_table = name.endswith("embed_tokens_per_layer.weight")
+    if not (is_table or name.endswith("per_layer_model_projection.weight")):
+        return tensor
+    if len(tensor.shape) != 2 or (length := tensor.shape[is_table]) % depth:
+        raise InputError(f"{tensor.label} does not divide among {depth} layers.")
+    wanted = np.arange(length).reshape(depth, -1)[kept].ravel()
+    if not is_table:
+        return take_rows(tensor, wanted)
+    return Tensor(
+        (tensor.height, len(wanted)),
+        tensor.dtype,
+        lambda rows: tensor.read(rows).take(wanted, axis=1),
+        tensor.label,
     )
-    return len(forms) == 1 and len(set(configs)) == 1
 
 
 def _check_places(model: Checkpoint, stack: str, depth: int, kept: list[int]) -> None:
@@ -59,6 +85,7 @@ def _check_places(model: Checkpoint, stack: str, depth: int, kept: list[int]) ->
     config = text_config(model.config)
     lists = [value for value in config.values() if isinstance(value, list) and len(value) == depth]
     counts = [count for key in LEADING_COUNTS if isinstance(count := config.get(key), int)]
+    counts += [depth - count] if isinstance(count := config.get(BORROWING), int) else []
     kinds = [[*(own[i] for own in lists), *(i < count for count in counts)] for i in range(depth)]
     if config and any(parts[kinds.index(kinds[i])] != parts[i] for i in range(depth)):
         moves = [(old, new) for new, old in enumerate(kept) if parts[old] != parts[new]]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from afinar.architectures.families import family_of
 from afinar.architectures.settings import of_config
@@ -177,28 +177,37 @@ def types_of(
 ) -> dict[str, str]:
     """The type of each of a model's matrices, by their GGUF names, before any fallback."""
     heads = ["output.weight"] if "output.weight" in gguf_names else _EMBEDDINGS
-    settings = of_config(config, family_of(config))
+    family = family_of(config)
+    settings = of_config(config, family)
     layers, experts = settings["num_hidden_layers"], settings.get("num_experts") or 0
-    sharing = settings["num_attention_heads"] // settings["num_key_value_heads"]
-    # Eight heads share a 70B model's values, so more bits for them cost next to nothing.
-    is_70b = layers == _LAYERS_OF_70B and (sharing > 1 or settings["model_type"] == "qwen2")
-    is_70b &= not preset.is_iq2
     in_layers = filter(None, map(_IN_LAYER.fullmatch, gguf_names))
     roles = {match[0]: (int(match[1]), _ROLES.get(match[2], match[2])) for match in in_layers}
-    with_values = sorted(layer for layer, role in roles.values() if role == "attn_v")
+    values, downs = (_turns(roles, role) for role in ("attn_v", "ffn_down"))
+    sharing = settings["num_attention_heads"] // settings["num_key_value_heads"]
+    sharing *= (0, "attn_v") in roles.values()  # llama-quantize asks the first layer
+    # Eight heads share a 70B model's values, so more bits for them cost next to nothing.
+    has_70b = family.name == "qwen2" or (family.name == "llama" and sharing > 1)
+    is_70b = has_70b and layers == _LAYERS_OF_70B and not preset.is_iq2
 
     types = {name: preset.head if name in heads else preset.body for name in gguf_names}
     types |= {n: preset.embedding or preset.body for n in _EMBEDDINGS if n in types.keys() - heads}
     for name, (layer, role) in roles.items():
-        place = (
-            (with_values.index(layer), len(with_values)) if role == "attn_v" else (layer, layers)
-        )
-        site = Site(place[0], place[1], sharing, has_importance, experts)
+        site = Site(layer, layers, sharing, has_importance, experts)
+        if name in values:
+            site = replace(site, layer=values[name], layers=len(values))
+        elif name in downs and preset.is_iq2:  # there, a shared expert counts as a further layer
+            site = replace(site, layer=downs[name])
         kind = preset.rules[role](site) if role in preset.rules else preset.body
         if is_70b and role == "attn_v" and kind in ("q3_k", "q4_k"):
             kind = "q5_k"
         types[name] = _with_eight_experts(preset, role, kind) if experts == 8 else kind
     return types
+
+
+def _turns(roles: Mapping[str, tuple[int, str]], role: str) -> dict[str, int]:
+    """The tensors of one role, numbered in the order in which llama-quantize meets them."""
+    ordered = sorted((layer, name) for name, (layer, own) in roles.items() if own == role)
+    return {name: turn for turn, (_, name) in enumerate(ordered)}
 
 
 def _with_eight_experts(preset: Preset, role: str, kind: str) -> str:

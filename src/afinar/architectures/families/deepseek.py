@@ -131,5 +131,6 @@ FAMILIES = (
         scalings=("yarn",),
         rotated=_ROTATED,
         yarn_log_unit=0.1,
+        unadapted=("attn_q", "attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_kv_b", "output"),
     ),
 )

@@ -80,14 +80,18 @@ def without_vision(text: Json, vision: object) -> Json:
     )
 
 
-def sections(counts: list[int]) -> Metadata:
-    """How many of the rotated pairs go by time, by height and by width."""
-    time, height, width = counts
-    return {GGUF_SECTIONS: np.array([time, height, width, 0], np.int32)}
+def sections(rotated: int) -> Metadata:
+    """How many pairs of these values turn by time, by height and by width, which take turns.
+
+    A config's counts may end the turns early. transformers then gives the remaining pairs to time,
+    and llama.cpp would not rotate them, so the turns go on to the end. On text that is exact.
+    """
+    counts = [len(range(start, rotated // 2, 3)) for start in range(3)]
+    return {GGUF_SECTIONS: np.array([*counts, 0], np.int32)}
 
 
 _VL_SECTIONS = Trait(
-    write=lambda settings: sections(settings[SECTIONS]),
+    write=lambda settings: sections(settings["head_dim"]),
     read=lambda metadata: {SECTIONS: plain(metadata[GGUF_SECTIONS])[:3]},
 )
 _TRANSPOSED_EXPERTS = tuple(

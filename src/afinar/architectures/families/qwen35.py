@@ -117,7 +117,8 @@ def _irregular(settings: Json) -> Iterator[str]:
 
 
 def _write(settings: Json) -> Metadata:
-    metadata = qwen.sections(settings["rope_parameters"].get(qwen.SECTIONS, [11, 11, 10]))
+    share = settings["rope_parameters"]["partial_rotary_factor"]
+    metadata = qwen.sections(int(settings["head_dim"] * share))
     if interval := _interval(settings):
         metadata[_INTERVAL] = np.uint32(interval)
     else:

@@ -11,19 +11,22 @@ from afinar.codecs import schemes
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.errors import InputError, refuse_any
-from afinar.formats.huggingface import bitsandbytes, compressed_tensors, linear_layers, vllm
+from afinar.formats.huggingface import bitsandbytes, compressed_tensors, linear_layers, mxfp4, vllm
 
 BLOCK = "quantization_config"
 _BLOCK_NAMES = (BLOCK, "compression_config", "quantization")
-_METHODS = ("bitsandbytes", "compressed-tensors", "fp8", "fbgemm_fp8")
+_METHODS = ("bitsandbytes", "compressed-tensors", "fp8", "fbgemm_fp8", mxfp4.METHOD)
 _OF_ACTIVATIONS = re.compile(
     r"(^|\.)((input|output|q|k|v|kv)_(scale|zero_point)|input_scale_ub|scale_input)$"
+    r"|[._]activation_scale$"
 )
 _TELLTALE = re.compile(
     r"(^|\.)(qweight|qzeros|SCB|weight_packed|weight_global_scale|weight\.absmax)$"
 )
 _SCALE = re.compile(r"(^|\.)(weight_scale(_inv|_2)?|weight_zero_point)$")
-_READABLE = "afinar decodes GGUF, bitsandbytes' 4 bits, compressed-tensors' integers, and FP8."
+_READABLE = (
+    "afinar decodes GGUF, bitsandbytes' 4 bits, compressed-tensors' integers, FP8 and MXFP4."
+)
 
 
 def regroup(model: Checkpoint) -> Checkpoint:
@@ -34,6 +37,8 @@ def regroup(model: Checkpoint) -> Checkpoint:
         tensors = compressed_tensors.join(bitsandbytes.join(model, model.config), declared, dtype)
     except (AttributeError, TypeError, LookupError):
         raise InputError(f"The {BLOCK} in {CONFIG} is malformed.") from None
+    if declared.get("quant_method") == mxfp4.METHOD:
+        tensors = mxfp4.join(tensors)
     is_quantized = bool(declared) or tensors.keys() != set(model)
     refuse_any(
         [name for name, tensor in tensors.items() if _is_stray(name, tensor, is_quantized)],
