@@ -140,11 +140,11 @@ def test_a_dry_run_runs_no_model_and_a_rerun_gives_the_same_bytes(
         afinar.save(planned, text, format="gguf", force=True)
 
 
-def test_experts_are_refused_unless_left_out(text, tmp_path):
-    folder = tiny.save(tiny.model("mixtral", num_local_experts=2), tmp_path)
-    with pytest.raises(InputError, match=r"(?s)cannot reach.*experts\.0.*=keep"):
+def test_experts_that_keep_their_own_code_are_refused_unless_left_out(text, tmp_path):
+    folder = tiny.save(tiny.model("llama4_text", num_local_experts=2, head_dim=8), tmp_path)
+    with pytest.raises(InputError, match=r"(?s)cannot reach.*experts\.down_proj.*=keep"):
         afinar.quantize(folder, "int4", calibrate=text)
-    kept = afinar.quantize(folder, "int4", calibrate=text, tensor_type="experts=keep")
+    kept = afinar.quantize(folder, "int4", calibrate=text, tensor_type=r"\.experts=keep")
     assert np.isfinite(kept["model.layers.1.self_attn.o_proj.weight"].numpy()).all()
 
 

@@ -130,7 +130,7 @@ def test_all_at_once_and_a_dry_run_that_runs_nothing(text, cli, monkeypatch, tmp
 
 
 def test_what_calibration_cannot_see_is_refused_at_once(base, text, tmp_path):
-    mixture = tiny.save(tiny.model("mixtral", num_local_experts=2), tmp_path / "mixture")
+    mixture = tiny.save(tiny.model("llama4_text", num_local_experts=2, head_dim=8), tmp_path)
     for model, include, culprit in ((base, ["embed"], "embed_tokens"), (mixture, [], "experts")):
         with pytest.raises(afinar.InputError, match=f"(?s)cannot reach.*{culprit}"):
             afinar.prune(model, sparsity=0.5, calibrate=text, include=include)

@@ -19,7 +19,6 @@ MODELS = {
     "gpt2": {"num_key_value_heads": None},
     "gemma2": {"head_dim": 8, "sliding_window": 9},
     "qwen2": {"tie_word_embeddings": False},
-    "mixtral": {"num_local_experts": 3},
     "falcon": {},
 }
 
@@ -112,4 +111,6 @@ def test_only_one_layer_is_in_memory(settings, tmp_path):
         layered.load(stage)
         held = {id(p) for p in layered.module.parameters() if p.ndim > 1 and not p.is_meta}
         assert held == {id(p) for p in stage.parameters() if p.ndim > 1}
-        torch.testing.assert_close(stage.state_dict(), original.state_dict(), atol=0, rtol=0)
+        others = {name: t for name, t in original.state_dict().items() if ".experts." not in name}
+        torch.testing.assert_close(stage.state_dict(), others, atol=0, rtol=0)
+    assert not any(".experts." in name for name in read)

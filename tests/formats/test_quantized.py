@@ -151,7 +151,7 @@ def test_groups_shrink_to_fit_the_rows(base, tmp_path):
     [
         ("gpt2", "int8", "Conv1D"),
         ("mixtral", "nf4", "experts=keep"),
-        ("mixtral", "int4", "commonest"),
+        ("granitemoe", "int4", "stack of granitemoe's experts.*block_sparse_moe=keep"),
     ],
 )
 def test_a_folder_that_transformers_could_not_load_is_refused(tmp_path, family, kind, message):
@@ -272,7 +272,8 @@ def test_a_folder_loads_in_its_own_class(tmp_path, name, kind, any_shape):
 
 def test_a_tied_head_of_another_name_is_set_aside(tmp_path):
     source = saved_as("DistilBertForMaskedLM", tmp_path / "source")
-    assert not afinar.save(afinar.quantize(source, "int8"), tmp_path / "out").warnings
+    [warning] = afinar.save(afinar.quantize(source, "int8"), tmp_path / "out").warnings
+    assert "58% are embeddings or heads" in warning
     pattern = block_of(tmp_path / "out")["ignore"][-1].removeprefix("re:")
     assert re.match(pattern, "vocab_projector")
     assert not re.match(pattern, "vocab_transform")

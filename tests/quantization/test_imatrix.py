@@ -6,7 +6,9 @@ import pytest
 
 import afinar
 from afinar import InputError
+from afinar.nn.loading import load_module
 from afinar.quantization import imatrix
+from tests.support import mixtures
 
 NAME, WEIGHT = "blk.0.ffn_up.weight", "model.layers.0.mlp.up_proj.weight"
 
@@ -15,8 +17,9 @@ def write_gguf(path, sums, count=4):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_type("imatrix")
     for name, values in sums.items():
-        writer.add_tensor(f"{name}.in_sum2", np.float32([values]))
-        writer.add_tensor(f"{name}.counts", np.float32([[count]]))
+        rows = np.atleast_2d(np.float32(values))
+        writer.add_tensor(f"{name}.in_sum2", rows)
+        writer.add_tensor(f"{name}.counts", np.full((len(rows), 1), count, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -43,6 +46,38 @@ def test_importance_reaches_its_own_tensor_and_column(wide, tmp_path):
     assert weighted["model.layers.0.mlp.down_proj.weight"].stored_as == "q4_1"
     with pytest.raises(InputError, match="the input"):
         afinar.save(weighted, path, force=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "fused", "entry"),
+    [
+        ("mixtral", False, "ffn_gate_exps"),
+        ("mixtral", True, "ffn_gate_up_exps"),  # from a file that joins the two
+        ("gpt_oss", False, "ffn_gate_exps"),
+    ],
+)
+def test_each_expert_has_its_own_importance(family, fused, entry, tmp_path):
+    base = mixtures.save(family, tmp_path / "base", fused=fused, intermediate_size=64)
+    model = afinar.load(base)
+    roles = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_down_exps", entry
+    roles += () if fused else ("ffn_up_exps",)
+    sums = {
+        f"blk.{layer}.{role}.weight": np.ones((6 if "exps" in role else 1, 64))
+        for layer in range(2)
+        for role in roles
+    }
+    sums[key := f"blk.1.{entry}.weight"] += 1e6 * np.eye(6, 64)  # expert i leans on input i
+    weighted = afinar.quantize(model, "q4_0", imatrix=write_gguf(tmp_path / "i.gguf", sums))
+
+    def gates(each):
+        stack = load_module(each).model.layers[1].mlp.experts.gate_up_proj
+        return (stack.mT[:, ::2] if family == "gpt_oss" else stack[:, :64]).numpy()
+
+    errors = (gates(weighted) - gates(model)).std(1)
+    assert errors.argmin(1).tolist() == list(range(6))
+    fewer = write_gguf(tmp_path / "j.gguf", sums | {key: sums[key][1:]})
+    with pytest.raises(InputError, match="320 columns there, and 64 for each of 6 experts here"):
+        afinar.quantize(model, "q4_0", imatrix=fewer)
 
 
 @pytest.mark.parametrize(

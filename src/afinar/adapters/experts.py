@@ -40,6 +40,11 @@ def wrapper_of(name: str, adapted: Collection[str]) -> str:
     return module if last == "weight" or name.endswith(f".experts.{DOWN}") else name
 
 
+def is_mistaken(model: Checkpoint) -> bool:
+    """Whether PEFT takes its experts' inputs for outputs. Llama 4's do not say how they lie."""
+    return str(model.config.get("model_type")).startswith("llama4")
+
+
 def packed(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """From [experts, rank, inputs] and [experts, outputs, rank] to PEFT's matrices."""
     across = b.numpy().transpose(1, 2, 0).reshape(b.shape[1], -1)
@@ -66,10 +71,7 @@ def folded(
 ) -> dict[str, Tensor]:
     """The base's tensors that hold the stack, each with its share of the update."""
     count, outputs, inputs = stack.shape
-    # PEFT takes a parameter for [experts, outputs, inputs] unless its module says otherwise, which
-    # Llama 4's does not. Its first releases took every one for [experts, inputs, outputs].
-    is_llama4 = str(base.config.get("model_type")).startswith("llama4")
-    is_turned = is_llama4 if outputs == inputs else a.width == outputs
+    is_turned = is_mistaken(base) if outputs == inputs else a.width == outputs
     wide, tall = (outputs, inputs) if is_turned else (inputs, outputs)
     if (a.shape, b.shape) != ((count * rank, wide), (tall, rank * count)):
         raise InputError(

@@ -16,6 +16,7 @@ from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.names import match_prefix, natural_order
 from afinar.errors import InputError
+from afinar.formats.huggingface import expert_layouts
 from afinar.wording import counted
 
 _ALL = "all tensors"
@@ -83,6 +84,8 @@ def compare(
 
 def _named_like(model: Checkpoint, guide: Checkpoint, warnings: list[str]) -> dict[str, Tensor]:
     """The model's tensors under the guide's names, with the tied ones that the guide lists."""
+    model = expert_layouts.like(model, guide)
+    warnings += model.warnings
     renamed = match_prefix({**model, **model.aliases}, {**guide, **guide.aliases})
     if renamed:
         old, new = next(iter(renamed.items()))

@@ -62,6 +62,8 @@ class PruneOptions(CalibrationOptions):
     """Remove these layers, counted from 0: such as 12,20-23."""
     depth: PositiveInt | None = None
     """Keep this many layers, dropping those that change the hidden state least on --calibrate."""
+    experts: PositiveInt | None = None
+    """Keep this many of each layer's experts: those that add most on --calibrate (REAP)."""
     mlp_width: PositiveInt | None = None
     """Narrow every MLP to this many neurons. --calibrate chooses them far better, and fits the
     rest to make up for them."""
@@ -69,9 +71,9 @@ class PruneOptions(CalibrationOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         amount, method, is_reshaped = self.amount, self.chosen_method, self.depth or self.mlp_width
-        if not (amount or is_reshaped or self.drop_layers):
+        if not (amount or is_reshaped or self.drop_layers or self.experts):
             raise OptionError(
-                {"sparsity": "is required, unless there is a pattern, or layers or MLPs to cut."}
+                {"sparsity": "is required, unless there is a pattern, or parts to remove."}
             )
         of_zeros = ("method", "scope", "include", "exclude")
         if not amount and (idle := [name for name in of_zeros if getattr(self, name)]):
@@ -80,9 +82,10 @@ class PruneOptions(CalibrationOptions):
             raise OptionError({"scope": "applies only to magnitude pruning with no pattern."})
         if self.depth and self.drop_layers:
             raise OptionError({"depth": "cannot be given together with the layers to drop."})
-        needs_data = self.depth or (amount and method != "magnitude")
+        needs_data = self.depth or self.experts or (amount and method != "magnitude")
         if needs_data and not self.calibrate:
-            what = "choosing the layers to drop" if self.depth else method
+            what = "choosing the experts to keep" if self.experts else method
+            what = "choosing the layers to drop" if self.depth else what
             raise OptionError({"calibrate": f"is required for {what}."})
         if self.calibrate and not (needs_data or self.mlp_width):
             what = "magnitude pruning" if amount else "dropping given layers"
@@ -109,7 +112,7 @@ class PruneOptions(CalibrationOptions):
 
 @command(PruneOptions)
 def prune(options: PruneOptions) -> Checkpoint:
-    """Drop layers, narrow MLPs and set weights to zero, in that order and as far as asked.
+    """Drop layers and experts, narrow MLPs and set weights to zero, in that order, as asked.
 
     Nothing is computed until the result is saved or read. Saving it reports the sparsity.
     """
@@ -122,6 +125,7 @@ def prune(options: PruneOptions) -> Checkpoint:
     cuts = engine.Cuts(
         drop_layers=options.drop_layers,
         depth=options.depth,
+        experts=options.experts,
         mlp_width=options.mlp_width,
         amount=options.amount,
         method=options.chosen_method,

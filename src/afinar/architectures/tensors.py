@@ -127,6 +127,13 @@ def _parted(stored: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[s
     return parted
 
 
+def with_same_input(gguf_name: str) -> list[str]:
+    """The name, and those that its rows have in files that join or split them otherwise."""
+    start, role, end = re.split(r"(\w+)(?=\.\w+$)", gguf_name)
+    joined = [whole for whole, parts in _JOINED.items() if role in parts]
+    return [start + each + end for each in (role, *joined, *_JOINED.get(role, ()))]
+
+
 def implied_settings(stored: Mapping[str, Tensor], settings: Json, family: Family) -> Json:
     """What a config says, and a GGUF file shows only by the tensors that it has."""
     rows = {re.sub(r"^blk\.\d+", "blk.{layer}", name) for name in stored}

@@ -1,7 +1,7 @@
 """A transformers model that has the weights of only one decoder layer in memory."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -11,6 +11,10 @@ from torch.nn import Module, Parameter
 from transformers.pytorch_utils import Conv1D
 
 from afinar.checkpoint import Checkpoint
+from afinar.checkpoint import Tensor as Stored
+from afinar.checkpoint.experts import Stack
+from afinar.codecs.stacks import matrices_of
+from afinar.nn.experts import expert_layers
 from afinar.nn.loading import (
     converted_names,
     load_converted,
@@ -23,6 +27,16 @@ from afinar.nn.precision import Compute
 
 _LINEAR = (torch.nn.Linear, Conv1D)
 _PLAIN = [kind.forward for kind in _LINEAR]
+
+
+class Matrix(NamedTuple):
+    """One of an expert's weights."""
+
+    name: str
+    """In the checkpoint."""
+    expert: int | None
+    """Its place in that tensor, if that is a stack."""
+    read: Callable[[], Tensor]
 
 
 class Layered:
@@ -42,12 +56,21 @@ class Layered:
         """The embedding and then each decoder layer, whose weights `load` reads."""
         self.head = self.module.get_output_embeddings()
 
+        self.experts: dict[Any, dict[str, Stack]] = {
+            self.module.get_submodule(name): layer
+            for name, layer in expert_layers(model, skeleton).items()
+        }
+        """Each module of experts, with its stacks. `load` leaves those to be read one by one."""
+        for owner, layer in self.experts.items():
+            for key in layer:
+                delattr(owner, key)
         self._sources = _sources(self.module, stored)
         self._converted: dict[Module, list[str]] = defaultdict(list)
-        """The tensors that transformers fuses or splits for each module, such as its experts."""
+        """The tensors that transformers fuses or splits for each module."""
         for source, name in converted_names(model, skeleton).items():
-            if name in hollow:
-                self._converted[self.module.get_submodule(name.rpartition(".")[0])].append(source)
+            path, _, key = name.rpartition(".")
+            if name in hollow and hasattr(owner := self.module.get_submodule(path), key):
+                self._converted[owner].append(source)
         self.linears: dict[Any, str] = {
             owner: name
             for (owner, key), name in self._sources.items()
@@ -58,6 +81,7 @@ class Layered:
             if type(linear).forward in _PLAIN:
                 linear.forward = partial(self._multiply, linear)
         self._product: tuple[Module | None, Any] = None, None
+        self._loaded: Module | None = None
         self._hollows: dict[tuple[Module, str], Parameter] = {}
         self.module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(compute.device))
 
@@ -65,10 +89,30 @@ class Layered:
         return self._sources[owner, "weight"]
 
     def read(self, name: str) -> Tensor:
-        return to_torch(self._model[name], torch.float32).to(self.compute.device)
+        return self._on_device(self._model[name])
+
+    def matrices(self, stack: Stack) -> list[list[Matrix]]:
+        """Each expert's, with its gate first where that is stored apart."""
+        return [
+            [
+                Matrix(
+                    stack.names_of(expert)[part] if stack.is_apart else stack.names[0],
+                    None if stack.is_apart else expert,
+                    partial(self._on_device, matrix),
+                )
+                for part, matrix in enumerate(own)
+            ]
+            for expert, own in enumerate(matrices_of(self._model, stack))
+        ]
+
+    def _on_device(self, tensor: Stored) -> Tensor:
+        return to_torch(tensor, torch.float32).to(self.compute.device)
 
     def load(self, stage: Module) -> None:
         """Read this stage's weights in place of the last one's."""
+        if stage is self._loaded:
+            return
+        self._loaded = stage
         for (owner, key), hollow in self._hollows.items():
             setattr(owner, key, hollow)
         self._hollows = {
@@ -102,6 +146,7 @@ class Layered:
 
     def run(self, tokens: Tensor) -> Tensor:
         """A window's logits."""
+        self.load(self.stages[0])  # Llama 4 first moves the tokens to where the embedding is
         logits: Tensor = self.module(tokens[None].to(self.compute.device), use_cache=False).logits
         return logits[0]
 
@@ -110,6 +155,7 @@ class Uses(NamedTuple):
     """The checkpoint's names of the language model's weights."""
 
     linears: frozenset[str]
+    """With the experts."""
     transposed: frozenset[str]
     """Those of the linear layers that are [inputs, outputs]."""
     tables: frozenset[str]
@@ -124,7 +170,15 @@ def weights_by_use(model: Checkpoint) -> Uses:
     def of(kind: Any) -> frozenset[str]:
         return frozenset(name for owner, name in weights.items() if isinstance(owner, kind))
 
-    return Uses(of(_LINEAR), of(Conv1D), of(torch.nn.Embedding))
+    layers = expert_layers(model, skeleton).items()
+    stacks = [
+        s for n, layer in layers if skeleton.get_submodule(n) in owners for s in layer.values()
+    ]
+    return Uses(
+        of(_LINEAR).union(*(stack.names for stack in stacks)),
+        of(Conv1D).union(*(stack.names for stack in stacks if stack.transposed)),
+        of(torch.nn.Embedding),
+    )
 
 
 def _sources(module: Module, stored: Mapping[str, str]) -> dict[tuple[Module, str], str]:

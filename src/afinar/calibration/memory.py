@@ -1,10 +1,12 @@
 """Refusing a calibration that cannot fit, before any weight is read."""
 
-from torch.nn import Module
+from torch import empty
+from torch.nn import Module, Parameter
 
 from afinar.calibration.layered import stages_of
 from afinar.calibration.windows import Calibration
 from afinar.checkpoint import Checkpoint
+from afinar.nn.experts import expert_layers
 from afinar.nn.loading import skeleton_of
 from afinar.nn.memory import device_memory
 
@@ -15,6 +17,10 @@ def check_memory(
     """`hessians` is how many matrices of that size the method holds at once, and `runs` how many
     times each token goes through the model. All is float32, and only the large parts count."""
     skeleton = skeleton_of(model)
+    for name, layer in expert_layers(model, skeleton).items():  # they are read one at a time
+        for key, stack in layer.items():
+            one = Parameter(empty(stack.shape[1:], device="meta"))
+            setattr(skeleton.get_submodule(name), key, one)
     embedding, *layers = stages_of(skeleton)
     head = skeleton.get_output_embeddings()
     staged = {weight for stage in (embedding, *layers, head) for weight in stage.parameters()}
@@ -34,5 +40,5 @@ def check_memory(
 
 
 def _size(module: Module) -> int:
-    """Stacked experts are there twice while they are put together."""
+    """Experts that run in their own code are there twice while they are put together."""
     return sum(weight.numel() * (2 if weight.ndim == 3 else 1) for weight in module.parameters())

@@ -8,20 +8,24 @@ from functools import partial
 import numpy as np
 import torch
 
-from afinar.calibration import neurons, sparsity
+from afinar.calibration import neurons, reap, sparsity
 from afinar.calibration.journal import Journal, Parts
 from afinar.calibration.layered import weights_by_use
+from afinar.calibration.linear import Linear, key_of
 from afinar.calibration.memory import check_memory
-from afinar.calibration.walk import Linear, walk
+from afinar.calibration.walk import walk
 from afinar.calibration.windows import Calibration
 from afinar.checkpoint import Array, Checkpoint, Tensor
+from afinar.checkpoint.experts import stacked_tensors
 from afinar.checkpoint.layers import main_stack
 from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.views import deferred
+from afinar.codecs.stacks import stacked
 from afinar.errors import InputError, refuse_any
 from afinar.nn.loading import running_models, to_torch
 from afinar.pruning.depth import layers_are_alike, without_layers
 from afinar.pruning.engine import Calibrated
+from afinar.pruning.experts import Kept
 from afinar.pruning.targets import Amount
 from afinar.pruning.width import find_mlps, narrowed
 from afinar.wording import counted
@@ -35,6 +39,7 @@ def pruners(calibration: Calibration) -> Calibrated:
         calibration.files,
         calibration.warnings,
         shallower=partial(shallower, calibration),
+        fewer_experts=partial(fewer_experts, calibration),
         narrower=partial(narrower, calibration),
         sparser=partial(sparser, calibration),
     )
@@ -74,6 +79,18 @@ def shallower(
         return result(), dropped
     like = without_layers(model, range(depth, present))
     return _awaiting(like, like, result), dropped
+
+
+def fewer_experts(
+    calibration: Calibration, model: Checkpoint, count: int
+) -> tuple[Checkpoint, Callable[[], Kept]]:
+    """The model with `count` experts in each layer, and a function that gives those that stay."""
+    with running_models():
+        cut = reap.plan(model, count)
+        check_memory(model, calibration, hessians=0)
+    kept = once(running_models()(lambda: cut.best(reap.saliencies(model, calibration))))
+    like = cut.keeping(dict.fromkeys(cut.layers, range(count)))
+    return _awaiting(like, cut.changed(like), once(lambda: cut.keeping(kept()))), kept
 
 
 def narrower(calibration: Calibration, model: Checkpoint, width: int) -> Checkpoint:
@@ -135,13 +152,20 @@ def _changed(
         journal = Journal(model, calibration, [purpose, names], expected)
         for linear in walk(model, calibration, journal):
             if linear.name in decoded:
-                kept = journal.results.get(linear.name)
-                kept = kept or journal.keep(linear.name, as_stored(linear))
+                kept = journal.results.get(linear.key)
+                kept = kept or journal.keep(linear.key, as_stored(linear))
                 weight = to_torch(kept["weight"], torch.float32).to(linear.weight.device)
                 linear.weight = weight.T if linear.transposed else weight
         return journal.results
 
-    weights = once(lambda: {name: parts["weight"] for name, parts in changes().items()})
+    stacks = stacked_tensors(model)
+
+    def weight_of(name: str) -> Tensor:
+        if name not in stacks:
+            return changes()[name]["weight"]
+        return stacked([changes()[key_of(name, i)]["weight"] for i in range(stacks[name].count)])
+
+    weights = once(lambda: {name: weight_of(name) for name in names})
     return _awaiting(replace(model, tensors={**model, **decoded}), names, weights), changes
 
 

@@ -29,12 +29,11 @@ def calibrating(
     linears = gptq.linear_weights(model, codecs)
     check_memory(model, calibration, hessians=4 if codecs else 0, runs=1 + 1 / STRIDE)
     name = ", ".join(Path(rows.name).name for rows in calibration.sources)
-    header = imatrix.Header(
-        name, len(calibration.windows), calibration.length, calibration.tokens, linears
-    )
+    header = imatrix.Header(name, len(calibration.windows), calibration.length, linears)
+    groups = {name: own.regrouped for name, own in job.plan.choices.items() if own.regrouped}
     job = replace(
         job.reading(calibration.files, calibration.warnings),
-        calibrate=running_models()(partial(gptq.gptq, model, calibration)),
+        calibrate=running_models()(partial(gptq.gptq, model, calibration, groups=groups)),
         imatrix_header=header if save_imatrix else None,
     )
     return job, running_models()(partial(sensitivity.sensitivities, model, calibration))

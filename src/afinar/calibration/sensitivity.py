@@ -7,6 +7,8 @@ drawn from the model's own predictions. Rounding errors are independent, which l
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,11 +18,13 @@ from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from afinar import progress
-from afinar.calibration.layered import Layered
+from afinar.autograd.lora import linear as frozen_linear
+from afinar.calibration.layered import Layered, Matrix
 from afinar.calibration.windows import Calibration
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.heap import keeping_freed_memory
 from afinar.errors import InputError
+from afinar.nn.experts import run_experts
 from afinar.quantization.budget import Sensitivity, Use
 
 _TOKENS = 2048  # a tenth off in a sensitivity is only a fourteenth of a bit
@@ -28,7 +32,7 @@ _PASS_TOKENS = 512
 
 
 def sensitivities(model: Checkpoint, calibration: Calibration) -> dict[str, list[Sensitivity]]:
-    """For each linear layer and the embedding. A tied embedding has two: one as the head."""
+    """For each linear layer, expert and embedding. A tied one has two: one as the head."""
     layered = Layered(model, calibration.compute)
     embedding, *layers = layered.stages
     sums = {linear: _Sums("layer") for linear in layered.linears}
@@ -36,6 +40,7 @@ def sensitivities(model: Checkpoint, calibration: Calibration) -> dict[str, list
     embedding.register_forward_hook(sums[embedding].on_lookup)
     for linear in layered.linears:
         linear.register_forward_hook(sums[linear].on_product)
+    experts = [_Experts(layered, module) for module in layered.experts]
     for table in (embedding, layered.head):
         table.register_forward_pre_hook(lambda module, _: layered.load(module))
     for layer in layers:
@@ -52,14 +57,19 @@ def sensitivities(model: Checkpoint, calibration: Calibration) -> dict[str, list
             _backpropagate(layered.run(tokens), generator)
             task.advance()
 
-    found, count = defaultdict(list), sum(map(len, passes))
-    for module, own in sums.items():
-        name = layered.weight_name(module)
+    def mean(name: str, own: _Sums) -> Sensitivity:
         if not own.rows.sum().isfinite():
             raise InputError(f"The gradients at {name} overflow on the calibration data.")
         rows, columns = (total.numpy() / (2 * count) for total in (own.rows, own.columns))
-        found[name].append(Sensitivity(own.use, rows, columns))
-    return dict(found)
+        return Sensitivity(own.use, rows, columns)
+
+    found, stacks, count = defaultdict(list), defaultdict(list), sum(map(len, passes))
+    for module, own in sums.items():
+        name = layered.weight_name(module)
+        found[name].append(mean(name, own))
+    for weight in (weight for each in experts for weight in each.weights()):
+        stacks[weight.matrix.name].append(mean(weight.matrix.name, weight.sums))
+    return found | {name: [Sensitivity.of_stack(own)] for name, own in stacks.items()}
 
 
 def _passes(calibration: Calibration) -> list[Tensor]:
@@ -90,11 +100,11 @@ def _backpropagate(logits: Tensor, generator: torch.Generator) -> None:
 class _Sums:
     """Forward hooks for one module, and what its gradients have added up to."""
 
-    def __init__(self, use: Use) -> None:
-        self.use = use
-        self.rows = self.columns = torch.zeros(())
+    def __init__(self, use: Use, rows: int = 1, columns: int = 1) -> None:
+        """The sizes matter only where no token may come."""
+        self.use, self.rows, self.columns = use, torch.zeros(rows), torch.zeros(columns)
 
-    def on_product(self, _: Module, given: tuple[Tensor], output: Tensor) -> None:
+    def on_product(self, _: object, given: tuple[Tensor], output: Tensor) -> None:
         def on_gradient(gradient: Tensor) -> None:
             x, g = given[0].detach().flatten(0, -2), gradient.flatten(0, -2).square()
             # Error feedback cancels what the inputs have in common. The first token's may be huge.
@@ -116,3 +126,44 @@ class _Sums:
 
     def _add(self, rows: Tensor, columns: Tensor) -> None:
         self.rows, self.columns = self.rows + rows.cpu(), self.columns + columns.cpu()
+
+
+@dataclass(frozen=True)
+class _Unheld:
+    """A `Frozen` weight that is read for each product, so that the tape holds no expert."""
+
+    matrix: Matrix
+    transposed: bool
+    outputs: int
+    sums: _Sums
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ (self.matrix.read() if self.transposed else self.matrix.read().T)
+
+    def backward(self, grad: Tensor) -> Tensor:
+        return grad @ (self.matrix.read().T if self.transposed else self.matrix.read())
+
+
+class _Experts:
+    """Runs a module's experts in its place, with sums for each of their matrices."""
+
+    def __init__(self, layered: Layered, module: Any) -> None:
+        self._weights: dict[str, list[list[_Unheld]]] = {}
+        for key, stack in layered.experts[module].items():
+            self._weights[key], (_, outputs, inputs) = [], stack.shape
+            for own in layered.matrices(stack):
+                height = outputs // len(own)
+                sums = partial(_Sums, "layer", height, inputs)
+                unheld = [_Unheld(matrix, stack.transposed, height, sums()) for matrix in own]
+                self._weights[key].append(unheld)
+        products = {key: partial(self._product, key) for key in self._weights}
+        module.forward = partial(run_experts, module, products)
+
+    def _product(self, key: str, expert: int, x: Tensor) -> Tensor:
+        results = [frozen_linear(x, weight) for weight in self._weights[key][expert]]
+        for weight, y in zip(self._weights[key][expert], results, strict=True):
+            weight.sums.on_product(None, (x,), y)
+        return torch.cat(results, 1)
+
+    def weights(self) -> Iterator[_Unheld]:
+        return (weight for stack in self._weights.values() for own in stack for weight in own)

@@ -33,6 +33,13 @@ class Inputs:
     """What `windows[::STRIDE]` are in the unchanged model, if that runs too."""
     compute: Compute
     label: str
+    own_tokens: int | None = None
+    """For an expert, how many tokens chose it. Any others in `windows` are borrowed."""
+
+    @property
+    def tokens(self) -> int:
+        everything = sum(x.numel() // x.shape[-1] for x in self.windows)
+        return everything if self.own_tokens is None else self.own_tokens
 
     @cached_property
     def squares(self) -> Tensor:

@@ -5,9 +5,8 @@ then sees the layer's inputs, and may replace its weight before they go on. So e
 fitted to the changed model before it, no layer runs twice, and no architecture needs its own code.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +14,10 @@ from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
 from afinar import progress
-from afinar.calibration import skipping
+from afinar.calibration import experts, skipping
 from afinar.calibration.journal import Journal
 from afinar.calibration.layered import Layered
+from afinar.calibration.linear import Linear
 from afinar.calibration.lockstep import Lockstep, wait
 from afinar.calibration.statistics import STRIDE, Inputs
 from afinar.calibration.windows import Calibration
@@ -29,37 +29,20 @@ Watcher = Callable[[int, Tensor, Tensor], None]
 """Takes a decoder layer's number, and one window's hidden states before and after it."""
 
 
-@dataclass
-class Linear:
-    """A linear layer that is about to run."""
-
-    name: str
-    """Its weight's name in the checkpoint. For a tied head, that is the embedding's."""
-    inputs: Inputs
-    transposed: bool
-    """Whether the checkpoint holds [inputs, outputs], as GPT-2's does."""
-    is_head: bool
-    _read: Callable[[], Tensor] = field(repr=False)
-
-    @cached_property
-    def weight(self) -> Tensor:
-        """float32 [outputs, inputs]. Assign a new tensor to it, and all that follows sees that."""
-        return self._read().T if self.transposed else self._read()
-
-
 def walk(
     model: Checkpoint,
     calibration: Calibration,
     journal: Journal,
     *,
     watch: Watcher | None = None,
+    watch_experts: experts.Watcher | None = None,
     with_original: bool = False,
 ) -> Iterator[Linear]:
     """The linear layers in the order that they run, with the head last.
 
     Of those that the `journal` has finished, some may come again, to be given their kept weights.
-    `with_original` runs the unchanged model too, for `Inputs.drift`. The matrices that
-    transformers fuses on loading, such as a mixture's experts, are passed over.
+    `with_original` runs the unchanged model too, for `Inputs.drift`. Each of an expert's matrices
+    comes as a linear layer, unless there is a watcher.
     """
     layered = Layered(model, calibration.compute)
     layers = layered.stages[1:]
@@ -76,7 +59,12 @@ def walk(
         Lockstep(runs[::STRIDE] if with_original else []) as original,
         Lockstep(runs) as changed,
     ):
-        yield from _up_to_the_head(layered, journal, original, changed)
+        through: Callable[[Module], Iterable[Linear]] = partial(
+            experts.walk, layered, original, changed
+        )
+        if watch or watch_experts:
+            through = partial(experts.watch, layered, changed, watch_experts)
+        yield from _up_to_the_head(layered, journal, original, changed, through)
         if changed.place is not layered.head:
             raise InputError(
                 f"{model.name} cannot be calibrated: it does not take every window through each "
@@ -91,12 +79,17 @@ def walk(
 
 
 def _up_to_the_head(
-    layered: Layered, journal: Journal, original: Lockstep, changed: Lockstep
+    layered: Layered,
+    journal: Journal,
+    original: Lockstep,
+    changed: Lockstep,
+    through_experts: Callable[[Module], Iterable[Linear]],
 ) -> Iterator[Linear]:
     stages, unseen, inputs = layered.stages, dict(layered.linears), None
     for stop in {*stages, *unseen}:
         stop.register_forward_pre_hook(lambda module, given: wait(module, *given[:1]))
     del unseen[layered.head]
+    experts.stop_at(mixtures := set(layered.experts))
     layers, (skipped, states) = stages[1:], journal.states()
     chain = skipping.Chain(layers)
     skipping.skip(layers[:skipped])
@@ -114,9 +107,13 @@ def _up_to_the_head(
     with progress.task("Calibrating", len(layers), "layers", journal.layers) as task:
         original.advance()
         changed.advance()
-        while (stop := changed.place) in stages or stop in unseen:
-            if stop in stages:
-                enter(stop)
+        while (stop := changed.place) in stages or stop in unseen or stop in mixtures:
+            if stop not in unseen:
+                if stop in mixtures:
+                    mixtures.remove(stop)
+                    yield from through_experts(stop)
+                else:
+                    enter(stop)
                 original.advance()
                 changed.advance()
                 continue

@@ -65,10 +65,8 @@ class Stack:
 
 def stacks_of(model: Checkpoint) -> dict[str, Stack]:
     """By the name of transformers' parameter. A layer's down projection comes after its other."""
-    model_type, stacked = (
-        model.config.get("model_type") or "",
-        defaultdict[str, dict[str, str]](dict),
-    )
+    model_type = model.config.get("model_type") or ""
+    stacked = defaultdict[str, dict[str, str]](dict)
     apart = defaultdict[str, dict[tuple[int, str], str]](dict)
     for name in (name for name in model if "expert" in name or "block_sparse_moe" in name):
         loaded, tensor = once_loaded(name, model_type), model[name]
@@ -90,11 +88,15 @@ def stacked_tensors(model: Checkpoint) -> dict[str, Stack]:
 
 def once_loaded(name: str, model_type: str) -> str:
     """A stored name, with the changes that transformers makes to a mixture's."""
-    for old, new in _OF_GRANITE.items():
-        name = name.replace(old, new)
+    moves = dict(_OF_GRANITE)
     if model_type in _LIKE_MIXTRAL:
-        name = name.replace(".block_sparse_moe.", ".mlp.")
-    return name.replace(".mlp.gate.", ".mlp.router.") if model_type == "phimoe" else name
+        moves[".block_sparse_moe."] = ".mlp."
+    if model_type == "phimoe":
+        moves[".mlp.gate."] = ".mlp.router."
+    name += "."  # so that a module's name changes as its tensors' do
+    for old, new in moves.items():
+        name = name.replace(old, new)
+    return name[:-1]
 
 
 def is_router(name: str) -> bool:

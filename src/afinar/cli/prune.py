@@ -14,9 +14,11 @@ def render(report: SaveReport) -> None:
         print("  calibration will choose the layers to drop")
     elif report.dropped_layers:
         print(f"  dropped layers: {', '.join(map(str, report.dropped_layers))}")
+    if report.experts:
+        print(f"  {counted(report.experts, 'expert')} kept in each layer")
     if report.mlp_width:
         print(f"  MLPs narrowed to {counted(report.mlp_width, 'neuron')}")
-    if report.dropped_layers != [] or report.mlp_width:
+    if report.dropped_layers != [] or report.mlp_width or report.experts:
         share = report.parameters / report.original_parameters
         print(f"  {share:.1%} of the {report.original_parameters:,} parameters remain")
     if report.parameters_pruned:
@@ -35,7 +37,7 @@ def _render_zeros(report: PruneReport) -> None:
             f"  measured sparsity: {report.sparsity:.1%} of {weights} "
             f"in {counted(len(shares), 'tensor')}{spread}"
         )
-    print("  zeros do not shrink the file: --drop-layers, --depth and --mlp-width do")
+    print("  zeros do not shrink the file: --drop-layers, --depth, --experts and --mlp-width do")
 
 
 COMMAND = saving.saving_command(PruneOptions, prune, render)

@@ -209,14 +209,23 @@ def encode(
 ) -> Tensor:
     """`tensor` quantized. Its rows must be a whole number of blocks.
 
-    `importance` is float32, and weighs the squared error in each column.
+    `importance` is float32, and weighs the squared error in each column. For a stack it may be
+    [matrices, columns].
     """
     row_bytes = tensor.width // kind.length * kind.nbytes
+
+    def blocks_of(values: Array, start: int) -> Array:
+        if importance is None or importance.ndim == 1:
+            return kind.encode(values, importance)
+        height = tensor.shape[-2]
+        pieces = np.split(values, range(height - start % height, len(values), height))
+        pairs = zip(pieces, importance[start // height :], strict=False)
+        return np.concatenate([kind.encode(piece, own).ravel() for piece, own in pairs])
 
     def read(rows: slice) -> Array:
         values = tensor.values(rows).astype(np.float32, copy=False)
         try:
-            blocks = kind.encode(values, importance)
+            blocks = blocks_of(values, rows.start)
         except OverflowError:
             raise InputError(
                 f"{tensor.label} has values too large for {kind.name}, whose scales are float16."

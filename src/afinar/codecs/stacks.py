@@ -1,7 +1,7 @@
 """Between a stack of matrices and the single ones, without decoding those that are quantized."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,9 +10,10 @@ from afinar.checkpoint import Array, Checkpoint, Encoding, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, widen
 from afinar.checkpoint.experts import Stack, stacked_tensors
 from afinar.checkpoint.scheduler import once
-from afinar.codecs import ggml, nf4
+from afinar.codecs import ggml, nf4, schemes
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
+from afinar.codecs.schemes import Codec
 
 
 @dataclass(frozen=True)
@@ -42,19 +43,30 @@ def stacked(matrices: Sequence[Tensor]) -> Tensor:
     return joined(matrices, (len(matrices), *matrices[0].shape))
 
 
-def stacked_codes(matrices: Sequence[Tensor]) -> Tensor:
-    """A stack that keeps its matrices' one encoding, whose runs must end where their rows do."""
-    encodings = [matrix.encoding for matrix in matrices if matrix.encoding]
+def stacked_codes(
+    matrices: Sequence[Mapping[str, Tensor]], shape: tuple[int, ...], like: Tensor, codec: Codec
+) -> Tensor:
+    """The stack of this shape, from the parts that encode each matrix. No run may span two."""
     parts = {}
-    for key, like in encodings[0].parts.items():
-        own = [encoding.parts[key] for encoding in encodings]
-        parts[key] = stacked(own) if key == ggml.BLOCKS else joined(own, (len(own) * like.size, 1))
-    return replace(stacked(matrices), encoding=replace(encodings[0], parts=parts))
+    for key, first in matrices[0].items():
+        own = [matrix[key] for matrix in matrices]
+        parts[key] = stacked(own) if key == ggml.BLOCKS else joined(own, (len(own) * first.size, 1))
+    return schemes.decode(parts, shape, like.dtype, codec, like.label)
+
+
+def taken(tensor: Tensor, indices: Sequence[int]) -> Tensor:
+    """`tensor[indices]`, of two axes or more. ggml's blocks are carried along."""
+    pieces, encoding = _shares(tensor, tensor.shape[0]), tensor.encoding
+    result = joined([pieces[i] for i in indices], (len(indices), *tensor.shape[1:]))
+    if not (encoding and len(tensor.shape) == 3 and encoding.scheme in ggml.BLOCK_TYPES):
+        return result
+    parts = {key: taken(part, indices) for key, part in encoding.parts.items()}
+    return replace(result, encoding=replace(encoding, parts=parts))
 
 
 def split(tensor: Tensor, count: int) -> list[Tensor]:
     """So many matrices, each of an equal share of the rows."""
-    if isinstance(tensor.read, Joined) and len(tensor.read.pieces) == count:
+    if isinstance(tensor.read, Joined) and len(tensor.read.pieces) == count and not tensor.encoding:
         pieces = tensor.read.pieces
         return [
             each if each.dtype == tensor.dtype else each.astype(tensor.dtype) for each in pieces

@@ -1,5 +1,6 @@
 """Writing the adapter: its factors, the tensors that it holds whole, and its side files."""
 
+import math
 import re
 import time
 from collections.abc import Collection
@@ -31,6 +32,7 @@ from afinar.extraction.changes import (
 )
 from afinar.extraction.report import ExtractReport, left_out, outcomes
 from afinar.formats import saving
+from afinar.formats.huggingface import expert_layouts
 from afinar.formats.table import FOLDER
 from afinar.merging.alignment import align_names
 from afinar.storage import atomic
@@ -54,11 +56,12 @@ def write_adapter(
     sync: bool,
 ) -> ExtractReport:
     started = time.perf_counter()
-    model, base = align_names([model, base], 2)
+    model, base = map(expert_layouts.fused, align_names([model, base], 2))
     inputs = model.sources | base.sources
     atomic.check_destination(output, inputs, is_folder=True, force=force)
     linear = adaptable(model, base, rank)
-    check_disk_space(output, 4 * rank * sum(sum(model[name].shape) for name in linear))
+    shapes = [model[name].shape for name in linear]
+    check_disk_space(output, 4 * rank * sum(math.prod(s[:-2]) * sum(s[-2:]) for s in shapes))
     if dry_run:
         changes = placeholders(model, linear, rank)
     else:

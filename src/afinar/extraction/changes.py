@@ -1,7 +1,8 @@
 """Measuring what a fine-tune changed, and holding it as the tensors of a PEFT adapter."""
 
+import math
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,24 +10,27 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from afinar import progress
+from afinar.adapters import experts
 from afinar.adapters.classifiers import CLASSIFIER_SUFFIX, is_classifier
 from afinar.adapters.config import new_config
 from afinar.adapters.folding import KEY_PREFIX
 from afinar.adapters.names import CLASSIFIER_HEAD, as_loaded
 from afinar.checkpoint import Array, Checkpoint, Json, Tensor
 from afinar.checkpoint.dtypes import is_float
+from afinar.checkpoint.experts import stacked_tensors
 from afinar.checkpoint.layers import is_conv1d, is_linear
 from afinar.checkpoint.names import embedding_name, split_layer
 from afinar.checkpoint.overlapping import overlapping
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.checkpoint.tying import HEAD, is_tied
 from afinar.checkpoint.views import equal
+from afinar.codecs.stacks import split
 from afinar.errors import InputError, refuse_any
 from afinar.extraction.svd import Factors, factorize
 
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", CLASSIFIER_SUFFIX: "SEQ_CLS"}
-_FUSED_ON_LOAD = ".experts."
-"""transformers joins these into one parameter, so PEFT finds no module of theirs."""
+_OF_EXPERTS = ".experts."
+"""These are parts of one module, which PEFT cannot both adapt and save whole."""
 
 _one_blas_thread = overlapping(lambda: threadpool_limits(1, "blas"))
 """Threads of BLAS's own would crowd ours, and make the bytes depend on their number."""
@@ -39,13 +43,14 @@ class Change:
     energy: float | None
     """The sum of the squared differences. None if the two cannot be subtracted."""
     factors: Factors | None = None
-    """For a linear layer: [outputs, rank] and [rank, inputs]."""
+    """For a linear layer: [outputs, rank] and [rank, inputs]. For experts, stacks of those."""
 
 
 def adaptable(model: Checkpoint, base: Checkpoint, rank: int) -> list[str]:
     """The weights that can have a low-rank update. Refuses models whose layers do not match."""
     both = {**base, **model}
-    linear = [name for name, tensor in both.items() if is_linear(name, tensor)]
+    stacks = {*stacked_tensors(model), *stacked_tensors(base)}
+    linear = [name for name, tensor in both.items() if is_linear(name, tensor) or name in stacks]
     shapes = {
         name: [list(m[name].shape) if name in m else "absent" for m in (model, base)]
         for name in linear
@@ -57,10 +62,12 @@ def adaptable(model: Checkpoint, base: Checkpoint, rank: int) -> list[str]:
         "An adapter needs the base that the fine-tune was trained from.",
     )
     unfit = {*misfits, *classifier_head(model, base)}
-    names = [name for name in linear if name not in unfit and _FUSED_ON_LOAD not in name]
+    names = [
+        name for name in linear if name in stacks or not (name in unfit or _OF_EXPERTS in name)
+    ]
     if not names:
         raise InputError(f"{model.name} and {base.name} have no linear layer in common.")
-    if rank > (most := max(min(model[name].shape) for name in names)):
+    if rank > (most := max(min(model[name].shape[-2:]) for name in names)):
         raise InputError(f"No layer of {model.name} can have a rank above {most}, and {rank} is.")
     return names
 
@@ -82,18 +89,22 @@ def classifier_head(model: Checkpoint, base: Checkpoint) -> list[str]:
 def measure(
     model: Checkpoint, base: Checkpoint, linear: Collection[str], rank: int, seed: int
 ) -> dict[str, Change]:
-    """The tensors that differ. Each thread holds one linear layer's difference at a time."""
+    """The tensors that differ. Each thread holds one matrix's difference at a time."""
 
     def change(name: str) -> Change | None:
         tuned, original = model[name], base.get(name)
         if name not in linear:
             return _compared(tuned, original)
-        difference = np.empty(tuned.shape, np.float32)
-        if not (energy := _subtract(tuned, base[name], difference)):
-            return None
         random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        oriented = difference.T if is_conv1d(name, model.config) else difference
-        return Change(energy, factorize(oriented, rank, random))
+        count, energy, found = math.prod(tuned.shape[:-2]), 0.0, []
+        for pair in zip(split(tuned, count), split(base[name], count), strict=True):
+            difference = np.empty(tuned.shape[-2:], np.float32)
+            energy += (own := _subtract(*pair, difference))
+            oriented = difference.T if _is_across(model, name) else difference
+            found.append(factorize(oriented, rank, random) if own else _zeros(oriented.shape, rank))
+        if not energy:
+            return None
+        return Change(energy, found[0] if len(tuned.shape) == 2 else _stacked(found))
 
     def counted(name: str) -> Change | None:
         found = change(name)
@@ -111,10 +122,26 @@ def placeholders(model: Checkpoint, linear: Collection[str], rank: int) -> dict[
     """For a dry run: the right shapes, as if every linear layer and nothing else had changed."""
     changes = {}
     for name in linear:
-        outputs, inputs = model[name].shape[:: -1 if is_conv1d(name, model.config) else 1]
-        left, right = np.zeros((outputs, rank), np.float32), np.zeros((rank, inputs), np.float32)
-        changes[name] = Change(None, Factors(left, right, 0.0))
+        *stack, tall, wide = model[name].shape
+        shape = (*stack, wide, tall) if _is_across(model, name) else model[name].shape
+        changes[name] = Change(None, _zeros(shape, rank))
     return changes
+
+
+def _is_across(model: Checkpoint, name: str) -> bool:
+    is_stack = len(model[name].shape) == 3
+    return experts.is_mistaken(model) if is_stack else is_conv1d(name, model.config)
+
+
+def _zeros(shape: tuple[int, ...], rank: int) -> Factors:
+    *stack, outputs, inputs = shape
+    left = np.zeros((*stack, outputs, rank), np.float32)
+    return Factors(left, np.zeros((*stack, rank, inputs), np.float32), 0.0)
+
+
+def _stacked(each: Sequence[Factors]) -> Factors:
+    left, right = np.stack([f.left for f in each]), np.stack([f.right for f in each])
+    return Factors(left, right, sum(factors.energy for factors in each))
 
 
 def _compared(tuned: Tensor, original: Tensor | None) -> Change | None:
@@ -144,7 +171,7 @@ def savable(model: Checkpoint, names: Collection[str]) -> list[str]:
         for up in range(1, module.count(".") + 1)
     }
     parents.add("")  # the model itself
-    return [name for name in names if _module(name) not in parents and _FUSED_ON_LOAD not in name]
+    return [name for name in names if _module(name) not in parents and _OF_EXPERTS not in name]
 
 
 def assemble(
@@ -155,7 +182,8 @@ def assemble(
     if is_tied(model) and any(name.endswith("ForConditionalGeneration") for name in classes):
         model = replace(model, ties={HEAD: embedding, **model.ties})
     model = model.listing(alias for alias, name in model.aliases.items() if name in whole)
-    adapted = {_module(name) for name in factors}
+    stacks = {name for name, each in factors.items() if each.left.ndim == 3}
+    adapted = {_module(name) for name in factors.keys() - stacks}
     shared = {alias for alias, name in model.ties.items() if name in whole}
     saved = {_module(name) for name in (*whole, *shared)} - adapted
     # PEFT saves a classifier's head as one module, and cannot also save the parts of it.
@@ -163,12 +191,15 @@ def assemble(
     biases = [name for name in whole if _module(name) in adapted]
 
     loaded = partial(as_loaded, model_type=model.config.get("model_type", ""))
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in model.items():
         key = KEY_PREFIX + loaded(_module(name))
         if name in factors:
-            tensors[f"{key}.lora_A.weight"] = Tensor.of(factors[name].right, name)
-            tensors[f"{key}.lora_B.weight"] = Tensor.of(factors[name].left, name)
+            a, b = Tensor.of(factors[name].right, name), Tensor.of(factors[name].left, name)
+            if name in stacks:
+                key = KEY_PREFIX + loaded(experts.wrapper_of(name, stacks))
+                a, b = experts.packed(a, b)
+            tensors |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
         elif name in biases:
             tensors[f"{key}.base_layer.bias"] = tensor
         elif _module(name) in saved:
@@ -180,6 +211,8 @@ def assemble(
         targets={loaded(module) for module in adapted},
         modules={loaded(_module(name)) for name in model},
         fan_in_fan_out=any(is_conv1d(name, model.config) for name in factors),
+        parameters=set(map(loaded, stacks)),
+        mixture=set(map(loaded, stacked_tensors(model))),
     )
     if is_tied(model) and embedding in whole and not is_classifier(model):
         config["ensure_weight_tying"] = True  # the head has another name, as BERT's has

@@ -8,6 +8,7 @@ from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.names import head_name, match_prefix
 from afinar.checkpoint.tying import settle_tie, untie
 from afinar.errors import InputError
+from afinar.formats.huggingface import expert_layouts
 
 
 def align_names(models: Sequence[Checkpoint], merged: int) -> list[Checkpoint]:
@@ -27,6 +28,7 @@ def align_names(models: Sequence[Checkpoint], merged: int) -> list[Checkpoint]:
 
 
 def _renamed(model: Checkpoint, lead: Checkpoint) -> Checkpoint:
+    model = expert_layouts.like(model, lead)
     names = match_prefix({**model, **model.aliases}, {**lead, **lead.aliases})
     if names:
         old, new = next(iter(names.items()))

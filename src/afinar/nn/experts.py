@@ -1,7 +1,6 @@
 """A mixture's experts as frozen linear layers, each given only the tokens that chose it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.experts import DOWN, Stack, is_router, stacks_of
 from afinar.codecs.stacks import matrices_of
 from afinar.kernels.frozen import Frozen
+from afinar.kernels.tape import taped
 from afinar.nn.loading import converted_names, stored_names
 from afinar.nn.lora import Lora, Update
 from afinar.nn.precision import Compute
@@ -73,25 +73,65 @@ class Routes(NamedTuple):
             zip(self.tokens.split(self.counts), self.weights.split(self.counts), strict=True)
         )
 
-    def mix(self, x: Tensor, run: Callable[[int, Tensor], Tensor]) -> Tensor:
-        """The weighted sum of each token's results. `run` takes an expert's number and inputs."""
-        total = torch.zeros_like(x, dtype=torch.float32)
-        inputs = x.index_select(0, self.tokens).split(self.counts)
+    def mix(self, x: Tensor, run: Callable[[int, Tensor, Tensor], Tensor]) -> Tensor:
+        """The sum of each token's results. `run` takes an expert's number, inputs and weights."""
+        total, inputs = torch.zeros_like(x, dtype=torch.float32), _deal(x, self)
         for expert, (tokens, weights) in enumerate(self.each()):
             if len(tokens):
-                total.index_add_(0, tokens, (run(expert, inputs[expert]) * weights).float())
+                total.index_add_(0, tokens, run(expert, inputs[expert], weights).float())
         return total.to(x.dtype)
+
+
+class _Deal(torch.autograd.Function):
+    """Each expert's rows of x. Their gradients are summed in place, and never joined first."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, routes: Routes) -> tuple[Tensor, ...]:
+        ctx.tokens, ctx.shape = routes.tokens.split(routes.counts), x.shape
+        return tuple(x.index_select(0, tokens) for tokens in ctx.tokens)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].new_zeros(ctx.shape, dtype=torch.float32)
+        for tokens, gradient in zip(ctx.tokens, gradients, strict=True):
+            total.index_add_(0, tokens, gradient.float())
+        return total.to(gradients[0].dtype), None
+
+
+_deal: Callable[[Tensor, Routes], Any] = taped(_Deal)
+
+Product = Callable[[int, Tensor], Tensor]
+"""One projection, from an expert's number and its inputs."""
+
+
+def run_experts(module: Any, products: Mapping[str, Product], *given: Tensor) -> Tensor:
+    """What the module gives for hidden states and a router's two results. `products` are by key."""
+    (x, chosen, weights), (first, down) = given, products
+    # Where nothing follows the last product, its narrower input can take the weights.
+    is_linear = not (module.has_bias or _has_norm(module))
+
+    def run(expert: int, rows: Tensor, own: Tensor) -> Tensor:
+        hidden = finished(module, first, expert, products[first](expert, rows))
+        if is_linear:
+            return products[down](expert, hidden * own.to(hidden.dtype))
+        return finished(module, down, expert, products[down](expert, hidden)) * own
+
+    return Routes.of(chosen, weights, module.num_experts).mix(x, run)
 
 
 def finished(module: Any, key: str, expert: int, y: Tensor) -> Tensor:
     """What a module does after one expert's product with the parameter `key`."""
     if module.has_bias:
         y = y + getattr(module, f"{key}_bias")[expert].to(y.dtype)
-    if key == DOWN and getattr(module, "has_post_expert_norm", False):
+    if key != DOWN:
+        return _activation(module)(y)
+    if _has_norm(module):
         y = module._apply_post_expert_norm(y, torch.full_like(y[:, 0], expert, dtype=torch.long))
-    elif key != DOWN:
-        y = _activation(module)(y)
     return y
+
+
+def _has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
 
 
 def _activation(module: Any) -> Callable[[Tensor], Tensor]:
@@ -102,49 +142,40 @@ def _activation(module: Any) -> Callable[[Tensor], Tensor]:
     return own
 
 
-@dataclass(frozen=True)
-class _Projection:
-    key: str
-    weights: Sequence[Frozen]
-    update: Update | None
-
-    def products(self) -> Callable[[int, Tensor], Tensor]:
-        """For one forward pass: indexing the factors for each expert would give each a gradient
-        of the whole stack's size."""
-        if self.update is None:
-            return lambda expert, x: linear(x, self.weights[expert])
-        factors = list(zip(self.update.lora_A.unbind(), self.update.lora_B.unbind(), strict=True))
-        scale = self.update.scale
-        return lambda i, x: lora_linear(x, self.weights[i], [factors[i]], scale=scale)
-
-
 def swap_experts(
     root: Any, name: str, layer: dict[str, Stack], model: Checkpoint, compute: Compute, lora: Lora
 ) -> None:
     """The module keeps its biases and its activation, and loses its matrices."""
-    module, projections = root.get_submodule(name), []
+    module, held = root.get_submodule(name), {}
     for key, stack in layer.items():
-        held = [frozen(parts, compute, stack.transposed) for parts in matrices_of(model, stack)]
-        projections.append(_Projection(key, held, lora.get(f"{name}.{key}")))
+        held[key] = [frozen(own, compute, stack.transposed) for own in matrices_of(model, stack)]
         delattr(module, key)
+    updates = {key: lora.get(f"{name}.{key}") for key in layer}
 
-    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        steps = [(projection.key, projection.products()) for projection in projections]
-
-        def run(expert: int, x: Tensor) -> Tensor:
-            for key, product in steps:
-                x = finished(module, key, expert, product(expert, x.to(compute.activations)))
-            return x
-
-        return Routes.of(top_k_index, top_k_weights, module.num_experts).mix(hidden_states, run)
+    def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        products = {key: _product(held[key], updates[key]) for key in layer}
+        return run_experts(module, products, x.to(compute.activations), chosen, weights).to(x.dtype)
 
     module.forward = forward
 
 
+def _product(weights: Sequence[Frozen], update: Update | None) -> Product:
+    """For one pass. Indexing the factors would give each expert a gradient of the stack's size."""
+    if update is None:
+        return lambda expert, x: linear(x, weights[expert])
+    factors = list(zip(update.lora_A.unbind(), update.lora_B.unbind(), strict=True))
+    return lambda i, x: lora_linear(x, weights[i], [factors[i]], scale=update.scale)
+
+
+def active_experts(config: Any) -> int:
+    """How many a token goes through in each layer. 0 if the model has none."""
+    found = (config.to_dict().get(key) for key in ("num_experts_per_tok", "top_k_experts", "moe_k"))
+    return next((count for count in found if isinstance(count, int)), 0)
+
+
 def saved_for_a_token(config: Any) -> int:
-    """How many values a layer's experts keep for the backward pass. 0 if there are none."""
-    settings = config.to_dict()
-    active = settings.get("num_experts_per_tok") or settings.get("top_k_experts")
-    inner = settings.get("moe_intermediate_size") or settings.get("intermediate_size")
-    is_mixture = isinstance(active, int) and isinstance(inner, int)
-    return int(active * (3 * config.hidden_size + 3 * inner)) if is_mixture else 0
+    """How many values a layer's experts keep for the backward pass."""
+    inner = (settings := config.to_dict()).get("moe_intermediate_size")
+    inner = inner or settings.get("intermediate_size")
+    width = 2 * config.hidden_size + 4 * (inner if isinstance(inner, int) else 0)
+    return int(active_experts(config) * width)

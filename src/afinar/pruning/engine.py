@@ -1,4 +1,4 @@
-"""A pruning from start to finish: drop layers, narrow MLPs, then set weights to zero."""
+"""A whole pruning: drop layers and experts, narrow MLPs, then set weights to zero."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from pathlib import Path
 from afinar.checkpoint import Checkpoint, Json
 from afinar.checkpoint.mapping import derive
 from afinar.pruning import depth, magnitude, width
+from afinar.pruning.experts import Kept
 from afinar.pruning.stats import with_stats
 from afinar.pruning.targets import Amount, choose_targets
 
@@ -17,6 +18,7 @@ class Cuts:
 
     drop_layers: Sequence[int]
     depth: int | None
+    experts: int | None
     mlp_width: int | None
     amount: Amount | None
     """How many weights become zero. The fields below say which."""
@@ -33,6 +35,7 @@ class Calibrated:
     files: set[Path]
     warnings: Sequence[str]
     shallower: Callable[[Checkpoint, int], tuple[Checkpoint, Callable[[], list[int]]]]
+    fewer_experts: Callable[[Checkpoint, int], tuple[Checkpoint, Callable[[], Kept]]]
     narrower: Callable[[Checkpoint, int], Checkpoint]
     sparser: Callable[[Checkpoint, Sequence[str], str, Amount], Checkpoint]
 
@@ -49,6 +52,10 @@ def prune(
         model = depth.without_layers(model, cuts.drop_layers)
     elif cuts.depth and calibrated:
         model, dropped = calibrated.shallower(model, cuts.depth)
+
+    kept = None
+    if cuts.experts and calibrated:
+        model, kept = calibrated.fewer_experts(model, cuts.experts)
 
     if cuts.mlp_width:
         narrower = calibrated.narrower if calibrated else width.narrower
@@ -74,4 +81,6 @@ def prune(
         name=f"{original.name}, pruned",
         warnings=warnings,
     )
-    return with_stats(pruned, names, original.parameters, dropped, cuts.mlp_width)
+    return with_stats(
+        pruned, names, original.parameters, dropped, cuts.mlp_width, cuts.experts, kept
+    )

@@ -9,22 +9,29 @@ import numpy as np
 
 from afinar.checkpoint import Array, Checkpoint, Tensor
 from afinar.checkpoint.dtypes import FLOAT32
+from afinar.checkpoint.experts import stacked_tensors
 from afinar.checkpoint.jit import kernel
 from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.selection import NOTHING, Cut, find_cuts, keep_between
 from afinar.checkpoint.views import transposed
 from afinar.codecs import flat
+from afinar.codecs.stacks import split, stacked
 from afinar.pruning.targets import Amount, Pattern, inputs_run_down
 
 
 def each(model: Checkpoint, names: Sequence[str], amount: Amount) -> Checkpoint:
-    """Every tensor loses the same share."""
+    """Every tensor loses the same share, as does every expert in a stack."""
+    stacks = stacked_tensors(model)
 
     def pruned(name: str) -> Tensor:
-        tensor = model[name]
+        if not (stack := stacks.get(name)):
+            return of_matrix(model[name], inputs_run_down(name, model))
+        return stacked([of_matrix(m, stack.transposed) for m in split(model[name], stack.count)])
+
+    def of_matrix(tensor: Tensor, is_across: bool) -> Tensor:
         if not isinstance(amount, Pattern):
             return _above(tensor, _cut(replace(tensor, read=tensor.values), amount))
-        if inputs_run_down(name, model):
+        if is_across:
             return transposed(_patterned(transposed(tensor), amount))
         return _patterned(tensor, amount)
 

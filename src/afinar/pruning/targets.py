@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from afinar.checkpoint import Checkpoint
 from afinar.checkpoint.dtypes import is_float
+from afinar.checkpoint.experts import stacked_tensors
 from afinar.checkpoint.layers import is_conv1d, is_table_or_head
 from afinar.checkpoint.names import split_layer
 from afinar.errors import InputError, refuse_any
@@ -75,9 +76,9 @@ def inputs_run_down(name: str, model: Checkpoint) -> bool:
 
 
 def _check_pattern(model: Checkpoint, names: Sequence[str], pattern: Pattern) -> None:
-    problems = []
+    problems, stacks = [], stacked_tensors(model)
     for name in names:
-        shape = model[name].shape
+        shape = stacks[name].shape[1:] if name in stacks else model[name].shape
         if len(shape) != 2:
             problems.append(f"{name} is {list(shape)}, and not a matrix")
         elif (inputs := shape[0 if inputs_run_down(name, model) else 1]) % pattern.group:

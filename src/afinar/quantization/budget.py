@@ -19,12 +19,13 @@ from afinar.codecs import ggml, schemes
 from afinar.codecs.ggml import BlockType
 from afinar.codecs.ggml_blocks import PRUNED_SHARE
 from afinar.codecs.schemes import Scheme
+from afinar.codecs.stacks import stacked
 from afinar.errors import InputError
 from afinar.formats import safetensors
 from afinar.formats.gguf import model as gguf
 from afinar.quantization import knapsack
 from afinar.quantization.engine import Job, quantize
-from afinar.quantization.planning import Plan
+from afinar.quantization.planning import Plan, by_stored_tensor
 
 START = "f16"
 """The preset whose plan is revised. It fits every tensor."""
@@ -48,6 +49,12 @@ class Sensitivity:
     rows: Array
     columns: Array
     """Its sums along each axis. That of a value is about its row's times its column's share."""
+
+    @staticmethod
+    def of_stack(matrices: Sequence["Sensitivity"]) -> "Sensitivity":
+        """A stack has its matrices' rows in turn, and they share its columns."""
+        rows = np.concatenate([each.rows for each in matrices])
+        return Sensitivity(matrices[0].use, rows, np.sum([each.columns for each in matrices], 0))
 
 
 Measure = Callable[[], Mapping[str, Sequence[Sensitivity]]]
@@ -88,11 +95,19 @@ def within(job: Job, size: int | None, bits: float | None, measure: Measure | No
 
 @dataclass(frozen=True)
 class _Menu:
-    """The types that are open to a plan's tensors: to all but those that the user chose for."""
+    """The types that are open to a plan's tensors: to all but those that the user chose for.
+
+    They are by their names in the output, since experts that it stacks must have one type.
+    """
 
     model: Checkpoint
     start: Plan
     has_importance: bool
+
+    @cached_property
+    def members(self) -> dict[str, list[str]]:
+        choices = self.start.choices
+        return by_stored_tensor({name: own for name, own in choices.items() if not own.requested})
 
     @cached_property
     def types(self) -> dict[str, list[Scheme]]:
@@ -102,8 +117,7 @@ class _Menu:
             kinds = [kind for kind in kinds if kind.name not in ggml.NEED_IMPORTANCE]
         return {
             name: [*(k for k in kinds if self._matrix(name).width % k.length == 0), FLOAT16]
-            for name, choice in self.start.choices.items()
-            if not choice.requested
+            for name in self.members
         }
 
     @property
@@ -116,7 +130,9 @@ class _Menu:
             matrix, kinds = self._matrix(name), self.types[name]
             if sensitivities is None:
                 return _relative_errors(matrix, kinds) * _penalties(matrix, kinds)
-            return _divergences(matrix, kinds, sensitivities[name]) * _penalties(matrix, kinds)
+            uses = zip(*(sensitivities[member] for member in self.members[name]), strict=True)
+            found = [Sensitivity.of_stack(each) for each in uses]
+            return _divergences(matrix, kinds, found) * _penalties(matrix, kinds)
 
         with progress.task("Trying types", len(self.types), "tensors") as task:
             return parallel_map(measure, list(self.types))
@@ -124,19 +140,20 @@ class _Menu:
     def best(self, losses: Sequence[Array], spare: int) -> Plan:
         """The plan of least loss that takes at most `spare` bytes more than the smallest."""
         sizes = [
-            np.array([_nbytes(self.model[name].size, kind) for kind in kinds])
+            np.array([_nbytes(self._matrix(name).size, kind) for kind in kinds])
             for name, kinds in self.types.items()
         ]
         return self._plan(knapsack.solve([size - size[0] for size in sizes], losses, spare))
 
     def _matrix(self, name: str) -> Tensor:
-        tensor = self.model[name]
-        return transposed(tensor) if self.start.choices[name].transposed else tensor
+        first, *others = names = self.members[name]
+        tensor = stacked([self.model[each] for each in names]) if others else self.model[first]
+        return transposed(tensor) if self.start.choices[first].transposed else tensor
 
     def _plan(self, picks: Sequence[int]) -> Plan:
         choices = dict(self.start.choices)
         for (name, kinds), pick in zip(self.types.items(), picks, strict=True):
-            choices[name] = replace(choices[name], scheme=kinds[pick])
+            choices |= {n: replace(choices[n], scheme=kinds[pick]) for n in self.members[name]}
         return replace(self.start, choices=choices)
 
 

@@ -22,12 +22,18 @@ from afinar.quantization.stats import QuantizationStats
 
 @dataclass(frozen=True)
 class Calibrated:
-    """What comes of running a model on calibration data. Both are by tensor name."""
+    """What comes of running a model on calibration data. All are by tensor name."""
 
     tensors: dict[str, Tensor]
     """Encoded."""
     importance: dict[str, Array]
-    """The mean square of each linear layer's inputs, behind the layers that were quantized."""
+    """The mean square of each linear layer's inputs, behind the layers that were quantized. A stack
+    has each expert's in turn."""
+    tokens: dict[str, Array]
+    """How many came to each of those layers or experts."""
+
+    def measured(self, name: str) -> tuple[Array, Array]:
+        return self.importance[name], self.tokens[name]
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ def quantize(job: Job) -> Checkpoint:
         return {name: make(name) for name in model}
 
     tensors = _Later(once(make_all)) if job.choose_types else make_all()
-    warnings = []
+    warnings = list(job.plan.warnings)
     if any(tensor.encoding for tensor in model.values()):
         warnings.append(
             f"{model.name} is already quantized, and the two errors will add up. Only the second "
@@ -88,7 +94,7 @@ def quantize(job: Job) -> Checkpoint:
     )
     matrix = None
     if header := job.imatrix_header:
-        matrix = imatrix.contents(header, model, lambda: calibrated().importance)
+        matrix = imatrix.contents(header, model, lambda name: calibrated().measured(name))
     budget = Budget(job.size_limit, min(job.size_limit or 0, model.nbytes))
     stats = QuantizationStats(
         tensors,
@@ -122,7 +128,6 @@ def codecs_to_calibrate(model: Checkpoint, plan: Plan) -> dict[str, BlockType | 
         name: choice.scheme
         for name, choice in plan.choices.items()
         if isinstance(choice.scheme, BlockType | Grid) and not _is_copied(model[name], choice)
-        if not choice.regrouped
     }
 
 

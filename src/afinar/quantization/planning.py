@@ -9,6 +9,7 @@ from afinar.architectures.family import Storage
 from afinar.architectures.tensors import EMBEDDING, HEAD, placements
 from afinar.checkpoint import Checkpoint, DType, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32, is_float
+from afinar.checkpoint.experts import is_router, stacks_of
 from afinar.checkpoint.layers import is_conv1d, is_linear
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.checkpoint.side_files import CONFIG
@@ -18,7 +19,7 @@ from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.codecs.schemes import Scheme
 from afinar.errors import InputError, choose, refuse_any
-from afinar.quantization import presets
+from afinar.quantization import presets, skipped
 from afinar.quantization.presets import Preset
 
 Setting = Preset | Grid | Nf4
@@ -63,6 +64,7 @@ class Plan:
     choices: Mapping[str, Choice]
     widened: frozenset[str] = frozenset()
     """The tensors that llama.cpp wants as float32. Any others stay as they are."""
+    warnings: Sequence[str] = ()
 
 
 def as_written(model: Checkpoint, setting: Setting) -> Checkpoint:
@@ -81,12 +83,11 @@ def plan(
     """`overrides` are PATTERN=TYPE, and a tensor takes the first that is found in its name."""
     matrices = [name for name, tensor in model.items() if is_matrix(tensor)]
     widened: frozenset[str] = frozenset()
+    warnings = []
     if not isinstance(setting, Preset):
-        choices = {
-            name: Choice(setting, is_conv1d(name, model.config))
-            for name in matrices
-            if not model.config or is_linear(name, model[name])
-        }
+        across = _linear_weights(model) if model.config else dict.fromkeys(matrices, False)
+        choices = {name: Choice(setting, is_across) for name, is_across in across.items()}
+        warnings = skipped.warnings(model, choices) if model.config else []
     elif model.config:
         choices, widened = _for_gguf(model, setting, has_importance)
     else:
@@ -98,13 +99,21 @@ def plan(
     if not choices:
         raise InputError(f"Nothing in {model.name} is left to quantize: only float matrices are.")
     fitted = {name: _fitted(name, model, choice, name == head) for name, choice in choices.items()}
-    return Plan(fitted, widened)
+    return Plan(fitted | _fitted_to_experts(model, choices), widened, warnings)
 
 
 def needing_importance(plan: Plan) -> list[str]:
     """Those of a plan's types that llama-quantize would refuse without an importance matrix."""
     measured = (c for c in plan.choices.values() if c.gguf_name not in (EMBEDDING, HEAD))
     return sorted({choice.scheme.name for choice in measured} & ggml.NEED_IMPORTANCE)
+
+
+def by_stored_tensor(choices: Mapping[str, Choice]) -> dict[str, list[str]]:
+    """The names, under their tensor's name in the output. GGUF stacks single experts, in order."""
+    members: dict[str, list[str]] = {}
+    for name, choice in choices.items():
+        members.setdefault(choice.gguf_name or name, []).append(name)
+    return members
 
 
 def is_matrix(tensor: Tensor) -> bool:
@@ -125,6 +134,16 @@ def parse_override(text: str, setting: Setting) -> tuple[re.Pattern[str], Scheme
         return re.compile(pattern), choose(allowed, kind.lower(), "tensor type")
     except re.error as error:
         raise InputError(f"'{pattern}' is not a regular expression: {error}.") from None
+
+
+def _linear_weights(model: Checkpoint) -> dict[str, bool]:
+    """With the experts and without the routers; and whether each is [inputs, outputs]."""
+    experts = {name: stack for stack in stacks_of(model).values() for name in stack.names}
+    return {
+        name: experts[name].transposed if name in experts else is_conv1d(name, model.config)
+        for name, tensor in model.items()
+        if name in experts or (is_linear(name, tensor) and not (experts and is_router(name)))
+    }
 
 
 def _for_gguf(
@@ -190,12 +209,32 @@ def _fitted(name: str, model: Checkpoint, choice: Choice, is_head: bool) -> Choi
         if is_head and not choice.requested and used.name == "q5_1":  # an IQ preset's q5_k
             used = ggml.BLOCK_TYPES["q8_0"]
     # In a folder for transformers, no group may reach into the next row.
-    if isinstance(used, Grid) and model.config and used.group_size and width % used.group_size:
-        size = math.gcd(width, used.group_size)
-        if size >= _SMALLEST_GROUP:
-            used = replace(used, group_size=size)
-        else:
-            used = replace(used, granularity="channel", group_size=None)
+    if isinstance(used, Grid) and model.config:
+        used = _within_rows(used, width)
     if used is wanted:
         return choice
     return replace(choice, scheme=used, fallback=Fallback(name, width, wanted.name, used.name))
+
+
+def _within_rows(grid: Grid, width: int) -> Grid:
+    if not (grid.group_size and width % grid.group_size):
+        return grid
+    if (size := math.gcd(width, grid.group_size)) >= _SMALLEST_GROUP:
+        return replace(grid, group_size=size)
+    return replace(grid, granularity="channel", group_size=None)
+
+
+def _fitted_to_experts(model: Checkpoint, choices: Mapping[str, Choice]) -> dict[str, Choice]:
+    """transformers loads all experts in one integer scheme, so their groups shrink together."""
+    stacks, fitted = stacks_of(model).values() if model.config else (), {}
+    common = math.gcd(*(stack.shape[2] for stack in stacks))
+    for name, stack in {name: each for each in stacks for name in each.names}.items():
+        if not ((choice := choices.get(name)) and isinstance(wanted := choice.scheme, Grid)):
+            continue
+        used, (_, height, width) = _within_rows(wanted, common), stack.shape
+        fallback = None if used is wanted else Fallback(name, width, wanted.name, used.name)
+        if not (stack.is_apart or used.group_size):  # a stack's own first axis is its experts
+            size = width if used.granularity == "channel" else height * width
+            used = replace(used, granularity="group", group_size=size)
+        fitted[name] = replace(choice, scheme=used, fallback=fallback)
+    return fitted

@@ -30,11 +30,6 @@ _LONGEST_FLOAT = 24
 
 def split(name: str, tensor: Tensor, encoding: Encoding, scheme: Nf4) -> dict[str, Tensor]:
     """The tensors that stand for one weight."""
-    if ".experts." in name:
-        raise InputError(
-            f"transformers fuses experts such as {name}, and cannot load them as nf4. Use int4, or "
-            "leave them as they are with --tensor-type experts=keep."
-        )
     if ".dt_proj." in name:
         raise InputError(
             f"transformers uses {name} outside its layer, and cannot run it as nf4. Leave it as it "

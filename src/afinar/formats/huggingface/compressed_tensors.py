@@ -4,6 +4,7 @@
 densely into int32 words. `X.weight_scale` has one scale for each rectangle of the weight.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
@@ -20,6 +21,8 @@ from afinar.formats.huggingface.linear_layers import Layers
 _INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
 _SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 """Whatever the name says, each multiplies the codes."""
+_EXPERT = r".*[.]experts[.]\d+[.]"
+"""transformers gives all experts the scheme that has such a target, or else the first."""
 
 
 def split(name: str, tensor: Tensor, encoding: Encoding, grid: Grid) -> dict[str, Tensor]:
@@ -78,14 +81,12 @@ def configuration(grids: Mapping[str, Grid], layers: Layers) -> Json:
     names_all = any(grid != ranked[0] and vllm.is_fused(m) for m, grid in grids.items())
     for number, grid in enumerate(ranked):
         named = [module for module in grids if grids[module] == grid]
-        if number and (expert := next((m for m in named if ".experts." in m), None)):
-            raise InputError(
-                f"transformers loads experts only in the model's commonest scheme, and {expert} "
-                f"would be {grid.name}. Choose a --group-size that divides every row, and give "
-                "experts no --tensor-type."
-            )
+        targets = ["Linear"]
+        if number or names_all:
+            others = [module for module in named if not re.match(_EXPERT, module)]
+            targets = layers.names(others) + [f"re:{_EXPERT}"] * (others != named)
         groups[f"group_{number}"] = {
-            "targets": layers.names(named) if number or names_all else ["Linear"],
+            "targets": targets,
             "weights": {
                 "type": "int",
                 "num_bits": grid.bits,

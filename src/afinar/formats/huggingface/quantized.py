@@ -12,6 +12,7 @@ from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.errors import InputError, refuse_any
 from afinar.formats.huggingface import bitsandbytes, compressed_tensors, linear_layers, mxfp4, vllm
+from afinar.formats.huggingface.expert_layouts import with_codes_apart
 
 BLOCK = "quantization_config"
 _BLOCK_NAMES = (BLOCK, "compression_config", "quantization")
@@ -93,6 +94,7 @@ def _is_stray(name: str, tensor: Tensor, is_quantized: bool) -> bool:
 
 def ungroup(model: Checkpoint) -> Checkpoint:
     """The plain tensors and the config that transformers needs to load a quantized model."""
+    model = with_codes_apart(model)
     model = model.listing(alias for alias in model.aliases if model[alias].encoding)
     layers = linear_layers.of(model)
     tensors: dict[str, Tensor] = {}
