@@ -22,6 +22,7 @@ WINDOW, CALIBRATION_WINDOWS = 512, 32
 SERIES = {
     "llama": ("llama-quantize --imatrix", "#888888", "s"),
     "afinar": ("afinar --calibrate", "#1f77b4", "o"),
+    "own": ("afinar --self-calibrate", "#2ca02c", "^"),
     "budget": ("afinar --calibrate --target-size", "#d62728", "D"),
 }
 
@@ -31,6 +32,12 @@ class Bench:
     model: str
     calibration: Path
     work: Path
+
+    @staticmethod
+    def of(model: str, calibration: Path, work: Path | None) -> "Bench":
+        work = work or ROOT / "benchmarks" / "work" / f"{Path(model).name}-{calibration.stem}"
+        work.mkdir(parents=True, exist_ok=True)
+        return Bench(model, calibration, work)
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
         path = self.work / name
@@ -66,7 +73,8 @@ class Bench:
             if series == "llama":
                 words = self.imatrix(), self.exact(), to, preset, thread_count()
                 return run("llama-quantize", "--imatrix", *words)
-            model = afinar.quantize(self.model, preset, calibrate=self.opening())
+            sample = {"self_calibrate": True} if series == "own" else {"calibrate": self.opening()}
+            model = afinar.quantize(self.model, preset, **sample)
             if series == "budget":
                 size = afinar.save(model, to, dry_run=True, force=True).size_bytes
                 model = afinar.quantize(self.model, target_size=size, calibrate=self.opening())
@@ -124,16 +132,14 @@ def main() -> None:
     parser.add_argument("calibration", type=Path)
     parser.add_argument("texts", nargs="*", type=Path, help="text, or JSON rows to join into one")
     parser.add_argument("--presets", nargs="+", default=["q4_0", "q4_k_m"])
+    parser.add_argument("--own", nargs="+", help="presets to calibrate on the model's own text")
     parser.add_argument("--budgets", nargs="+", help="presets whose sizes to aim for")
     parser.add_argument("--windows", type=int, default=8, help="how many of each text to judge on")
     parser.add_argument("--plot", type=Path, help="an image of the results on the first text")
     parser.add_argument("--work", type=Path, help="a folder for this model and calibration alone")
     parser.add_argument("--threads", type=int)
     given = parser.parse_args()
-    name = Path(given.model).name
-    work = given.work or ROOT / "benchmarks" / "work" / f"{name}-{given.calibration.stem}"
-    work.mkdir(parents=True, exist_ok=True)
-    bench = Bench(given.model, given.calibration, work)
+    bench = Bench.of(given.model, given.calibration, given.work)
     bench.exact()
     bench.opening()
     if not given.texts:  # the timings in cases/ start from these two
@@ -141,7 +147,8 @@ def main() -> None:
 
     print(f"| preset | made by | MB | {' | '.join(text.stem for text in given.texts)} |")
     print("|---|---" + "|--:" * (1 + len(given.texts)) + "|")
-    wanted = {"llama": given.presets, "afinar": given.presets, "budget": given.budgets}
+    wanted = {"llama": given.presets, "afinar": given.presets}
+    wanted |= {"own": given.own, "budget": given.budgets}
     points = {series: {} for series, presets in wanted.items() if presets}
     with use_threads(given.threads):
         for series, own in points.items():
@@ -153,7 +160,7 @@ def main() -> None:
                 cells = " | ".join(f"{mean:.5f} ± {error:.5f}" for mean, error in results)
                 print(f"| {preset} | {SERIES[series][0]} | {size:.2f} | {cells} |", flush=True)
     if given.plot:
-        plot(points, f"{name} on {given.texts[0].stem}", given.plot)
+        plot(points, f"{Path(given.model).name} on {given.texts[0].stem}", given.plot)
 
 
 if __name__ == "__main__":

@@ -66,6 +66,8 @@ def assert_transformers_agrees(model, folder):
         ("int8", {"granularity": "tensor", "asymmetric": True}),
         ("int3", {"granularity": "channel", "asymmetric": True}),
         ("int4", {"tensor_type": ["v_proj=int8", r"1\.mlp=keep"]}),
+        ("fp8", {}),
+        ("fp8", {"granularity": "tensor", "tensor_type": r"1\.mlp=keep"}),
         ("nf4", {}),
         ("nf4", {"group_size": 128, "double_quantization": False, "tensor_type": "k_proj=keep"}),
     ],

@@ -153,6 +153,12 @@ def folding():
 
 
 @case
+def fp8_rounding():
+    for shape in ((1, 1), (3, 17)):
+        schemes.encode(Tensor.of(floats(*shape), "w"), schemes.named("fp8-channel")).numpy()
+
+
+@case
 def gptq_rounding():
     for height, width in itertools.product(around(128), around(64)):
         weight, x = floats(height, width), torch.randn(2 * width, width)

@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from afinar.adapters import experts, qlora
+from afinar.adapters import experts, qlora, rounding
 from afinar.adapters.classifiers import with_saved_head
 from afinar.adapters.config import LoraConfig, read_config
 from afinar.adapters.low_rank import Update, updated
 from afinar.adapters.names import matched, places_in, text_alone
 from afinar.adapters.token_rows import ROWS, with_rows
-from afinar.checkpoint import Checkpoint, SideFiles, Tensor
+from afinar.checkpoint import Checkpoint, Json, SideFiles, Tensor
 from afinar.checkpoint.dtypes import is_float
 from afinar.checkpoint.experts import Stack
 from afinar.checkpoint.layers import CONV1D_MODELS
@@ -58,7 +58,7 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
         config = replace(config, fan_in_fan_out=True)
     changes = changes_of(adapter)
     onto_nf4 = qlora.holds_nf4(base) or bool(qlora.quantized_base(adapter) and not original_base)
-    options = {"original_base": original_base, qlora.ONTO_NF4: onto_nf4}
+    options: Json = {"original_base": original_base, qlora.ONTO_NF4: onto_nf4}
     base = settle_tie(base if original_base else qlora.as_trained_on(base, adapter))
     if config.classifies:
         base = classifier_under(base, adapter)
@@ -78,6 +78,8 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
             problems.append(f"{name}: {error}")
     refuse_any(problems, f"{adapter.name} does not fit {base.name}")
 
+    if not (onto_nf4 or rounding.trained_for(adapter.provenance)):
+        options |= rounding.start_record(t for n, t in untied.items() if tensors[n] is not t)
     files = untied.files
     if untied is not base and _stays_tied(
         {t: changes[n] for t, n in targets.items()}, base, config

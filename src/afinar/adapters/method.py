@@ -16,6 +16,7 @@ class Method:
     rslora: bool = False
     dora: bool = False
     quantize_base: str | None = None
+    quantize_aware: str | None = None
     adapter: Checkpoint | None = None
     device: str = "auto"
     dtype: str = "auto"

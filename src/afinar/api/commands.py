@@ -42,6 +42,8 @@ class CommandRow(NamedTuple):
     """If its output is an adapter, the option that names the model which that is folded into."""
     writes_rows: bool = False
     """Its output is a data file, not a model."""
+    makes_sets: bool = False
+    """It may write several models, and its report is then a `SomeNameSetReport`."""
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -55,7 +57,8 @@ class CommandRow(NamedTuple):
     @property
     def report(self) -> Any:
         """A dataclass, or a union of them."""
-        return self._type("Report")
+        one = self._type("Report")
+        return one | self._type("SetReport") if self.makes_sets else one
 
     def _type(self, suffix: str) -> Any:
         return self._member(self.name.title().replace("_", "") + suffix)
@@ -76,7 +79,7 @@ COMMANDS = {
         "train", "Fine-tune a model: a LoRA adapter, or all of its weights.", base="model"
     ),
     "merge": CommandRow("merge", "Merge models or adapters.", lazy=True),
-    "quantize": CommandRow("quantize", "Quantize a model.", lazy=True),
+    "quantize": CommandRow("quantize", "Quantize a model.", lazy=True, makes_sets=True),
     "sweep": CommandRow("sweep", "Measure size against error for each quantization setting."),
     "prune": CommandRow("prune", "Set weights to zero, drop layers or narrow MLPs.", lazy=True),
     "extract": CommandRow(

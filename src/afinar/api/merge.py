@@ -103,6 +103,8 @@ class MergeOptions(TuneOptions):
         super().__post_init__()
         if self.dtype:
             parse_float(self.dtype)
+        if self.quantize and "," in self.quantize:
+            raise OptionError({"quantize": "takes one type. For several, run afinar quantize."})
         if self.quantize:
             validate(QuantizeOptions, {"model": {}, "type": self.quantize})
         if self.dtype and self.quantize:

@@ -45,7 +45,7 @@ class PruneOptions(CalibrationOptions):
     """The model to prune."""
     _: KW_ONLY
     method: Literal["magnitude", "wanda", "sparsegpt"] | None = None
-    """How to choose the weights that become zero. The default is sparsegpt with --calibrate, and
+    """How to choose the weights that become zero. The default is sparsegpt with calibration, and
     magnitude without."""
     sparsity: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of weights to set to zero."""
@@ -83,17 +83,18 @@ class PruneOptions(CalibrationOptions):
         if self.depth and self.drop_layers:
             raise OptionError({"depth": "cannot be given together with the layers to drop."})
         needs_data = self.depth or self.experts or (amount and method != "magnitude")
-        if needs_data and not self.calibrate:
+        if needs_data and not self.calibrates:
             what = "choosing the experts to keep" if self.experts else method
             what = "choosing the layers to drop" if self.depth else what
-            raise OptionError({"calibrate": f"is required for {what}."})
-        if self.calibrate and not (needs_data or self.mlp_width):
+            raise OptionError({"calibrate": f"is required for {what}, or else self-calibration."})
+        if self.calibrates and not (needs_data or self.mlp_width):
             what = "magnitude pruning" if amount else "dropping given layers"
-            raise OptionError({"calibrate": f"has no effect on {what}."})
+            given = "calibrate" if self.calibrate else "self_calibrate"
+            raise OptionError({given: f"has no effect on {what}."})
 
     @property
     def chosen_method(self) -> str:
-        return self.method or ("sparsegpt" if self.calibrate else "magnitude")
+        return self.method or ("sparsegpt" if self.calibrates else "magnitude")
 
     @property
     def amount(self) -> Amount | None:
@@ -117,7 +118,7 @@ def prune(options: PruneOptions) -> Checkpoint:
     Nothing is computed until the result is saved or read. Saving it reports the sparsity.
     """
     model, calibrated = load(options.model), None
-    if options.calibrate:
+    if options.calibrates:
         calibration = options.calibration(model)
         from afinar.calibration.pruning import pruners
 

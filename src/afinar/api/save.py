@@ -5,17 +5,16 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from afinar import distributed, progress
 from afinar.api.options import ByteCount, Model, command, options
 from afinar.checkpoint import Checkpoint, Json
 from afinar.errors import OptionError
 from afinar.formats import saving
-from afinar.formats.huggingface import folder
 from afinar.formats.loading import load
-from afinar.formats.reports import SaveReport
 from afinar.formats.table import FOLDER, output_format
+from afinar.quantization.file_sets import FileSet, QuantizeSetReport
 from afinar.storage import atomic
 from afinar.storage.run_dir import calibrating_for
 
@@ -60,7 +59,8 @@ class LayoutOptions(WriteOptions):
     format: str | None = None
     """The output's format, such as folder or gguf, whatever its name suggests."""
     max_shard_size: ByteCount | None = None
-    """Split a folder's weights into files of at most this size. The default is 5GB."""
+    """Split a folder's weights, or a .gguf file, into files of at most this size. The default is
+    5GB for a folder."""
     modelfile: bool = False
     """Also write an Ollama Modelfile beside a .gguf output."""
 
@@ -75,27 +75,48 @@ class SaveOptions(LayoutOptions):
     def __post_init__(self) -> None:
         atomic.check_local(self.output)
         kind = output_format(self.output, self.format)
-        if self.max_shard_size and kind != FOLDER:
-            raise OptionError({"max_shard_size": "applies only to a folder."})
+        if self.max_shard_size and kind not in (FOLDER, "gguf"):
+            raise OptionError({"max_shard_size": "applies only to a folder or a .gguf file."})
         if self.modelfile and (kind != "gguf" or self.output.name == saving.MODELFILE):
             raise OptionError({"modelfile": "applies only to a .gguf file."})
 
 
 @command(SaveOptions)
 @claiming_output
-def save(options: SaveOptions) -> SaveReport:
-    """Compute a model and write it, in one pass. The output is whole or absent."""
+def save(options: SaveOptions) -> Any:
+    """Compute a model and write it, in one pass. The output is whole or absent.
+
+    Gives a `SaveReport` or, for a model that is quantized to several types, a `QuantizeSetReport`.
+    """
+    model, limit = load(options.model), int(options.max_shard_size or 0) or None
+    if isinstance(model.tensors, FileSet):
+        return _save_set(model.tensors, limit, options)
     return saving.save(
-        load(options.model),
+        model,
         options.output,
         format=options.format,
-        shard_bytes=int(options.max_shard_size or folder.DEFAULT_SHARD_BYTES),
+        shard_bytes=limit,
         force=options.force,
         sync=options.sync,
         dry_run=options.dry_run,
         modelfile=options.modelfile,
         try_loading=_try_loading,
     )
+
+
+def _save_set(files: FileSet, limit: int | None, options: SaveOptions) -> QuantizeSetReport:
+    if options.modelfile:
+        raise OptionError({"modelfile": "names one file, and there are several types."})
+    if (kind := output_format(options.output, options.format)) not in (FOLDER, "gguf"):
+        raise OptionError({"output": "should be a folder, or end in .gguf, for several types."})
+    together = functools.partial(
+        saving.save_together,
+        shard_bytes=limit,
+        force=options.force,
+        sync=options.sync,
+        dry_run=options.dry_run,
+    )
+    return files.save(options.output, kind == FOLDER, together)
 
 
 def _try_loading(model: Checkpoint, block: Json) -> bool:

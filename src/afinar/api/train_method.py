@@ -4,16 +4,26 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from afinar.adapters.config import is_adapter
 from afinar.adapters.method import Method
 from afinar.api.options import COMMA_SEPARATED, Model, options
 from afinar.checkpoint import Checkpoint
-from afinar.errors import OptionError
+from afinar.codecs.ggml import BLOCK_TYPES
+from afinar.errors import OptionError, choose
 from afinar.formats.loading import open_source
+from afinar.quantization.planning import INTEGER_TYPES
+from afinar.quantization.presets import PRESETS
 
 _SHAPE_AN_ADAPTER = ("rank", "alpha", "targets", "rslora", "dora")
+
+
+AWARE_TYPES = [*(name for name, row in PRESETS.items() if row.body in BLOCK_TYPES), *INTEGER_TYPES]
+
+
+def _quantized_type(name: str) -> str:
+    return choose({kind: kind for kind in AWARE_TYPES}, name.lower(), "type to train for")
 
 
 @options
@@ -34,6 +44,9 @@ class MethodOptions:
     """Also train the length of each output's weights, apart from their direction."""
     quantize_base: Literal["nf4"] | None = None
     """Hold the frozen linear layers in four bits (QLoRA)."""
+    quantize_aware: Annotated[str, AfterValidator(_quantized_type)] | None = None
+    """Train the weights as they will be stored in this type: a GGUF preset such as q4_0, or int8
+    to int2. `afinar quantize` to that type then stores exactly those."""
     adapter: Model | None = None
     """Go on training this adapter of the model, in place of a new one."""
     full: bool = False
@@ -68,6 +81,7 @@ class MethodOptions:
             rslora=self.rslora,
             dora=self.dora,
             quantize_base=self.quantize_base,
+            quantize_aware=self.quantize_aware,
             adapter=self._continued(),
             device=self.device,
             dtype=self.dtype,

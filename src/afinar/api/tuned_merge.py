@@ -37,10 +37,11 @@ class TunedMergeOptions(MergeOptions, LayoutOptions):
 def tuned_merge(options: TunedMergeOptions) -> SaveReport:
     plan = plan_tuning(options)
     planning: dict[str, Any] = {**options.saving, "dry_run": True}
-    planned = save(plan.untuned, **planning)
+    planned: SaveReport = save(plan.untuned, **planning)
     sidecar = configuration_path(options.output)
     atomic.check_sidecar(sidecar, options.output, plan.untuned.sources, force=options.force)
     if options.dry_run:
         options.read_tasks(plan.blended.result)
         return planned
-    return save(run_tuning(plan, options), **options.saving)
+    saved: SaveReport = save(run_tuning(plan, options), **options.saving)
+    return saved

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from afinar.calibration import gptq, sensitivity
 from afinar.calibration.memory import check_memory
@@ -28,8 +27,7 @@ def calibrating(
     """The job with GPTQ in it, and the measure for a budget. `model` is the job's, as written."""
     linears = gptq.linear_weights(model, codecs)
     check_memory(model, calibration, hessians=4 if codecs else 0, runs=1 + 1 / STRIDE)
-    name = ", ".join(Path(rows.name).name for rows in calibration.sources)
-    header = imatrix.Header(name, len(calibration.windows), calibration.length, linears)
+    header = imatrix.Header(calibration.name, calibration.count, calibration.length, linears)
     groups = {name: own.regrouped for name, own in job.plan.choices.items() if own.regrouped}
     job = replace(
         job.reading(calibration.files, calibration.warnings),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import shtab
 
 from afinar.api.commands import COMMANDS
+from afinar.api.train_method import AWARE_TYPES
 from afinar.checkpoint.dtypes import FLOATS
 from afinar.cli import flags
 from afinar.cli.command import arguments_of, command_named
@@ -17,12 +18,13 @@ from afinar.quantization.presets import PRESETS
 
 SHELLS = ("bash", "zsh", "fish")
 
-_TYPES = [*PRESETS, *INTEGER_TYPES, "nf4"]
+_TYPES = [*PRESETS, *INTEGER_TYPES, "fp8", "nf4"]
 _ROWS_OF_TABLES = {
     "method": [*METHODS, HIERARCHICAL],
     "leaf": [*METHODS],
     "type": _TYPES,
     "quantize": _TYPES,
+    "quantize_aware": AWARE_TYPES,
     "dtype": [*FLOATS],
     "format": [FOLDER, *(name for name, row in FORMATS.items() if row.plan)],
     "device": ["cpu", "cuda", "mps"],

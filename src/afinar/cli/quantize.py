@@ -6,16 +6,40 @@ from collections.abc import Iterator, Mapping
 from afinar.api.quantize import QuantizeOptions, quantize
 from afinar.checkpoint.names import natural_order, split_layer
 from afinar.cli import saving
-from afinar.cli.text import print_table, printable, size
+from afinar.cli.text import print_table, printable, size, wrote
 from afinar.formats.reports import SaveReport
+from afinar.quantization.file_sets import QuantizeSetReport
 from afinar.quantization.stats import QuantizeReport
 from afinar.wording import counted
 
 
-def render(report: SaveReport) -> None:
+def render(report: SaveReport | QuantizeSetReport) -> None:
+    if isinstance(report, QuantizeSetReport):
+        _render_set(report)
+        return
     saving.render(report)
     if isinstance(report, QuantizeReport):
         _render_quantization(report)
+
+
+def _render_set(report: QuantizeSetReport) -> None:
+    what = counted(len(report.files), "model")
+    print(f"{wrote(what, report.dry_run, report.seconds)}: {size(report.size_bytes)}\n")
+    files = sorted(report.files, key=lambda each: each.size_bytes)
+    columns = {
+        "file": [each.output for each in files],
+        "size": [size(each.size_bytes) for each in files],
+        "bits": [f"{each.bits_per_weight:.2f}" for each in files],
+        "fallbacks": [str(len(each.fallbacks) or "") for each in files],
+    }
+    if report.held_out_tokens:
+        columns["KL divergence"] = [f"{each.kl_divergence:.4f}" for each in files]
+    print_table(list(columns), zip(*columns.values(), strict=True))
+    if report.held_out_tokens:
+        tokens = counted(report.held_out_tokens, "token")
+        print(f"\nThe divergence is from the original, on {tokens} that calibration did not see.")
+    if lost := files[0].not_carried:
+        print(f"\nNot carried over: {printable(', '.join(lost))}")
 
 
 def _render_quantization(report: QuantizeReport) -> None:

@@ -15,9 +15,9 @@ from afinar.wording import counted
 
 
 def saving_command(
-    options: type, make: Callable[..., Checkpoint], render: Callable[[SaveReport], None]
-) -> Command[SaveReport]:
-    def call(**values: Any) -> SaveReport:
+    options: type, make: Callable[..., Checkpoint], render: Callable[[Any], None]
+) -> Command[Any]:
+    def call(**values: Any) -> Any:
         making = take(values, options)
         # A bad name should not wait for a download.
         saving = validate(SaveOptions, {"model": {}, **values})
@@ -29,7 +29,8 @@ def saving_command(
 
 def render(report: SaveReport) -> None:
     types = ", ".join(f"{count} {name}" for name, count in report.types.items())
-    print(f"{wrote(report.output, report.dry_run, report.seconds)}: {size(report.size_bytes)}")
+    total = size(report.size_bytes) + (f" in {len(report.parts)} parts" if report.parts else "")
+    print(f"{wrote(report.output, report.dry_run, report.seconds)}: {total}")
     print(
         f"  {counted(report.parameters, 'parameter')} at {report.bits_per_weight:.2f} bits each; "
         f"tensors: {types}"

@@ -6,19 +6,20 @@ from dataclasses import replace
 from afinar.checkpoint import Array, DType, Tensor
 from afinar.checkpoint.dtypes import FLOAT32, FLOAT64, UINT8, narrow, widen
 from afinar.checkpoint.views import transposed
-from afinar.codecs import ggml, integer, nf4
+from afinar.codecs import fp8, ggml, integer, nf4
 from afinar.codecs.error import Observer
+from afinar.codecs.fp8 import Fp8
 from afinar.codecs.ggml import BlockFormat, BlockType
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.errors import InputError
 
-Codec = BlockType | Grid | Nf4
+Codec = BlockType | Grid | Nf4 | Fp8
 Scheme = Codec | DType
 
 
 def named(name: str) -> Codec | BlockFormat | None:
-    return ggml.READABLE.get(name) or Grid.named(name) or Nf4.named(name)
+    return ggml.READABLE.get(name) or Grid.named(name) or Nf4.named(name) or Fp8.named(name)
 
 
 def encode(
@@ -46,6 +47,8 @@ def encode(
             return integer.encode(tensor, scheme, observe)
         case Nf4():
             return nf4.encode(tensor, scheme, observe)
+        case Fp8():
+            return fp8.encode(tensor, scheme, observe)
     return _cast(tensor, scheme, observe)
 
 
@@ -73,6 +76,8 @@ def decode(
     if isinstance(codec, BlockFormat):
         blocks, left_over = divmod(shape[-1] if shape else 1, codec.length)
         expected = {ggml.BLOCKS: ((*shape[:-1], -1 if left_over else blocks * codec.nbytes), UINT8)}
+    elif isinstance(codec, Fp8):
+        expected = fp8.part_shapes(shape, dtype, codec)
     else:
         sizes = (
             integer.part_sizes(shape, dtype, codec)
@@ -89,4 +94,6 @@ def decode(
             tensor = integer.decode(parts, shape, dtype, codec)
         case Nf4():
             tensor = nf4.decode(parts, shape, dtype, codec)
+        case Fp8():
+            tensor = fp8.decode(parts, dtype, codec)
     return replace(tensor, label=label)

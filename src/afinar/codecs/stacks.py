@@ -120,7 +120,7 @@ def _divisible(tensor: Tensor, count: int) -> Encoding | None:
     if grid := Grid.named(encoding.scheme):
         is_even = grid.group_size and not (each % grid.group_size or each * grid.bits % 8)
         return encoding if is_even else None
-    return encoding if encoding.scheme in ggml.BLOCK_TYPES else None
+    return encoding if encoding.scheme in ggml.READABLE else None
 
 
 def _with_plain_scales(tensor: Tensor, encoding: Encoding, scheme: Nf4) -> Encoding:

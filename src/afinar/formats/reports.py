@@ -31,6 +31,8 @@ class SaveReport(Written):
     warnings: list[str]
     not_carried: list[str] = field(default_factory=list, kw_only=True)
     """What the inputs have and the output lacks, such as files, a graph or an optimizer's state."""
+    parts: list[str] = field(default_factory=list, kw_only=True)
+    """The files of a GGUF model that is split. `output` is then the first, which loads them all."""
 
 
 @dataclass(frozen=True)

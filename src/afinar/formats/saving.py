@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,9 +23,9 @@ from afinar.checkpoint.side_files import (
 from afinar.codecs import ggml
 from afinar.errors import InputError
 from afinar.formats.gguf.modelfile import modelfile as modelfile_text
-from afinar.formats.huggingface import folder, quantized, ties
+from afinar.formats.huggingface import quantized, ties
 from afinar.formats.huggingface.linear_layers import is_familiar
-from afinar.formats.output import plan_output
+from afinar.formats.output import Output, plan_output
 from afinar.formats.reports import Budget, SaveReport, reports_of
 from afinar.formats.table import FOLDER, FORMATS, input_format, output_format
 from afinar.storage import atomic
@@ -35,20 +35,61 @@ from afinar.wording import counted
 
 MODELFILE = "Modelfile"
 
+TryLoading = Callable[[Checkpoint, Json], bool]
+"""Refuses a quantized folder that would not load, or says that it cannot tell."""
+
 
 def save(
     model: Checkpoint,
     path: Path,
     *,
     format: str | None = None,
-    shard_bytes: int = folder.DEFAULT_SHARD_BYTES,
+    shard_bytes: int | None = None,
     force: bool = False,
     sync: bool = True,
     dry_run: bool = False,
     modelfile: bool = False,
-    try_loading: Callable[[Checkpoint, Json], bool] = lambda model, block: False,
+    try_loading: TryLoading = lambda model, block: False,
 ) -> SaveReport:
-    """`try_loading` refuses a quantized folder that would not load, or says if it cannot tell."""
+    output, report = _plan(model, path, format, shard_bytes, force, modelfile, try_loading)
+    check_disk_space(path, output.size)
+    if not dry_run:
+        output.write(model.prepare, sync=sync, force=force)
+    return report(dry_run)
+
+
+def save_together(
+    models: Mapping[Path, Checkpoint],
+    *,
+    shard_bytes: int | None,
+    force: bool,
+    sync: bool,
+    dry_run: bool,
+) -> list[SaveReport]:
+    """Files in one folder, of which all arrive or none does."""
+    planned = [_plan(model, path, None, shard_bytes, force) for path, model in models.items()]
+    output = Output({path: plan for own, _ in planned for path, plan in own.destinations.items()})
+    check_disk_space(next(iter(models)), output.size)
+
+    def prepare() -> None:
+        for model in models.values():
+            model.prepare()
+
+    if not dry_run:
+        output.write(prepare, sync=sync, force=force, in_step=True)
+    return [report(dry_run) for _, report in planned]
+
+
+def _plan(
+    model: Checkpoint,
+    path: Path,
+    format: str | None,
+    shard_bytes: int | None,
+    force: bool,
+    modelfile: bool = False,
+    try_loading: TryLoading = lambda model, block: False,
+) -> tuple[Output, Callable[[bool], SaveReport]]:
+    """All the files, and a function that reports on them once they are written, or in a dry run."""
     started = time.perf_counter()
     kind = output_format(path, format)
     reports = reports_of(model)
@@ -63,7 +104,10 @@ def save(
     stored = _for_transformers(model, try_loading) if is_for_transformers else model
     output = plan_output(stored, path, kind, shard_bytes=shard_bytes, force=force)
     size = output.size
-    for budget in budgets:
+    parts = [] if path in output.destinations else list(map(str, output.destinations))
+    if parts and modelfile:
+        raise InputError("A Modelfile names one file. Drop --modelfile or --max-shard-size.")
+    for budget in [] if parts else budgets:  # each part adds a header
         _check_fits(path, size, budget)
     others = {other: plan for report in reports for other, plan in report.sidecars(path).items()}
     warnings = list(output.warnings)
@@ -72,35 +116,33 @@ def save(
         others[path.with_name(MODELFILE)] = FilePlan.of(text)
     for other in others:
         atomic.check_sidecar(other, path, model.sources, force=force)
-    output = replace(output, destinations={**output.destinations, **others})
-    check_disk_space(path, output.size)
-    if not dry_run:
-        output.write(model.prepare, sync=sync, force=force)
-    if kind == "gguf" and not is_adapter(model):
-        model = _as_gguf_holds(model)
-    elif kind == FOLDER:
-        model = ties.as_configured(model)
-    saved = SaveReport(
-        output=str(path),
-        format=kind,
-        dry_run=dry_run,
-        tensors=len(model),
-        parameters=model.parameters,
-        size_bytes=size,
-        bits_per_weight=8 * model.nbytes / max(model.parameters, 1),
-        types=dict(Counter(tensor.stored_as for tensor in model.values()).most_common()),
-        seconds=time.perf_counter() - started,
-        warnings=[*stored.warnings, *warnings],
-        not_carried=_not_carried(model, kind),
-    )
-    for report in reports:
-        saved = report.finish(saved, model)
-    return saved
+
+    def finish(dry_run: bool) -> SaveReport:
+        held = ties.as_configured(model) if kind == FOLDER else model
+        if kind == "gguf" and not is_adapter(model):
+            held = _as_gguf_holds(model)
+        saved = SaveReport(
+            output=parts[0] if parts else str(path),
+            format=kind,
+            dry_run=dry_run,
+            tensors=len(held),
+            parameters=held.parameters,
+            size_bytes=size,
+            bits_per_weight=8 * held.nbytes / max(held.parameters, 1),
+            types=dict(Counter(tensor.stored_as for tensor in held.values()).most_common()),
+            seconds=time.perf_counter() - started,
+            warnings=[*stored.warnings, *warnings],
+            not_carried=_not_carried(held, kind),
+            parts=parts,
+        )
+        for report in reports:
+            saved = report.finish(saved, held)
+        return saved
+
+    return replace(output, destinations={**output.destinations, **others}), finish
 
 
-def _for_transformers(
-    model: Checkpoint, try_loading: Callable[[Checkpoint, Json], bool]
-) -> Checkpoint:
+def _for_transformers(model: Checkpoint, try_loading: TryLoading) -> Checkpoint:
     stored = quantized.ungroup(model)
     classes = model.config.get("architectures")
     if not classes or is_familiar(model) or try_loading(model, stored.config[quantized.BLOCK]):

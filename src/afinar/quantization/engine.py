@@ -145,7 +145,7 @@ def _observe(tally: Tally, original: Tensor, encoded: Tensor, rows: slice) -> No
 
 
 def encode(
-    tensor: Tensor, choice: Choice, observe: Observer, importance: Array | None = None
+    tensor: Tensor, choice: Choice, observe: Observer | None, importance: Array | None = None
 ) -> Tensor:
     scheme = choice.scheme
     if not isinstance(scheme, schemes.Codec):

@@ -14,15 +14,16 @@ from afinar.checkpoint.layers import is_conv1d, is_linear
 from afinar.checkpoint.names import embedding_name, head_name
 from afinar.checkpoint.side_files import CONFIG
 from afinar.codecs import ggml
+from afinar.codecs.fp8 import Fp8
 from afinar.codecs.ggml import BlockType
-from afinar.codecs.integer_grid import Grid
+from afinar.codecs.integer_grid import DEFAULT_GROUP_SIZE, Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.codecs.schemes import Scheme
 from afinar.errors import InputError, choose, refuse_any
 from afinar.quantization import presets, skipped
 from afinar.quantization.presets import Preset
 
-Setting = Preset | Grid | Nf4
+Setting = Preset | Grid | Nf4 | Fp8
 
 INTEGER_TYPES = {f"int{bits}": bits for bits in range(8, 1, -1)}
 KEEP = "keep"
@@ -65,6 +66,15 @@ class Plan:
     widened: frozenset[str] = frozenset()
     """The tensors that llama.cpp wants as float32. Any others stay as they are."""
     warnings: Sequence[str] = ()
+
+
+def default_setting(kind: str) -> Preset | Grid:
+    """A preset or an integer type, as it is with no option."""
+    if kind not in INTEGER_TYPES:
+        return choose(presets.PRESETS, kind, "quantization type")
+    if kind == "int8":
+        return Grid(8, "channel")
+    return Grid(INTEGER_TYPES[kind], "group", DEFAULT_GROUP_SIZE)
 
 
 def as_written(model: Checkpoint, setting: Setting) -> Checkpoint:

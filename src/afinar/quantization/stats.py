@@ -64,4 +64,4 @@ class QuantizationStats(Report):
 
 
 def _imatrix_path(output: Path) -> Path:
-    return output.with_name(f"{output.stem}.imatrix.gguf")
+    return output.with_name(f"{container.without_part(output).stem}.imatrix.gguf")

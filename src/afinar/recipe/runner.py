@@ -18,6 +18,7 @@ from afinar.formats.loading import load, open_adapter, open_source, recorded_bas
 from afinar.formats.references import as_path, locate, split_reference
 from afinar.formats.table import FOLDER, output_format
 from afinar.printing import Printable
+from afinar.quantization.file_sets import QuantizeSetReport
 from afinar.recipe.grid import GridResult, SettingResult, SettingStatus, best_of, scores_of
 from afinar.recipe.parsing import Step, Trial, read_recipe
 from afinar.recipe.step_cache import Inputs, StepCache, fingerprint
@@ -197,7 +198,11 @@ def _perform(step: Step, state: _Run) -> tuple[Status, Any]:
         state.cache.record(step, key, report)
         status = "done"
 
+    if getattr(report, "parts", None):  # the first stands for a split file
+        state.steps[step.name] = step = replace(step, output=Path(report.output))
     if step.output and any(step.name in later.needs for later in state.steps.values()):
+        if isinstance(report, QuantizeSetReport):
+            raise InputError(f"Step {step.name} makes several models, so no later step can use it.")
         state.written[step.name] = step.output
         written = str(step.output)  # later steps see what is on the disk
         base = None if values.get("full") else step.kind.base

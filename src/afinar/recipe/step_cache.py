@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -92,7 +93,15 @@ class StepCache:
 
 
 def _output_stamps(step: Step) -> _Stamps:
-    return _stamps(file for path in step.writes for file in (path, *path.glob("*")))
+    return _stamps(file for path in step.writes for file in _files_of(path))
+
+
+def _files_of(output: Path) -> list[Path]:
+    """In a .gguf file's place there may be its parts, or a file for each of several types."""
+    if output.exists() or output.suffix != ".gguf":
+        return [output, *output.glob("*")]
+    pattern = re.escape(output.stem) + r"(-[A-Z]\w+)?(-\d{5}-of-\d{5})?"
+    return [file for file in output.parent.glob("*.gguf") if re.fullmatch(pattern, file.stem)]
 
 
 def _stamps(paths: Iterable[Path]) -> _Stamps:

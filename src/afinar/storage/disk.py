@@ -11,9 +11,11 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -189,10 +191,28 @@ class FilePlan:
 
 def write_files(plans: Iterable[tuple[Path, FilePlan]], task: progress.Task) -> None:
     for path, plan in plans:
-        _write_file(path, plan, task)
+        with _writer(path, plan, task) as write:
+            # Largest first, so that the threads finish together.
+            parallel_map(write, sorted(plan.pieces, key=lambda piece: -length(piece[1])))
 
 
-def _write_file(path: Path, plan: FilePlan, task: progress.Task) -> None:
+def write_in_step(plans: Iterable[tuple[Path, FilePlan]], task: progress.Task) -> None:
+    """For files that are made from one source: whatever comes of one tensor is written together."""
+    jobs = defaultdict(list)
+    with ExitStack() as stack:
+        for path, plan in plans:
+            write = stack.enter_context(_writer(path, plan, task))
+            for offset, content in plan.pieces:
+                source = content.label if isinstance(content, Tensor) else None
+                jobs[source].append(partial(write, (offset, content)))
+        parallel_map(lambda job: job(), [job for alike in jobs.values() for job in alike])
+
+
+@contextmanager
+def _writer(
+    path: Path, plan: FilePlan, task: progress.Task
+) -> Iterator[Callable[[tuple[int, Piece]], None]]:
+    """Gives a function that writes one of the plan's pieces, and then seals the file."""
     lock = threading.Lock()
 
     def put(data: memoryview, offset: int) -> None:
@@ -221,8 +241,8 @@ def _write_file(path: Path, plan: FilePlan, task: progress.Task) -> None:
 
     reserve(path, plan.size)
     with path.open("r+b", buffering=0) as file:
-        # Largest first, so that the threads finish together.
-        parallel_map(write, sorted(plan.pieces, key=lambda piece: -length(piece[1])))
+        _allow_more_files(file.fileno())
+        yield write
         for piece in list(plan.seal(InputFile(path))) if plan.seal else ():
             write(piece)
 

@@ -73,7 +73,7 @@ def _held_bytes(plan: ModelPlan, copies: int) -> int:
     kept = 4 if plan.whole else size  # a model with a head to train is loaded in float32
     weights = [tensor for _, tensor in unstacked(plan.model)]
     frozen = sum(t.nbytes if t.stored_as.startswith("nf4") else t.size * kept for t in weights)
-    total = (frozen if plan.lora else 0) + 4 * copies * plan.trainable_parameters
+    total = (frozen if plan.lora or plan.rounding else 0) + 4 * copies * plan.trainable_parameters
     if not plan.sharded:
         return total
     # The embedding and the head are gathered, through a buffer, and so are their gradients.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
-from afinar.adapters import qlora
+from afinar.adapters import qlora, rounding
 from afinar.adapters.classifiers import is_classifier
 from afinar.adapters.config import read_config
 from afinar.adapters.folding import classifier_under
@@ -29,6 +29,7 @@ from afinar.nn.lora import Lora, is_transposed, text_shapes
 from afinar.nn.network import Network
 from afinar.nn.precision import Compute, choose_compute
 from afinar.nn.token_rows import TokenRows
+from afinar.training.quantization_aware import Rounding
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class ModelPlan:
     """Those whose rows of the embedding and the head an adapter trains too."""
     targets: Sequence[str] = ()
     """The patterns that chose a new adapter's layers."""
+    rounding: Rounding | None = None
+    """For training that is aware of quantization."""
 
     @property
     def _tables(self) -> dict[str, Tensor]:
@@ -86,12 +89,16 @@ class ModelPlan:
             weight = to_torch(self.model[stored[f"{name}.weight"]], torch.float32)
             across = is_transposed(self.skeleton, name)
             self.lora[name].decompose(weight.T if across else weight, magnitude)
-        model = self.model if self.dropout else without_dropout(self.model)
+        model = self.rounding.frozen_model() if self.rounding else self.model
+        model = model if self.dropout else without_dropout(model)
         widths = [table.width for table in self._tables.values()]
         rows = TokenRows(self.tokens, widths) if self.tokens else None
-        return build_network(
+        network = build_network(
             model, self.compute, self.lora, self.whole, sharded=self.sharded, token_rows=rows
         )
+        if self.rounding:
+            self.rounding.install(network, self.lora)
+        return network
 
     def export(self, weights: Mapping[str, Tensor], settings: Json) -> Checkpoint:
         """The adapter as PEFT stores it, or the whole model in float32.
@@ -141,7 +148,8 @@ def plan_model(
     skeleton = skeleton_of(model if dropout else without_dropout(model))
     if method.full:
         whole = [name for name, _ in skeleton.named_parameters()]
-        return ModelPlan(model, skeleton, compute.in_floats(), False, sharded, dropout, whole)
+        plan = ModelPlan(model, skeleton, compute.in_floats(), False, sharded, dropout, whole)
+        return _aware(replace(plan, record=rounding.start_record(model.values())), method)
 
     shapes = {n: shape for n, shape in text_shapes(skeleton).items() if f"{n}.weight" not in head}
     record: Json = {"labels": list(labels)} if labels else {}
@@ -168,7 +176,7 @@ def plan_model(
     fused = not sharded and decoder.fits(model, skeleton)
     compute = compute.in_floats() if head or sharded else compute.for_adapter()
     config |= {"lora_dropout": rate}
-    return ModelPlan(
+    plan = ModelPlan(
         model,
         skeleton,
         compute,
@@ -182,6 +190,30 @@ def plan_model(
         record,
         tokens,
         method.targets,
+    )
+    return _aware(plan, method)
+
+
+def _aware(plan: ModelPlan, method: Method) -> ModelPlan:
+    """An adapter that is continued keeps the type that it was trained for."""
+    continued = rounding.trained_for(method.adapter.provenance) if method.adapter else None
+    if not (kind := method.quantize_aware or continued):
+        return plan
+    obstacles = {
+        "--shard": plan.sharded,
+        "a base in NF4": qlora.RECORD in plan.record,
+        "DoRA": plan.magnitudes,
+        "an adapter's dropout": plan.adapter_config.get("lora_dropout"),
+        "an adapter that learns new tokens, which --full can": plan.tokens,
+        f"--dtype {method.dtype}": plan.compute.integer_bits and not plan.compute.automatic,
+    }
+    if found := [name for name, applies in obstacles.items() if applies]:
+        raise InputError(f"--quantize-aware cannot go with {' or '.join(found)}.")
+    return replace(
+        plan,
+        compute=plan.compute.in_floats(),
+        record=plan.record | {rounding.TRAINED_FOR: kind},
+        rounding=Rounding.of(plan.model, kind, plan.skeleton, plan.lora, plan.whole),
     )
 
 

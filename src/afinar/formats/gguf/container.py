@@ -23,6 +23,7 @@ MAGIC = b"GGUF"
 
 _ALIGNMENT = 32
 _MOST_AXES = 4
+_MOST_PARTS = 2**16 - 1
 _SMALLEST_ENTRY = 13  # a key's length, a type and one byte
 _PART_NAME = re.compile(r"(.*)-\d{5}(-of-\d{5}\.gguf)")
 
@@ -71,6 +72,12 @@ def parts(path: Path, metadata: Metadata) -> list[Path]:
     for part in paths[1:]:
         safe_paths.check_inside(part, *safe_paths.folders_of(path))
     return paths
+
+
+def without_part(path: Path) -> Path:
+    """The name that a split file would have as one."""
+    name = _PART_NAME.fullmatch(path.name)
+    return path.with_name(f"{name[1]}.gguf") if name else path
 
 
 def _read_part(path: Path) -> tuple[Metadata, dict[str, Tensor]]:
@@ -163,6 +170,40 @@ def plan(metadata: Metadata, tensors: Mapping[str, Tensor]) -> FilePlan:
     header = b"".join(pieces)
     start = _aligned(len(header), _ALIGNMENT)
     return FilePlan(start + end, [(0, header), *((start + at, stored) for at, stored in placed)])
+
+
+def plan_parts(
+    metadata: Metadata, tensors: Mapping[str, Tensor], path: Path, limit: int
+) -> dict[Path, FilePlan]:
+    """The file at `path` or, if that would be over `limit` bytes, its parts beside that place.
+
+    Only the first part has the metadata. No tensor is cut, so a large one's part is over the limit.
+    """
+    whole = plan(metadata, tensors)
+    if whole.size <= limit:
+        return {path: whole}
+
+    def keys(number: int, count: int) -> Metadata:
+        return ({} if number else dict(metadata)) | {
+            "split.no": np.uint16(number),
+            "split.count": np.uint16(count),
+            "split.tensors.count": np.int32(len(tensors)),
+        }
+
+    shares: list[dict[str, Tensor]] = [{}]
+    room, room_in_others = (limit - plan(keys(number, 0), {}).size for number in (0, 1))
+    for name, tensor in tensors.items():
+        size = plan({}, {name: tensor}).size  # with its entry and its padding
+        if size > room:
+            shares.append({})
+            room = room_in_others
+        shares[-1][name], room = tensor, room - size
+    if (count := len(shares)) > _MOST_PARTS:
+        raise InputError(f"{path} would have {count:,} parts. Raise --max-shard-size.")
+    return {
+        path.with_name(f"{path.stem}-{n + 1:05}-of-{count:05}.gguf"): plan(keys(n, count), share)
+        for n, share in enumerate(shares)
+    }
 
 
 def _stored(tensor: Tensor) -> tuple[int, Tensor]:

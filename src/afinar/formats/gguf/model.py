@@ -118,6 +118,19 @@ def _imported(
 
 
 def plan(model: Checkpoint) -> FilePlan:
+    metadata, stored, warnings = _contents(model)
+    return replace(container.plan(metadata, stored), warnings=warnings)
+
+
+def plan_parts(model: Checkpoint, path: Path, limit: int) -> dict[Path, FilePlan]:
+    if is_adapter(model):
+        raise InputError("llama.cpp loads an adapter only from one file. Drop --max-shard-size.")
+    metadata, stored, warnings = _contents(model)
+    files = container.plan_parts(metadata, stored, path, limit)
+    return {part: replace(file, warnings=warnings) for part, file in files.items()}
+
+
+def _contents(model: Checkpoint) -> tuple[Metadata, dict[str, Tensor], tuple[str, ...]]:
     family = family_of(model.config)
     found = settings.of_config(model.config, family)
     convert = adapter.converted if is_adapter(model) else _converted
@@ -129,8 +142,7 @@ def plan(model: Checkpoint) -> FilePlan:
         provenance.METADATA_KEY: provenance.record_text(model),
         **specific,
     }
-    checked = {name: _finite(tensor) for name, tensor in stored.items()}
-    return replace(container.plan(metadata, checked), warnings=tuple(warnings))
+    return metadata, {name: _finite(tensor) for name, tensor in stored.items()}, tuple(warnings)
 
 
 def _converted(

@@ -12,7 +12,8 @@ import numpy as np
 
 from afinar.checkpoint import Array, DType, Encoding, Json, Tensor
 from afinar.checkpoint.dtypes import BFLOAT16, bits_in, is_float, is_minifloat
-from afinar.codecs import flat, integer, packing
+from afinar.codecs import flat, fp8, integer, packing
+from afinar.codecs.fp8 import Fp8
 from afinar.codecs.integer_grid import Grid
 from afinar.errors import InputError
 from afinar.formats.huggingface import vllm
@@ -27,11 +28,7 @@ _EXPERT = r".*[.]experts[.]\d+[.]"
 
 def split(name: str, tensor: Tensor, encoding: Encoding, grid: Grid) -> dict[str, Tensor]:
     """The tensors that stand for one matrix, whose rows must be a whole number of groups."""
-    if encoding.transposed:
-        raise InputError(
-            f"compressed-tensors cannot load Conv1D layers such as {name}. Use nf4 for a folder, "
-            "or q8_0 for a .gguf file."
-        )
+    _check_by_rows(name, encoding)
     height, width = tensor.shape
     codes, scales = encoding.parts[integer.CODES], encoding.parts[integer.SCALES]
     grid_shape = (1,) if grid.granularity == "tensor" else (height, scales.size // height)
@@ -56,6 +53,23 @@ def split(name: str, tensor: Tensor, encoding: Encoding, grid: Grid) -> dict[str
     return {f"{name}_{suffix}": part for suffix, part in stored.items()}
 
 
+def split_floats(name: str, encoding: Encoding, scheme: Fp8) -> dict[str, Tensor]:
+    _check_by_rows(name, encoding)
+    scales = encoding.parts[fp8.SCALES]
+    return {
+        name: fp8.as_floats(encoding.parts[fp8.CODES]),
+        f"{name}_scale": flat.reshaped(scales, (1,)) if scheme.granularity == "tensor" else scales,
+    }
+
+
+def _check_by_rows(name: str, encoding: Encoding) -> None:
+    if encoding.transposed:
+        raise InputError(
+            f"compressed-tensors cannot load Conv1D layers such as {name}. Use nf4 for a folder, "
+            "or q8_0 for a .gguf file."
+        )
+
+
 def _stored_zeros(zeros: Tensor, grid: Grid) -> Tensor:
     """A lone zero point is a signed byte. Any others are packed down their columns."""
     if grid.granularity == "tensor":
@@ -71,7 +85,7 @@ def _stored_zeros(zeros: Tensor, grid: Grid) -> Tensor:
     return Tensor((_words(zeros.height, grid.bits), zeros.width), _INT32, read, zeros.label)
 
 
-def configuration(grids: Mapping[str, Grid], layers: Layers) -> Json:
+def configuration(grids: Mapping[str, Grid | Fp8], layers: Layers) -> Json:
     """`grids` is by module.
 
     The target `Linear` holds however a loader renames modules. But vLLM lets it win over the names
@@ -79,6 +93,7 @@ def configuration(grids: Mapping[str, Grid], layers: Layers) -> Json:
     """
     groups, ranked = {}, [grid for grid, _ in Counter(grids.values()).most_common()]
     names_all = any(grid != ranked[0] and vllm.is_fused(m) for m, grid in grids.items())
+    layout = "float-quantized" if any(isinstance(g, Fp8) for g in ranked) else "pack-quantized"
     for number, grid in enumerate(ranked):
         named = [module for module in grids if grids[module] == grid]
         targets = ["Linear"]
@@ -87,24 +102,29 @@ def configuration(grids: Mapping[str, Grid], layers: Layers) -> Json:
             targets = layers.names(others) + [f"re:{_EXPERT}"] * (others != named)
         groups[f"group_{number}"] = {
             "targets": targets,
-            "weights": {
-                "type": "int",
-                "num_bits": grid.bits,
-                "strategy": grid.granularity,
-                "group_size": grid.group_size,
-                "symmetric": grid.symmetric,
-                "dynamic": False,
-            },
+            "weights": _arguments(grid),
             "input_activations": None,
             "output_activations": None,
-            "format": "pack-quantized",
+            "format": layout,
         }
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": layout,
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": [*layers.names(layers.plain), *([f"re:{layers.tied}"] if layers.tied else [])],
+    }
+
+
+def _arguments(scheme: Grid | Fp8) -> Json:
+    grid = Grid(8, scheme.granularity) if isinstance(scheme, Fp8) else scheme
+    return {
+        "type": "int" if grid is scheme else "float",
+        "num_bits": grid.bits,
+        "strategy": grid.granularity,
+        "group_size": grid.group_size,
+        "symmetric": grid.symmetric,
+        "dynamic": False,
     }
 
 

@@ -8,6 +8,7 @@ from afinar.checkpoint.dtypes import FLOATS, is_minifloat
 from afinar.checkpoint.names import natural_order
 from afinar.checkpoint.side_files import CONFIG, dump_json
 from afinar.codecs import schemes
+from afinar.codecs.fp8 import Fp8
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.errors import InputError, refuse_any
@@ -98,7 +99,7 @@ def ungroup(model: Checkpoint) -> Checkpoint:
     model = model.listing(alias for alias in model.aliases if model[alias].encoding)
     layers = linear_layers.of(model)
     tensors: dict[str, Tensor] = {}
-    grids: dict[str, Grid] = {}
+    grids: dict[str, Grid | Fp8] = {}
     block: Json = {}
     for name, tensor in model.items():
         codec = schemes.named(tensor.stored_as)
@@ -107,6 +108,9 @@ def ungroup(model: Checkpoint) -> Checkpoint:
             block = block or bitsandbytes.configuration(codec, tensor.dtype, layers)
         elif tensor.encoding and isinstance(codec, Grid):
             tensors |= compressed_tensors.split(name, tensor, tensor.encoding, codec)
+            grids[name.removesuffix(".weight")] = codec
+        elif tensor.encoding and isinstance(codec, Fp8):
+            tensors |= compressed_tensors.split_floats(name, tensor.encoding, codec)
             grids[name.removesuffix(".weight")] = codec
         else:
             tensors[name] = tensor

@@ -6,6 +6,7 @@ These rules are read from its source and those of its Marlin kernels.
 from collections import defaultdict
 from collections.abc import Mapping
 
+from afinar.codecs.fp8 import Fp8
 from afinar.codecs.integer_grid import Grid
 
 _BITS, _GROUP_SIZES = (4, 8), (32, 64, 128)
@@ -17,7 +18,7 @@ def is_fused(module: str) -> bool:
     return module.rpartition(".")[2] in _FUSED
 
 
-def warnings(grids: Mapping[str, Grid], skipped: list[str]) -> list[str]:
+def warnings(grids: Mapping[str, Grid | Fp8], skipped: list[str]) -> list[str]:
     """`grids` is by module, and `skipped` are the modules that are not quantized."""
     reasons = dict.fromkeys(filter(None, map(_objection, grids.values())))
     fellows = defaultdict(set)
@@ -32,7 +33,9 @@ def warnings(grids: Mapping[str, Grid], skipped: list[str]) -> list[str]:
     return [f"transformers loads this folder, but vLLM will not: it needs {'; '.join(reasons)}."]
 
 
-def _objection(grid: Grid) -> str | None:
+def _objection(grid: Grid | Fp8) -> str | None:
+    if isinstance(grid, Fp8):
+        return None
     if grid.bits not in _BITS:
         return f"4 or 8 bits, not {grid.bits}"
     if grid.granularity == "tensor":
