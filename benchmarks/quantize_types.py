@@ -18,7 +18,9 @@ from benchmarks.tools import AFINAR
 
 def weighted_error(bench: Bench, file: Path) -> float:
     """What both tools minimise: the squared error, weighed by each input's mean square."""
-    sums, originals, rounded = (container.read(f)[1] for f in (bench.imatrix(), bench.exact(), file))
+    sums, originals, rounded = (
+        container.read(f)[1] for f in (bench.imatrix(), bench.exact(), file)
+    )
     total = 0.0
     for name, tensor in rounded.items():
         if f"{name}.in_sum2" in sums:
@@ -48,7 +50,9 @@ def main() -> None:
         theirs = bench.file("llama", preset)
         own, other = between - start, time.perf_counter() - between
         ratio = weighted_error(bench, ours) / weighted_error(bench, theirs)
-        print(f"| {preset} | {ratio:.2f} | {own:.1f} | {other:.1f} | {own / other:.2f} |", flush=True)
+        print(
+            f"| {preset} | {ratio:.2f} | {own:.1f} | {other:.1f} | {own / other:.2f} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ EXACT = ["--dtype", "float32", "--optimizer", "sgd", "--lr", 0.02]
 @each_objective
 def test_how_a_batch_is_split_changes_nothing(cli, monkeypatch, tmp_path, words):
     together = cli(*words, *EXACT, "-o", tmp_path / "together").json
-    monkeypatch.setattr("afinar.training.memory.MICRO_BATCH_TOKENS", 1)
+    monkeypatch.setattr("afinar.training.memory._CPU_TOKENS", 1)
     apart = cli(*words, *EXACT, "-o", tmp_path / "apart").json
     for key in ("losses", "validation_losses"):
         torch.testing.assert_close(apart[key], together[key], rtol=1e-3, atol=1e-5)

@@ -107,7 +107,7 @@ def test_the_curve():
 
 @pytest.mark.parametrize(
     ("room", "expected"),
-    [(20_000, (1024, False)), (4_000, (256, False)), (1_000, (1, False)), (999, (256, True))],
+    [(20_000, (512, False)), (4_000, (256, False)), (1_000, (1, False)), (999, (256, True))],
 )
 def test_micro_batches_shrink_before_activations_are_recomputed(room, expected):
     def activation_bytes(tokens, recompute):

@@ -11,10 +11,12 @@ import torch
 
 from afinar import distributed
 from afinar.codecs.stacks import unstacked
-from afinar.data.packing import MICRO_BATCH_TOKENS
 from afinar.errors import InputError
 from afinar.nn.memory import device_memory
 from afinar.training.plan import ModelPlan
+
+_CPU_TOKENS = 512
+"""More would gain a few percent in speed, and every token's activations are kept."""
 
 _GPU_TOKENS = 16_384
 """Enough to keep a large GPU busy with a small model."""
@@ -38,7 +40,7 @@ def plan_micro_batches(
     Splitting is free, so recomputing comes last.
     """
     for recompute in (False, True):
-        tokens = MICRO_BATCH_TOKENS if device.type == "cpu" else _GPU_TOKENS
+        tokens = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
         # A micro-batch can go over its size by up to a row. With a size of 1 each row is alone.
         while tokens > 1 and needed(tokens + longest, recompute) > budget:
             tokens //= 2
