@@ -25,14 +25,14 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 NOT_RUN = {
     "make ": "it installs, or runs a whole suite",
     "python -m benchmarks": "it needs real models and other tools",
-    "llama-cli ": "it is llama.cpp's",
+    "llama-": "it is llama.cpp's",
     "torchrun ": "it starts processes, as tests/training/test_processes.py does",
     "srun ": "it needs Slurm",
     "first=$(scontrol ": "it needs Slurm",
 }
 """How the only commands that are left out begin, and why. An afinar command in one is parsed."""
 
-SCALED_DOWN = {"--mlp-width 2048": "--mlp-width 64"}
+SCALED_DOWN = {"--mlp-width 2048": "--mlp-width 64", "--experts 24": "--experts 3"}
 
 
 def tokens(page):

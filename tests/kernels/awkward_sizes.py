@@ -142,7 +142,8 @@ def pruning():
     amounts = {0.5: 1, 1.0: 1, Pattern(2, 4): 4, Pattern(1, 3): 3}
     for (amount, group), (height, groups) in itertools.product(amounts.items(), SHAPES):
         model = Checkpoint({"w": tensor(height, groups * group)})
-        with_stats(magnitude.each(model, ["w"], amount), ["w"], 0, [], None)["w"].numpy()
+        sparse = magnitude.each(model, ["w"], amount)
+        with_stats(sparse, ["w"], 0, [], None, None, None)["w"].numpy()
 
 
 @case

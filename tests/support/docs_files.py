@@ -40,6 +40,8 @@ def make(folder, base, fine_tunes):
     _onnx(folder / "a.onnx", 1)
     _onnx(folder / "b.onnx", 3)
     _distilberts(folder / "distilbert")
+    _bert(folder / "sentence-transformers" / "all-MiniLM-L6-v2")
+    tiny.save(tiny.model("mixtral", num_local_experts=4), folder / "MIXTURE")
     (folder / "config.yaml").write_text(MERGEKIT)
     _data(folder)
 
@@ -63,6 +65,12 @@ def _distilberts(folder):
     config = transformers.DistilBertConfig(**sizes, id2label={0: "NEGATIVE", 1: "POSITIVE"})
     classifier = transformers.DistilBertForSequenceClassification(config)
     tiny.save(classifier, folder / "distilbert-base-uncased-finetuned-sst-2-english")
+
+
+def _bert(folder):
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "##a"]
+    tokenizer = transformers.BertTokenizer({piece: i for i, piece in enumerate(pieces)})
+    tiny.save(transformers.BertModel(transformers.BertConfig(**tiny.SIZES)), folder, tokenizer)
 
 
 def _data(folder):

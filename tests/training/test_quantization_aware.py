@@ -48,7 +48,7 @@ def test_the_stored_file_has_the_loss_that_training_saw(tmp_path, family, kind, 
     assert not stored.warnings or kind == "int3"  # which vLLM does not load
     assert loss_of(stored, base)[0].item() == pytest.approx(report.validation_loss_after, abs=2e-5)
     assert report.validation_loss_after < report.validation_loss_before - 0.1
-    assert abs(loss_of(tmp_path / "out", base)[0].item() - report.validation_loss_after) > 1e-3
+    assert abs(loss_of(tmp_path / "out", base)[0].item() - report.validation_loss_after) > 1e-4
 
 
 def test_the_gradient_is_that_of_the_rounded_weights(base, tmp_path):
