@@ -126,6 +126,7 @@ CONVERTED |= dict.fromkeys(("granitemoe", "olmo3", "lfm2", "glm4", "glm4moe", "d
 AS_PUBLISHED = {
     "gpt2": {"n_inner": None, "n_ctx": 256},
     "gpt-oss": {"rope_parameters": None},
+    "qwen2moe": {"tie_word_embeddings": False},
     "deepseek2": {"scoring_func": "sigmoid"},
 }
 GLM_TOKENS = ["<|user|>", "<|observation|>", "[gMASK]"]
@@ -185,9 +186,9 @@ def test_the_converters_file_converts_back_and_rewrites(name, converted, tmp_pat
         _, ours = container.read(examples.to_gguf(source, tmp_path / "ours.gguf"))
         assert ours.keys() == expected.keys()
         for key in ours:
-            np.testing.assert_allclose(
-                ours[key].numpy(), expected[key].numpy(), 1e-6, 2e-7, err_msg=key
-            )
+            # To ggml, a vector and a matrix of one row are the same.
+            found, wanted = np.atleast_2d(ours[key].numpy(), expected[key].numpy())
+            np.testing.assert_allclose(found, wanted, 1e-6, 2e-7, err_msg=key)
 
 
 def test_llama_cpps_quantized_and_split_smollm_is_an_input(tmp_path):

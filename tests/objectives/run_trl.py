@@ -22,12 +22,18 @@ class ReplayingGrpo(trl.GRPOTrainer):
         return [written[tuple(prompt)].pop(0) for prompt in prompt_ids], None, None
 
 
-def letters(completions, **_):
-    return [text.count("e") for text in completions]
+def texts(completion_ids):
+    """TRL hides every special token from a reward. afinar hides only the answer's end."""
+    tokenizer = trainer.processing_class
+    return [tokenizer.decode(ids).removesuffix(tokenizer.eos_token) for ids in completion_ids]
 
 
-def evenness(completions, **_):
-    return [None if "z" in text else len(text) % 2 for text in completions]
+def letters(completion_ids, **_):
+    return [text.count("e") for text in texts(completion_ids)]
+
+
+def evenness(completion_ids, **_):
+    return [None if "z" in text else len(text) % 2 for text in texts(completion_ids)]
 
 
 TRAINERS = {
