@@ -37,16 +37,19 @@ def _distill(setup: Setup) -> Job:
     return Job(setup, steps=3, flags=("--objective", "distill", "--teacher", str(teacher)))
 
 
-def _contenders(job: Job, sizes: tuple[int, ...]) -> list[Contender]:
+def _contenders(job: Job, sizes: tuple[int, ...], *dtypes: str) -> list[Contender]:
     reward = ("--reward", f"{_SCRIPTS / 'rewards.py'}:digits") * ("grpo" in job.flags)
-    ours = replace(job.afinar("auto", *reward), label="afinar", warm_up=True)
+    ours = [
+        replace(job.afinar(dtype, *reward), label=f"afinar, {dtype}", warm_up=True)
+        for dtype in ("auto", *dtypes * (job.setup.device == "cpu"))
+    ]
     dtype = fastest_float() if job.setup.device == "cpu" else "bfloat16"
     theirs = [job.peer("TRL", dtype, "sdpa", rows, script="trl_objective.py") for rows in sizes]
-    return [replace(each, figures=("seconds", "final_loss")) for each in (ours, *theirs)]
+    return [replace(each, figures=("seconds", "final_loss")) for each in (*ours, *theirs)]
 
 
 CASES = {
-    "dpo": lambda setup: _contenders(_dpo(setup), (1, 2)),
+    "dpo": lambda setup: _contenders(_dpo(setup), (1, 2), "int8"),
     "grpo": lambda setup: _contenders(_grpo(setup), (1, 4)),
     "distill": lambda setup: _contenders(_distill(setup), (1, 2)),
 }

@@ -23,4 +23,5 @@ def test_auto_suits_the_processor_and_a_given_dtype_stays(monkeypatch, name):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
     auto = choose_compute("cpu")
     assert [auto.name, auto.for_adapter().name, auto.in_floats().name] == expected.split()
+    assert auto.for_adapter(precise=True).name == expected.split()[1].replace("int8", "int16")
     assert choose_compute("cpu", "float32").for_adapter().name == "float32"

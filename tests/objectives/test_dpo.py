@@ -135,3 +135,11 @@ def test_eval_gives_the_share_of_pairs_whose_chosen_answer_is_likelier(base, tmp
     [result] = afinar.evaluate(base, data=pairs, metric="choice").models
     assert result.scores[0].metrics["choice"] == pytest.approx(float(sum(wins)) / 5)
     assert 0 < sum(wins) < 5
+
+
+def test_in_the_default_arithmetic_a_network_that_has_hardly_moved_has_no_margin(tmp_path, base):
+    """In bytes, the least change draws new rounding errors, which add up over an answer."""
+    long = [pair | {"chosen": tiny.TEXT[9:200], "rejected": tiny.TEXT[:150]} for pair in PAIRS]
+    settings = {"objective": "dpo", "beta": 1, "lr": 1e-6, "steps": 5, "batch_size": 1}
+    report = afinar.train(base, data=long, output=tmp_path / "out", **settings)
+    assert report.losses == pytest.approx([math.log(2)] * 5, abs=0.02)

@@ -152,6 +152,7 @@ def train(options: _PythonOptions) -> TrainReport:
             read.labels or None,
             sharded=options.shard,
             dropout=entry.dropout,
+            precise=options.has_reference(),
             tokens=tokens,
         )
         distributed.check_device(plan.compute.device)

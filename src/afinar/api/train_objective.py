@@ -125,6 +125,9 @@ class ObjectiveOptions:
         values = {each.name: getattr(self, each.name) for each in fields(ObjectiveOptions)}
         return {name: value for name, value in values.items() if value is not None}
 
+    def has_reference(self) -> bool:
+        return OBJECTIVES[self.objective].reference and self._own_options()["beta"] > 0
+
     def _own_options(self) -> dict[str, Any]:
         entry = OBJECTIVES[self.objective]
         own = {**entry.options} | ({"loss_type": entry.loss_types[0]} if entry.loss_types else {})

@@ -46,11 +46,11 @@ class Compute:
             return integers.Int16(weight)
         return Dense(weight.to(self.device, self.activations))
 
-    def for_adapter(self) -> "Compute":
+    def for_adapter(self, precise: bool = False) -> "Compute":
         """Bytes are too coarse to score a model with, but an adapter learns well through them."""
         are_fastest = _has_fast_integers() and not _has("amx_bf16")
         if self.automatic and self.device.type == "cpu" and are_fastest:
-            return replace(self, name="int8")
+            return replace(self, name="int16" if precise else "int8")
         return self
 
     def for_inference(self) -> "Compute":

@@ -24,6 +24,8 @@ class Entry:
     """The default, which suits an adapter."""
     dropout: bool = False
     """Whether the model's own dropout acts. It would blur the difference between two runs of it."""
+    reference: bool = False
+    """Whether a `beta` above 0 compares the network with its start."""
 
     def make(self, **options: Any) -> "Objective":
         made: Objective = pkgutil.resolve_name(f"afinar.objectives.{self.source}")(**options)
@@ -39,6 +41,7 @@ OBJECTIVES = {
         rows="pairs",
         loss_types=("sigmoid", "ipo", "robust"),
         lr=5e-5,
+        reference=True,
     ),
     "orpo": Entry("orpo:Orpo", options={"beta": 0.1}, rows="pairs"),
     "simpo": Entry(
@@ -52,6 +55,7 @@ OBJECTIVES = {
         options={"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
         rows="verdicts",
         lr=5e-5,
+        reference=True,
     ),
     "distill": Entry(
         "distillation:Distillation",
@@ -77,5 +81,6 @@ OBJECTIVES = {
         rows="prompts",
         loss_types=("dapo", "grpo", "dr_grpo"),
         lr=1e-4,
+        reference=True,
     ),
 }

@@ -140,9 +140,13 @@ def plan_model(
     *,
     sharded: bool = False,
     dropout: bool = True,
+    precise: bool = False,
     tokens: Sequence[int] = (),
 ) -> ModelPlan:
-    """With `labels` it is a classifier. `dropout` is whether the model's own acts."""
+    """With `labels` it is a classifier. `dropout` is whether the model's own acts.
+
+    `precise` is for a loss of small differences between log-probabilities.
+    """
     compute = choose_compute(method.device, method.dtype)
     model, head = _for_task(settle_tie(model), method.adapter, labels, seed)
     skeleton = skeleton_of(model if dropout else without_dropout(model))
@@ -174,7 +178,7 @@ def plan_model(
     _stored_as_is(model, skeleton, list(magnitudes), "DoRA")
 
     fused = not sharded and decoder.fits(model, skeleton)
-    compute = compute.in_floats() if head or sharded else compute.for_adapter()
+    compute = compute.in_floats() if head or sharded else compute.for_adapter(precise)
     config |= {"lora_dropout": rate}
     plan = ModelPlan(
         model,
