@@ -3,22 +3,24 @@
 # The data is model-written: see make_data.py.
 version: 1
 steps:
+  # The default rates suit hundreds of steps, and these runs have 18.
   dpo:
     train:
       model: &base HuggingFaceTB/SmolLM2-135M-Instruct
       data: replies.jsonl
       objective: dpo
+      lr: 5.0e-4
       output: out/dpo
 
   orpo:
-    train: {model: *base, data: replies.jsonl, objective: orpo, output: out/orpo}
+    train: {model: *base, data: replies.jsonl, objective: orpo, lr: 1.0e-3, output: out/orpo}
 
   simpo:
-    train: {model: *base, data: replies.jsonl, objective: simpo, output: out/simpo}
+    train: {model: *base, data: replies.jsonl, objective: simpo, lr: 5.0e-4, output: out/simpo}
 
   # It takes a pair as one good answer and one bad.
   kto:
-    train: {model: *base, data: replies.jsonl, objective: kto, output: out/kto}
+    train: {model: *base, data: replies.jsonl, objective: kto, lr: 5.0e-4, output: out/kto}
 
   check:
     eval:
