@@ -161,6 +161,15 @@ def test_calibrated_experts_are_nearer_than_rounded_ones(family, kind, text, tmp
     assert error(calibrated) < 0.8 * error(afinar.quantize(base, **spared))
 
 
+def test_a_mixtures_attention_is_not_moved_to_follow_tokens_that_changed_experts(text, tmp_path):
+    """Coarse experts send many tokens elsewhere. Eight bits must still be within their own step."""
+    base = mixtures.save("granitemoe", tmp_path)
+    name = "model.layers.1.self_attn.v_proj.weight"
+    exact = tiny.weights(base)[name].numpy()
+    found = afinar.quantize(base, "int2", tensor_type="self_attn=int8", calibrate=text)[name]
+    assert (abs(found.numpy() - exact) < 2 * abs(exact).max(1, keepdims=True) / 127).all()
+
+
 def test_an_expert_that_no_token_chose_is_still_rounded_well(tmp_path):
     base = mixtures.save("granitemoe", tmp_path / "base", num_local_experts=24)
     (sample := tmp_path / "sample.txt").write_text("The quick brown fox")

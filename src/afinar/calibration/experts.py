@@ -87,16 +87,13 @@ class _Batch:
             call.result.copy_(result)
 
 
-def walk(layered: Layered, original: Lockstep, changed: Lockstep, module: Any) -> Iterator[Linear]:
-    """Experts have no drift: a router sends the two models' tokens to different ones."""
+def walk(layered: Layered, run: Lockstep, module: Any) -> Iterator[Linear]:
     compute, stacks = layered.compute, layered.experts[module]
-    batch = _Batch(module, changed.values, compute)
-    unchanged = _Batch(module, original.values, compute) if original.values else None
+    batch = _Batch(module, run.values, compute)
     matrices = {key: layered.matrices(stack) for key, stack in stacks.items()}
     for expert in range(module.num_experts):
         count = len(own := batch.own(expert))
         x = torch.cat([own, batch.borrowed(expert)])
-        as_it_was = unchanged.own(expert) if unchanged else x[:0]
         for key, stack in stacks.items():
             parts = matrices[key][expert]
             inputs = Inputs([x[:count], _BORROWED * x[count:]], (), compute, parts[0].name, count)
@@ -104,15 +101,12 @@ def walk(layered: Layered, original: Lockstep, changed: Lockstep, module: Any) -
                 Linear(name, inputs, stack.transposed, False, read, place)
                 for name, place, read in parts
             ]
-            as_it_was = batch.through(key, expert, as_it_was, [each.weight for each in linears])
             yield from linears
             rows = x[:count] if key == DOWN else x
             x = batch.through(key, expert, rows, [each.weight for each in linears])
-        for each, y in ((batch, x), (unchanged, as_it_was)):
-            if each and len(y):
-                each.add(expert, y)
-    for each in filter(None, (batch, unchanged)):
-        each.answer()
+        if count:
+            batch.add(expert, x)
+    batch.answer()
 
 
 def watch(layered: Layered, run: Lockstep, watcher: Watcher | None, module: Any) -> list[Linear]:

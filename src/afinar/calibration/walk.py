@@ -41,8 +41,8 @@ def walk(
     """The linear layers in the order that they run, with the head last.
 
     Of those that the `journal` has finished, some may come again, to be given their kept weights.
-    `with_original` runs the unchanged model too, for `Inputs.drift`. Each of an expert's matrices
-    comes as a linear layer, unless there is a watcher.
+    `with_original` runs the unchanged model too, for `Inputs.drift`, unless it is a mixture. Each
+    of an expert's matrices comes as a linear layer, unless there is a watcher.
     """
     layered = Layered(model, calibration.compute)
     layers = layered.stages[1:]
@@ -53,15 +53,15 @@ def walk(
     if watch:
         for index, layer in enumerate(layers[finished:], finished):
             layer.register_forward_hook(partial(_show, watch, index))
+    # A token that changes experts drifts far and at random, and least squares would fit that.
+    with_original = with_original and not layered.experts
     runs = [partial(layered.run, window) for window in calibration.windows]
     with (
         keeping_freed_memory(),
         Lockstep(runs[::STRIDE] if with_original else []) as original,
         Lockstep(runs) as changed,
     ):
-        through: Callable[[Module], Iterable[Linear]] = partial(
-            experts.walk, layered, original, changed
-        )
+        through: Callable[[Module], Iterable[Linear]] = partial(experts.walk, layered, changed)
         if watch or watch_experts:
             through = partial(experts.watch, layered, changed, watch_experts)
         yield from _up_to_the_head(layered, journal, original, changed, through)
