@@ -174,6 +174,7 @@ def train(options: _PythonOptions) -> TrainReport:
             repeats=options.repeats(len(groups)),
             seed=options.seed,
             sharded=options.shard,
+            has_reference=options.has_reference(),
         )
         needs = objective.needs(job)
         warnings = [*model.warnings, *plan.warnings, *data.warnings, *needs.warnings]

@@ -108,6 +108,9 @@ class ObjectiveOptions:
             raise OptionError({"objective": "is for language models, and this run classifies."})
         return OBJECTIVES["classify" if classifies else self.objective]
 
+    def has_reference(self) -> bool:
+        return OBJECTIVES[self.objective].reference and self._own_options()["beta"] > 0
+
     def make_objective(self) -> "Objective":
         own = self._own_options()
         if self.teacher:
@@ -124,9 +127,6 @@ class ObjectiveOptions:
     def _given(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(ObjectiveOptions)}
         return {name: value for name, value in values.items() if value is not None}
-
-    def has_reference(self) -> bool:
-        return OBJECTIVES[self.objective].reference and self._own_options()["beta"] > 0
 
     def _own_options(self) -> dict[str, Any]:
         entry = OBJECTIVES[self.objective]

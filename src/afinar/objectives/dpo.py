@@ -18,7 +18,7 @@ from afinar.objectives.likelihoods import (
     preference_metrics,
     reference_of,
 )
-from afinar.objectives.protocol import Batch, Job, Loss, Needs, Objective, Prepare, Setting
+from afinar.objectives.protocol import Batch, Loss, Objective, Prepare, Setting
 from afinar.objectives.remembering import remembering
 
 
@@ -31,9 +31,6 @@ class Dpo(Objective):
     """Of the mean loss of the batch's chosen tokens."""
 
     metrics = ("accuracy", "margin")
-
-    def needs(self, job: Job) -> Needs:
-        return Needs(job.longest, has_reference=True)
 
     def start(self, setting: Setting) -> Prepare:
         reference_at = remembering(reference_of(setting.network), 4, setting, "reference")

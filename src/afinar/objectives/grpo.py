@@ -71,7 +71,7 @@ class Grpo(Objective):
         files = [each.path for each in self.reward if isinstance(each, MetricFile)]
         code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
         longest = Sampler(self.max_tokens, self.temperature).longest(job)
-        return Needs(longest, bool(self.beta), files=files, contents={"reward's code": code})
+        return Needs(longest, files=files, contents={"reward's code": code})
 
     def start(self, setting: Setting) -> Prepare:
         sampler = Sampler(self.max_tokens, self.temperature)

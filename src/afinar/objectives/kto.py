@@ -40,7 +40,7 @@ class Kto(Objective):
         if len(job.rows) < 2:
             raise InputError("kto compares rows, and there is only one to train on.")
         good, bad = (int((job.rows.examples.verdicts == side).sum()) for side in (1, -1))
-        return Needs(job.longest, has_reference=True, warnings=self._unbalanced(good, bad))
+        return Needs(job.longest, warnings=self._unbalanced(good, bad))
 
     def start(self, setting: Setting) -> Prepare:
         network, reference = setting.network, reference_of(setting.network)

@@ -60,6 +60,8 @@ class Job:
     """Whether it goes past its first epoch."""
     seed: int
     sharded: bool
+    has_reference: bool
+    """Whether the objective keeps a copy of the trained weights, as they are at the start."""
 
     @property
     def everything(self) -> list[Groups]:
@@ -75,8 +77,6 @@ class Job:
 class Needs:
     longest: int
     """The tokens in the largest group that a batch can have."""
-    has_reference: bool = False
-    """Whether it keeps a copy of the trained weights."""
     held_bytes: int = 0
     """Of other models."""
     files: Sequence[Path] = ()

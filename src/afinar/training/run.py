@@ -139,7 +139,7 @@ class Run:
     @cached_property
     def _memory_budget(self) -> int:
         """Found before the weights are loaded: what a ulimit leaves would count them twice."""
-        copies = self.hyper.stored_copies + 1 + self.needs.has_reference  # with the gradient
+        copies = self.hyper.stored_copies + 1 + self.job.has_reference  # with the gradient
         return memory.memory_budget(self.plan, copies, self.hyper.max_memory, self.needs.held_bytes)
 
     def _build(self) -> tuple[Network, Prepare, BatchLoss]:
