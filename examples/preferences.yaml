@@ -3,7 +3,7 @@
 # The data is model-written: see make_data.py.
 version: 1
 steps:
-  # The default rates suit hundreds of steps, and these runs have 18.
+  # At the default rates, these 18 steps are too few to change which reply is the likelier.
   dpo:
     train:
       model: &base HuggingFaceTB/SmolLM2-135M-Instruct
