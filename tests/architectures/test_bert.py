@@ -11,7 +11,7 @@ import transformers
 import afinar
 from afinar import InputError
 from tests.architectures import examples
-from tests.support import peers, tiny
+from tests.support import peers, servers, tiny
 
 SENTENCES = [
     "The quick brown fox jumps over the lazy dog.",
@@ -52,9 +52,11 @@ def hidden(folder, text, model=None):
 
 
 def llama_embeddings(path, texts):
-    exact = ("--embd-normalize", -1, "-fa", "off", "-t", 1, "--embd-output-format", "array")
-    done = peers.run_llama("llama-embedding", "-m", path, "-p", "\n".join(texts), *exact)
-    return np.array(json.loads(done.stdout))
+    # Not llama-embedding: it prints each number through a logger that can garble a burst.
+    with servers.llama_server(path, "--embedding", "-fa", "off", route="embedding") as ask:
+        return np.array(
+            [ask({"content": text, "embd_normalize": -1})[0]["embedding"][0] for text in texts]
+        )
 
 
 @pytest.mark.peer

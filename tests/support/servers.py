@@ -66,13 +66,13 @@ def ollama(home):
 
 
 @contextmanager
-def llama_server(model):
-    """Gives a function that sends it a request for a chat completion."""
+def llama_server(model, *flags, route="v1/chat/completions"):
+    """Gives a function that sends a request to the route."""
     try:
         program, port = tools.llama_program("llama-server"), _vacant_port()
     except tools.MissingTool as error:
         peers.missing(error)
     url = f"http://127.0.0.1:{port}"
     words = ["-m", model, "--jinja", "--host", "127.0.0.1", "--port", port, "-c", 1024, "-t", 1]
-    with _serving([program, *map(str, words)], f"{url}/health"):
-        yield lambda body: _request(f"{url}/v1/chat/completions", body)
+    with _serving([program, *map(str, words), *flags], f"{url}/health"):
+        yield lambda body: _request(f"{url}/{route}", body)
