@@ -23,6 +23,7 @@ SERIES = {
     "llama": ("llama-quantize --imatrix", "#888888", "s"),
     "afinar": ("afinar --calibrate", "#1f77b4", "o"),
     "own": ("afinar --self-calibrate", "#2ca02c", "^"),
+    "refined": ("afinar --self-calibrate --refine", "#9467bd", "v"),
     "budget": ("afinar --calibrate --target-size", "#d62728", "D"),
 }
 
@@ -73,7 +74,9 @@ class Bench:
             if series == "llama":
                 words = self.imatrix(), self.exact(), to, preset, thread_count()
                 return run("llama-quantize", "--imatrix", *words)
-            sample = {"self_calibrate": True} if series == "own" else {"calibrate": self.opening()}
+            sample = {"calibrate": self.opening()}
+            if series in ("own", "refined"):
+                sample = {"self_calibrate": True, "refine": series == "refined"}
             model = afinar.quantize(self.model, preset, **sample)
             if series == "budget":
                 size = afinar.save(model, to, dry_run=True, force=True).size_bytes
@@ -133,6 +136,7 @@ def main() -> None:
     parser.add_argument("texts", nargs="*", type=Path, help="text, or JSON rows to join into one")
     parser.add_argument("--presets", nargs="+", default=["q4_0", "q4_k_m"])
     parser.add_argument("--own", nargs="+", help="presets to calibrate on the model's own text")
+    parser.add_argument("--refined", nargs="+", help="presets to refine on it too")
     parser.add_argument("--budgets", nargs="+", help="presets whose sizes to aim for")
     parser.add_argument("--windows", type=int, default=8, help="how many of each text to judge on")
     parser.add_argument("--plot", type=Path, help="an image of the results on the first text")
@@ -148,7 +152,7 @@ def main() -> None:
     print(f"| preset | made by | MB | {' | '.join(text.stem for text in given.texts)} |")
     print("|---|---" + "|--:" * (1 + len(given.texts)) + "|")
     wanted = {"llama": given.presets, "afinar": given.presets}
-    wanted |= {"own": given.own, "budget": given.budgets}
+    wanted |= {"own": given.own, "refined": given.refined, "budget": given.budgets}
     points = {series: {} for series, presets in wanted.items() if presets}
     with use_threads(given.threads):
         for series, own in points.items():

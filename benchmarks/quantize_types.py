@@ -25,7 +25,8 @@ def weighted_error(bench: Bench, file: Path) -> float:
     for name, tensor in rounded.items():
         if f"{name}.in_sum2" in sums:
             misses = tensor.numpy() - originals[name].numpy().astype(np.float32)
-            total += np.sum(sums[f"{name}.in_sum2"].numpy() * np.square(misses), dtype=float)
+            weights = sums[f"{name}.in_sum2"].numpy().reshape(*misses.shape[:-2], 1, -1)
+            total += np.sum(weights * np.square(misses), dtype=float)
     return total
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from afinar import memory
-from afinar.calibration import journal, skipping
+from afinar.calibration import journal, refining, skipping
 from afinar.calibration.layered import Layered
 from tests.faults.disks import contents
 from tests.support import processes, tiny
@@ -94,6 +94,23 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(command, words, stop, layers_ru
     assert "Resuming" not in cli(*words(command, "unbroken")).err
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "unbroken"]
+
+
+def test_so_does_one_that_was_refining(words, cli, monkeypatch, tmp_path):
+    learn, learnt = refining._learn, []
+
+    def stopping(*arguments):
+        learnt.append(True)
+        if len(learnt) == 3:
+            raise KeyboardInterrupt
+        return learn(*arguments)
+
+    monkeypatch.setattr(refining, "_learn", stopping)
+    assert cli(*words("gptq"), "--refine").status == 130
+    assert "refining took the KL divergence from" in cli(*words("gptq"), "--refine").out
+    assert len(learnt) == DEPTH + 1
+    cli(*words("gptq", "unbroken"), "--refine")
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
 def test_so_does_a_killed_one(words, cli, tmp_path):

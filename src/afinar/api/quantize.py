@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import KW_ONLY, fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import pydantic
@@ -31,7 +32,7 @@ from afinar.quantization.stats import QuantizeReport as QuantizeReport
 if TYPE_CHECKING:
     from afinar.calibration.windows import Calibration
 
-_SAMPLES = ("calibrate", "self_calibrate")
+_SAMPLES = ("calibrate", "self_calibrate", "refine")
 _OPTIONS_OF = {
     **dict.fromkeys(PRESETS, ("imatrix", *_SAMPLES, "save_imatrix")),
     **dict.fromkeys(
@@ -87,6 +88,9 @@ class QuantizeOptions(CalibrationOptions):
     """An importance matrix from llama-imatrix, for a llama.cpp preset."""
     save_imatrix: bool = False
     """With calibration, also write NAME.imatrix.gguf for llama-quantize, beside the output."""
+    refine: bool = False
+    """After calibration, let each layer's codes and scales learn from the original model. It takes
+    about seven times as long as calibration alone, and pays most at 4 bits or fewer."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,6 +110,8 @@ class QuantizeOptions(CalibrationOptions):
             raise OptionError({"imatrix": "cannot go with calibration, which measures the same."})
         if self.save_imatrix and not self.calibrates:
             raise OptionError({"save_imatrix": "needs a file to calibrate on."})
+        if self.refine and not self.calibrates:
+            raise OptionError({"refine": "goes on from calibration, so it needs a sample too."})
         setting = _setting(self)
         try:
             for override in self.tensor_type:
@@ -129,7 +135,7 @@ def quantize(options: QuantizeOptions) -> Checkpoint:
     model = load(options.model)
     if len(options.types) > 1:
         return _to_each(model, options)
-    return _to_one(model, options, options.calibration)
+    return _to_one(model, options, partial(options.calibration, holds_out=options.refine))
 
 
 def _to_each(model: Checkpoint, options: QuantizeOptions) -> Checkpoint:
@@ -157,7 +163,7 @@ def _for_member(options: QuantizeOptions, kind: str) -> QuantizeOptions:
     changes: Json = {"type": kind}
     if not options.tensor_type and body not in BLOCK_TYPES:
         changes |= {each.name: each.default for each in fields(CalibrationOptions)}
-        changes |= {"save_imatrix": False, "imatrix": None}
+        changes |= {"save_imatrix": False, "imatrix": None, "refine": False}
     if not options.tensor_type and body == "q8_0":
         changes["imatrix"] = None
     vars(member).update(changes)  # `replace` would check the model and the data again
@@ -201,7 +207,7 @@ def _calibrating(
     """The data is checked now. The model runs only when the job's result is first read."""
     model = planning.as_written(job.model, _setting(options))
     codecs = engine.codecs_to_calibrate(model, job.plan)
-    if options.type and not (codecs or options.save_imatrix):
+    if options.type and not codecs and (options.refine or not options.save_imatrix):
         raise InputError(
             "Calibration would change nothing: no tensor is to be rounded to integers."
         )
@@ -209,7 +215,7 @@ def _calibrating(
     with require_torch():
         from afinar.calibration.quantizing import calibrating
 
-        return calibrating(job, model, codecs, calibration, options.save_imatrix)
+        return calibrating(job, model, codecs, calibration, options.save_imatrix, options.refine)
 
 
 def _record(options: QuantizeOptions) -> Json:
@@ -225,7 +231,8 @@ def _record(options: QuantizeOptions) -> Json:
 
 def _given(options: QuantizeOptions) -> Json:
     values = {name: getattr(options, name) for name in _DEPENDENT}
-    values |= {n: values[n] or None for n in ("asymmetric", "save_imatrix", "self_calibrate")}
+    switches = "asymmetric", "save_imatrix", "self_calibrate", "refine"
+    values |= {name: values[name] or None for name in switches}
     return {name: value for name, value in values.items() if value is not None}
 
 

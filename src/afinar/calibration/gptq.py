@@ -56,10 +56,7 @@ def gptq(
 ) -> Calibrated:
     """`groups` are for the weights whose blocks take their columns as `regrouped` orders them."""
     groups = groups or {}
-    expected = sum(model[name].size * _bits(codec) / 8 for name, codec in codecs.items())
-    types = {name: c.name if isinstance(c, BlockType) else repr(c) for name, c in codecs.items()}
-    journal = Journal(model, calibration, ["gptq", _STATISTICS, types, groups], int(expected))
-
+    journal = journal_of(model, calibration, codecs, ["gptq", _STATISTICS, groups])
     uses, stacks = weights_by_use(model), stacked_tensors(model)
 
     def codes_of(key: str) -> Parts:
@@ -70,9 +67,7 @@ def gptq(
 
     def matrix_of(name: str, key: str) -> Tensor:
         """A quantized weight, as [outputs, inputs]."""
-        like = model[name]
-        shape = like.shape[-2:][:: -1 if name in uses.transposed else 1]
-        matrix = schemes.decode(codes_of(key), shape, like.dtype, codecs[name], like.label)
+        matrix = decoded(codes_of(key), model[name], codecs[name], name in uses.transposed)
         return regrouped(matrix, groups[name][::-1]) if name in groups else matrix
 
     def tensor_of(name: str) -> Tensor:
@@ -108,6 +103,23 @@ def gptq(
         {name: gathered(name, _IMPORTANCE) for name in reached},
         {name: gathered(name, _TOKENS) for name in reached},
     )
+
+
+def journal_of(
+    model: Checkpoint,
+    calibration: Calibration,
+    codecs: Mapping[str, BlockType | Grid],
+    purpose: object,
+) -> Journal:
+    expected = sum(model[name].size * _bits(codec) / 8 for name, codec in codecs.items())
+    types = {name: c.name if isinstance(c, BlockType) else repr(c) for name, c in codecs.items()}
+    return Journal(model, calibration, [purpose, types], int(expected))
+
+
+def decoded(parts: Parts, like: Tensor, codec: BlockType | Grid, is_transposed: bool) -> Tensor:
+    """One of the matrices of `like`, as [outputs, inputs]."""
+    shape = like.shape[-2:][:: -1 if is_transposed else 1]
+    return schemes.decode(parts, shape, like.dtype, codec, like.label)
 
 
 def _statistics(linear: Linear) -> dict[str, Tensor]:

@@ -14,6 +14,8 @@ from afinar.checkpoint import Checkpoint
 from afinar.checkpoint import Tensor as Stored
 from afinar.checkpoint.experts import Stack
 from afinar.codecs.stacks import matrices_of
+from afinar.kernels.frozen import Frozen
+from afinar.nn.attention_interface import install_for_one_row
 from afinar.nn.experts import expert_layers
 from afinar.nn.loading import (
     converted_names,
@@ -24,6 +26,7 @@ from afinar.nn.loading import (
     to_torch,
 )
 from afinar.nn.precision import Compute
+from afinar.nn.swapped_pointwise import swap_pointwise
 
 _LINEAR = (torch.nn.Linear, Conv1D)
 _PLAIN = [kind.forward for kind in _LINEAR]
@@ -44,6 +47,7 @@ class Layered:
 
     def __init__(self, model: Checkpoint, compute: Compute) -> None:
         self._model, self.compute = model, compute
+        self._substitutes: Mapping[str, Stored] = {}
         skeleton = skeleton_of(model)
         stored = stored_names(model, skeleton)
         late = [*stages_of(skeleton), skeleton.get_output_embeddings()]
@@ -52,6 +56,7 @@ class Layered:
         hollow = {name for name, weight in places if id(weight) in staged}
         model.prepare()
         self.module = load_module(model, hollow=hollow)
+        install_for_one_row(self.module)
         self.stages = stages_of(self.module)
         """The embedding and then each decoder layer, whose weights `load` reads."""
         self.head = self.module.get_output_embeddings()
@@ -80,7 +85,7 @@ class Layered:
         for linear in self.linears:
             if type(linear).forward in _PLAIN:
                 linear.forward = partial(self._multiply, linear)
-        self._product: tuple[Module | None, Any] = None, None
+        self._frozen: dict[Module, Frozen] = {}
         self._loaded: Module | None = None
         self._hollows: dict[tuple[Module, str], Parameter] = {}
         self.module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(compute.device))
@@ -89,7 +94,11 @@ class Layered:
         return self._sources[owner, "weight"]
 
     def read(self, name: str) -> Tensor:
-        return self._on_device(self._model[name])
+        return self._on_device(self._substitutes.get(name, self._model[name]))
+
+    def substitute(self, tensors: Mapping[str, Stored]) -> None:
+        """From the next `load` on, these take the place of the model's own."""
+        self._substitutes, self._loaded = tensors, None
 
     def matrices(self, stack: Stack) -> list[list[Matrix]]:
         """Each expert's, with its gate first where that is stored apart."""
@@ -112,7 +121,7 @@ class Layered:
         """Read this stage's weights in place of the last one's."""
         if stage is self._loaded:
             return
-        self._loaded = stage
+        self._loaded, self._frozen = stage, {}
         for (owner, key), hollow in self._hollows.items():
             setattr(owner, key, hollow)
         self._hollows = {
@@ -127,18 +136,27 @@ class Layered:
             source = self._sources.get((owner, key))
             weight = self.read(source) if source else getattr(owner, key).to(self.compute.device)
             setattr(owner, key, Parameter(weight, False))
+        swap_pointwise(stage, self.compute)
 
     def use(self, linear: Module, weight: Tensor) -> None:
         """Have a linear layer multiply by a weight of [outputs, inputs], until the next call."""
         if type(linear).forward in _PLAIN:
-            self._product = linear, self.compute.freeze(weight)
+            self._frozen = {linear: self.compute.freeze(weight)}
         else:
             linear.weight = Parameter(weight, False)
 
+    def freeze(self, stage: Module) -> None:
+        """Load a stage to be run with no gradients, in `compute`'s arithmetic."""
+        self.load(stage)
+        linears: list[Any] = [each for each in stage.modules() if each in self.linears]
+        self._frozen = {
+            each: self.compute.freeze(each.weight.T if isinstance(each, Conv1D) else each.weight)
+            for each in linears
+        }
+
     def _multiply(self, linear: Any, x: Tensor) -> Tensor:
-        owner, frozen = self._product
         bias: Tensor | None = linear.bias
-        if owner is not linear:
+        if not (frozen := self._frozen.get(linear)):
             return cast(Tensor, type(linear).forward(linear, x))
         y: Tensor = frozen.forward(x.flatten(0, -2).to(self.compute.activations))
         y = y.float().contiguous()

@@ -12,10 +12,11 @@ from afinar.nn.memory import device_memory
 
 
 def check_memory(
-    model: Checkpoint, calibration: Calibration, *, hessians: int, runs: float = 1
+    model: Checkpoint, calibration: Calibration, *, hessians: int, runs: float = 1, copies: int = 1
 ) -> None:
-    """`hessians` is how many matrices of that size the method holds at once, and `runs` how many
-    times each token goes through the model. All is float32, and only the large parts count."""
+    """`hessians` is how many matrices of that size the method holds at once, `runs` how many
+    times each token goes through the model, and `copies` how many numbers it holds for each of a
+    layer's weights. All is float32, and only the large parts count."""
     skeleton = skeleton_of(model)
     for name, layer in expert_layers(model, skeleton).items():  # they are read one at a time
         for key, stack in layer.items():
@@ -30,7 +31,7 @@ def check_memory(
     widest = max((weight.shape[1] for weight in matrices), default=hidden)
     # Every token waits at a linear layer with its residual, its norm's output and that input.
     waiting = runs * calibration.tokens * (2 * hidden + widest)
-    largest = max(map(_size, layers), default=0)
+    largest = copies * max(map(_size, layers), default=0)
     peak = resident + largest + max(waiting + hessians * widest**2, _size(head))
     device_memory(calibration.compute.device).require(
         int(4 * peak),

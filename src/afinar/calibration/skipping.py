@@ -24,12 +24,12 @@ class Chain:
 
     def _note(self, _: Module, given: tuple[Any, ...], named: dict[str, Any], result: Any) -> None:
         keeps_form = bool(given) and isinstance(result, Tensor) and result.shape == given[0].shape
-        self.is_plain &= keeps_form and _is_constant((*given, *named.values()))
+        self.is_plain &= keeps_form and is_constant((*given, *named.values()))
 
 
-def _is_constant(value: object) -> bool:
+def is_constant(value: object) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_constant, value))
+        return all(map(is_constant, value))
     return isinstance(value, Tensor | bool | int | float | str | None)
 
 

@@ -59,6 +59,12 @@ def _render_quantization(report: QuantizeReport) -> None:
         print(f"  fallback from {wanted} to {used}, for rows of {row_length}: {which}")
     if alike:
         print("  a type falls back, as is usual, where rows do not divide into its blocks")
+    if refined := report.refinement:
+        print(
+            f"  refining took the KL divergence from {refined.kl_before:.4f} to "
+            f"{refined.kl_after:.4f}, on {counted(refined.held_out_tokens, 'held-out token')}"
+            + ("" if refined.kl_after < refined.kl_before else ", so it was undone")
+        )
     if report.imatrix:
         print(f"  importance matrix: {printable(report.imatrix)}")
     if report.plan and report.dry_run:

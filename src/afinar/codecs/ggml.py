@@ -64,6 +64,15 @@ class BlockType(BlockFormat):
     def has_zero(self) -> bool:
         return not self.table or 0 in self.table.levels()
 
+    @property
+    def factors(self) -> tuple[int, ...]:
+        """Where a block has the float16s that all its values are proportional to, in bytes."""
+        if self.layout:
+            fields = self.layout.record.fields
+            assert fields
+            return tuple(fields[name][1] for name in "dm" if name in fields)
+        return () if self.name == "mxfp4" else (0,)  # whose scale is a power of two
+
 
 def _laid_out(name: str, code: int, layout: Layout, search: bool = False) -> BlockType:
     return BlockType(

@@ -10,6 +10,7 @@ from afinar.checkpoint.dtypes import FLOAT32
 from afinar.codecs import flat, ggml, integer, integer_grid, packing
 from afinar.codecs.ggml import BlockType
 from afinar.codecs.ggml_codebooks import Codebook
+from afinar.codecs.ggml_tables import halves, rounded_to_half
 from afinar.codecs.integer_grid import Grid
 
 
@@ -32,32 +33,68 @@ class Levels:
 def levels_for(matrix: Tensor, codec: BlockType | Grid, importance: Array) -> Levels:
     """The levels that plain encoding would take. A group must not reach into the next row."""
     if isinstance(codec, BlockType):
-        return _of_blocks(matrix, codec, importance)
-    return _of_grid(matrix, codec)
+        encoding = ggml.encode(matrix.astype(FLOAT32), codec, importance).encoding
+        assert encoding
+        return _of_blocks(encoding.parts[ggml.BLOCKS], codec)
+    dtype = integer.part_sizes(matrix.shape, matrix.dtype, codec)[integer.SCALES][1]
+    values, length = flat.values(matrix)(0, matrix.size), codec.run_length(matrix.shape)
+    return _of_grid(matrix, codec, *integer_grid.calibrate(values, length, codec, dtype))
+
+
+def levels_in(matrix: Tensor, codec: BlockType | Grid) -> Levels:
+    """The levels of a matrix that is already encoded."""
+    assert matrix.encoding
+    parts = matrix.encoding.parts
+    if isinstance(codec, BlockType):
+        return _of_blocks(parts[ggml.BLOCKS], codec)
+    scales = parts[integer.SCALES].numpy().astype(np.float32).ravel()
+    if codec.symmetric:
+        return _of_grid(matrix, codec, scales, np.full(len(scales), codec.middle, np.float32))
+    return _of_grid(matrix, codec, scales, parts[integer.ZEROS].numpy().ravel().astype(np.float32))
 
 
 def has_codebook(codec: BlockType | Grid) -> bool:
     return isinstance(codec, BlockType) and codec.codebook is not None
 
 
-def _of_blocks(matrix: Tensor, kind: BlockType, importance: Array) -> Levels:
-    encoding = ggml.encode(matrix.astype(FLOAT32), kind, importance).encoding
-    assert encoding
-    blocks = encoding.parts[ggml.BLOCKS].numpy()
+def block_length(codec: BlockType | Grid, shape: tuple[int, ...]) -> int:
+    """How many of the flattened values `rescaled` multiplies by each gain."""
+    return codec.length if isinstance(codec, BlockType) else codec.run_length(shape)
+
+
+def can_rescale(codec: BlockType | Grid) -> bool:
+    return not isinstance(codec, BlockType) or bool(codec.factors)
+
+
+def rescaled(parts: dict[str, Tensor], codec: BlockType | Grid, gains: Array) -> dict[str, Tensor]:
+    """An encoding with each block's values times its gain, but for the rounding of its scales."""
+    if not isinstance(codec, BlockType):
+        old = parts[integer.SCALES]
+        scales = old.numpy().astype(np.float32) * gains[:, None]
+        return parts | {integer.SCALES: Tensor.of(scales.astype(old.dtype), old.label)}
+    old = parts[ggml.BLOCKS]
+    blocks = old.numpy().reshape(-1, codec.nbytes).copy()
+    for byte in codec.factors:
+        factors = rounded_to_half(halves(blocks, byte) * gains[:, None])
+        blocks[:, byte : byte + 2] = factors.view(np.uint8)
+    return {ggml.BLOCKS: Tensor.of(blocks.reshape(old.shape), old.label)}
+
+
+def _of_blocks(packed: Tensor, kind: BlockType) -> Levels:
+    blocks = packed.numpy()
     scales, offsets = (terms.reshape(len(blocks), -1) for terms in kind.terms(blocks.ravel()))
 
     def parts(codes: Array) -> dict[str, Tensor]:
-        kind.put_codes(blocks.ravel(), codes.ravel())
-        return {ggml.BLOCKS: Tensor.of(blocks, matrix.label)}
+        kind.put_codes((filled := blocks.copy()).ravel(), codes.ravel())
+        return {ggml.BLOCKS: Tensor.of(filled, packed.label)}
 
     table = kind.table.levels() if kind.table else None
     return Levels(scales, offsets, kind.top, parts, table, kind.codebook)
 
 
-def _of_grid(matrix: Tensor, grid: Grid) -> Levels:
+def _of_grid(matrix: Tensor, grid: Grid, scales: Array, zeros: Array) -> Levels:
     sizes = integer.part_sizes(matrix.shape, matrix.dtype, grid)
-    values, length = flat.values(matrix)(0, matrix.size), grid.run_length(matrix.shape)
-    scales, zeros = integer_grid.calibrate(values, length, grid, sizes[integer.SCALES][1])
+    length = grid.run_length(matrix.shape)
 
     def parts(codes: Array) -> dict[str, Tensor]:
         packed = packing.pack(codes.ravel(), grid.bits)

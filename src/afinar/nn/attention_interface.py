@@ -21,10 +21,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from afinar.autograd.attention import packed_attention
 from afinar.nn.configs import has_fixed_rotation
 from afinar.nn.kv_cache import Attend
 
-_CAUSAL, _PADDED = "afinar_causal", "afinar_padded"
+_CAUSAL, _PADDED, _ONE_ROW = "afinar_causal", "afinar_padded", "afinar_one_row"
 _ATTENDING_LAYERS = {"full_attention", "sliding_attention"}
 _NOT_OURS = ("softcap", "s_aux", "position_bias", "indices")
 
@@ -38,13 +39,21 @@ class _Packed:
 
 
 def install(module: Any, causal: bool) -> None:
-    """A model with an attention of its own keeps it."""
-    if module.config._attn_implementation != "sdpa":
-        return
     name, mask = (_CAUSAL, _causal_mask) if causal else (_PADDED, _padded_mask)
-    AttentionInterface.register(name, _attention)
-    AttentionMaskInterface.register(name, mask)
-    module.set_attn_implementation(name)
+    _install(module, name, _attention, mask)
+
+
+def install_for_one_row(module: Any) -> None:
+    """For a module that is only ever given one whole row, and cannot be tried beforehand."""
+    _install(module, _ONE_ROW, _one_row, sdpa_mask)
+
+
+def _install(module: Any, name: str, attention: Any, mask: Any) -> None:
+    """A model with an attention of its own keeps it."""
+    if module.config._attn_implementation == "sdpa":
+        AttentionInterface.register(name, attention)
+        AttentionMaskInterface.register(name, mask)
+        module.set_attn_implementation(name)
 
 
 def can_pack(module: Any) -> bool:
@@ -92,10 +101,25 @@ def _attention(
         if _attend.get():
             raise NotImplementedError("this layer has a mask of its own")
         return sdpa_attention_forward(layer, q, k, v, mask, **settings)
-    is_plain = all(settings.get(name) is None for name in _NOT_OURS) and k.shape == v.shape
-    if not (is_plain and getattr(layer, "is_causal", True)):
+    if not _is_plain(layer, k, v, settings):
         raise NotImplementedError("this layer's attention is not ours")
     q, k, v = (x.squeeze(0).transpose(0, 1).to(v.dtype) for x in (q, k, v))
     scale = settings.get("scaling") or q.shape[2] ** -0.5
     out = mask.attend(q, k, v, scale, mask.window, settings.get("dropout", 0.0))
     return out.contiguous()[None], None
+
+
+def _one_row(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **settings: Any
+) -> Any:
+    """transformers makes no mask where a causal one would do."""
+    if attention_mask is not None or not _is_plain(layer, key, value, settings):
+        return sdpa_attention_forward(layer, query, key, value, attention_mask, **settings)
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return packed_attention(q, k, v, [0, len(q)], settings.get("scaling"))[None], None
+
+
+def _is_plain(layer: Any, k: Tensor, v: Tensor, settings: dict[str, Any]) -> bool:
+    has_more = any(settings.get(name) is not None for name in _NOT_OURS)
+    is_causal = getattr(layer, "is_causal", True) and settings.get("is_causal") is not False
+    return is_causal and k.shape == v.shape and not has_more

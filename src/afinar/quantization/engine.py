@@ -17,7 +17,7 @@ from afinar.codecs.integer_grid import Grid
 from afinar.formats.reports import Budget, with_report
 from afinar.quantization import imatrix
 from afinar.quantization.planning import Choice, Plan
-from afinar.quantization.stats import QuantizationStats
+from afinar.quantization.stats import QuantizationStats, Refinement
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Calibrated:
     has each expert's in turn."""
     tokens: dict[str, Array]
     """How many came to each of those layers or experts."""
+    refinement: Refinement | None = None
 
     def measured(self, name: str) -> tuple[Array, Array]:
         return self.importance[name], self.tokens[name]
@@ -102,6 +103,7 @@ def quantize(job: Job) -> Checkpoint:
         tallies=tallies,
         fallbacks=[choice.fallback for choice in job.plan.choices.values() if choice.fallback],
         imatrix=matrix,
+        refinement=lambda: calibrated().refinement if job.calibrate else None,
         budget=budget if job.choose_types else None,
     )
     return with_report(derived, stats)

@@ -1,6 +1,6 @@
 """A quantized checkpoint's account of itself, which fills in as its tensors are computed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +10,18 @@ from afinar.formats.gguf import container
 from afinar.formats.reports import Budget, Report, SaveReport
 from afinar.quantization.planning import Fallback
 from afinar.storage.disk import FilePlan
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """KL divergences from the original, on tokens that no weight learnt from.
+
+    The weights that are written are those with the lower one.
+    """
+
+    held_out_tokens: int
+    kl_before: float
+    kl_after: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class QuantizeReport(SaveReport):
     """Under a budget, the type that each quantized tensor was given."""
     imatrix: str | None = None
     """The importance matrix that is written beside the output, if any."""
+    refinement: Refinement | None = None
 
 
 @dataclass
@@ -40,6 +53,8 @@ class QuantizationStats(Report):
     fallbacks: list[Fallback]
     imatrix: tuple[Json, Mapping[str, Tensor]] | None
     """The metadata and tensors of an importance matrix that is to be written beside it."""
+    refinement: Callable[[], Refinement | None]
+    """Runs the calibration, if that has not run."""
     budget: Budget | None = None
 
     def sidecars(self, output: Path) -> Mapping[Path, FilePlan]:
@@ -60,6 +75,7 @@ class QuantizationStats(Report):
             fallbacks=self.fallbacks,
             plan={name: self.tensors[name].stored_as for name in self.tallies if self.budget},
             imatrix=str(_imatrix_path(Path(saved.output))) if self.imatrix else None,
+            refinement=None if saved.dry_run else self.refinement(),
         )
 
 
