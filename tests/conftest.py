@@ -1,6 +1,11 @@
+import os
 import signal
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():  # Triton reads this on import, which transformers may cause
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from afinar.cli import main
 from tests.support import tiny

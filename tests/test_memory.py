@@ -68,3 +68,22 @@ except OSError:
 """
     command = ["sh", "-c", f'ulimit {flag} 300000 && exec "$0" -c "$1"', sys.executable, script]
     assert subprocess.check_output(command, text=True) == f"ulimit {flag} leaves\n"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "MPS backend out of memory (MPS allocated: 17.9 GB, max allowed: 18.1 GB)",
+        "CUDA out of memory. Tried to allocate 2.00 GiB",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_a_gpu_that_runs_out_is_named(words, base, cli, monkeypatch, tmp_path):
+    def fail(*_):
+        raise RuntimeError(words)
+
+    monkeypatch.setattr("afinar.nn.network.Network.hidden", fail)
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "red", "completion": "blue"}')
+    data = "--data", tmp_path / "rows.jsonl"
+    assert "ran out of memory. Give a --max" in cli("train", base, *data, "-o", tmp_path / "a").err
+    assert "the GPU ran out of memory" in cli("eval", base, *data).err

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.converter import converter_command
 from benchmarks.harness import Command, Contender, Setup
-from benchmarks.native_llama import fastest_program
-from benchmarks.tools import AFINAR, llama_program
+from benchmarks.native_llama import fastest_program, native_program
+from benchmarks.tools import AFINAR
 
 LAYERS_FOR_350M, LAYERS_FOR_3500M = 22, 253
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -86,7 +86,7 @@ def calibrated(size: str, setup: Setup) -> list[Contender]:
         command = [sys.executable, "-m", "benchmarks.calibration_quality", model, text]
         subprocess.run([*command, "--work", work], check=True)
     matrix = setup.output / "imatrix.gguf"
-    measure = [llama_program("llama-imatrix"), "-m", converted, "-f", text, "-o", matrix]
+    measure = [native_program("llama-imatrix"), "-m", converted, "-f", text, "-o", matrix]
     measure += ["-c", "512", "--chunks", "32", "--no-ppl", "-t", str(os.cpu_count())]
     program, *words = llama_quantize(converted, "q4_k_m", setup)
     return [
@@ -104,4 +104,5 @@ CASES = {
     "quantize-memory": memory,
     "calibrate-135m": partial(calibrated, "135M"),
     "calibrate-360m": partial(calibrated, "360M"),
+    "calibrate-1.7b": partial(calibrated, "1.7B"),
 }

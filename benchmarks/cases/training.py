@@ -99,6 +99,11 @@ def lora_360m(setup: Setup) -> list[Contender]:
     return [job.afinar(), *job.peft()]
 
 
+def lora_large(setup: Setup) -> list[Contender]:
+    job = Job(setup, "HuggingFaceTB/SmolLM2-1.7B-Instruct", steps=2)
+    return [job.afinar(), job.afinar("auto", "--quantize-base", "nf4"), job.best("PEFT")]
+
+
 def lora_gpt2(setup: Setup) -> list[Contender]:
     job = Job(setup, "openai-community/gpt2", steps=5)
     return [job.afinar(), *job.peft()]
@@ -147,6 +152,7 @@ CASES = {
     "qlora": qlora,
     "full": full,
     "lora-360m": lora_360m,
+    "lora-1.7b": lora_large,
     "lora-gpt2": lora_gpt2,
     "lora-gemma": lora_gemma,
     "lora-granite": lora_granite,

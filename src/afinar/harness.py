@@ -69,9 +69,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
         examples = Examples.of(example(*request[1:]) for request in requests)
         with require_torch():
-            rows = (
-                score(predictor(self._generator._network), examples, "Scoring") if requests else []
-            )
+            network = self._generator._network
+            device = network.compute.device
+            rows = score(predictor(network), examples, "Scoring", device) if requests else []
         return [(-row.loss, bool(row.exact)) for row in rows]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:

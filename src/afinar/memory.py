@@ -22,6 +22,10 @@ _EXHAUSTED = re.compile(
 )
 """How torch, Numba, a thread and an import each say it."""
 
+_GPU_EXHAUSTED = re.compile(
+    "(CUDA|CUDA error:|HIP|MPS backend) out of memory|STATUS_ALLOC_FAILED|Invalid buffer size"
+)
+
 
 class MemoryLimit(NamedTuple):
     nbytes: int
@@ -47,6 +51,11 @@ def is_exhaustion(error: BaseException) -> bool:
     """Whether an error means that the host's memory ran out."""
     is_typed = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
     return is_typed or bool(_EXHAUSTED.search(str(error)))
+
+
+def is_gpu_exhaustion(error: BaseException) -> bool:
+    """CUDA's allocator has a type for it, which its libraries and MPS do not use."""
+    return isinstance(error, RuntimeError) and bool(_GPU_EXHAUSTED.search(str(error)))
 
 
 def _machine() -> MemoryLimit:

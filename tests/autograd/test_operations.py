@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from afinar.autograd import attention, loss
 from afinar.autograd.lora import linear, lora_linear
 from afinar.autograd.pointwise import dropout, gelu, rms_norm, rotate, swiglu
-from afinar.kernels import backends, gpu
+from afinar.kernels import backends
 from afinar.kernels.frozen import Dense
 from afinar.kernels.plain import attention as in_torch
+from afinar.kernels.plain.padded_attention import padded_attention
 from afinar.kernels.segments import segments_of
 
 torch.manual_seed(0)
@@ -91,8 +92,8 @@ OPERATIONS = {
         lambda x, a, b: x @ WEIGHT.T + seeded(F.dropout, x, 0.4) @ a.T @ b.T,
         [(4, 5), (2, 5), (7, 2)],
     ),
-    "attention as on a GPU": (
-        lambda q, k, v: gpu.padded_attention(q, k, v, segments_of(tuple(BOUNDS)), 0.7),
+    "padded attention": (
+        lambda q, k, v: padded_attention(q, k, v, segments_of(tuple(BOUNDS)), 0.7),
         plain_attention,
         [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
     ),
@@ -101,10 +102,8 @@ OPERATIONS = {
         partial(plain_attention, stem=True),
         [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
     ),
-    "the same as on a GPU": (
-        lambda q, k, v: gpu.padded_attention(
-            q, k, v, segments_of(tuple(BOUNDS), (None, 0, 0)), 0.7
-        ),
+    "the same, padded": (
+        lambda q, k, v: padded_attention(q, k, v, segments_of(tuple(BOUNDS), (None, 0, 0)), 0.7),
         partial(plain_attention, stem=True),
         [(11, 6, 2), (11, 2, 2), (11, 2, 2)],
     ),

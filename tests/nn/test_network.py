@@ -10,6 +10,7 @@ from afinar.adapters.method import Method
 from afinar.adapters.origin import with_base
 from afinar.checkpoint import Tensor
 from afinar.data.packing import pack
+from afinar.data.store import Example
 from afinar.nn import loading
 from afinar.nn.building import build_network
 from afinar.nn.peft import stored_key
@@ -304,3 +305,17 @@ def test_weights_that_do_not_fit_the_config_are_listed(base):
         afinar.InputError, match=r"norm.weight is missing\n.*up_proj.* another shape"
     ):
         loading.load_module(afinar.Checkpoint(tensors, model.files))
+
+
+def test_the_plan_for_an_attention_that_keeps_its_scores_grows_as_the_tape_does(tmp_path):
+    tiny.model("gemma2", max_position_embeddings=1024).save_pretrained(tmp_path)
+    network = plan_model(afinar.load(tmp_path), Method(rank=2, dtype="float32"), 0).build()
+    row, kept = Example(np.arange(1024, dtype=np.int32) % 300, np.arange(1024) > 1000), {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        losses(network, pack([row]))
+    assert 1 <= network.activation_bytes(1024, False, longest=1024) / sum(kept.values()) <= 3

@@ -80,19 +80,24 @@ class _LogProbs(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         parts = chunks(hidden, head.outputs), chunks(targets[:, None], head.outputs)
         log_probs, hits, gradients, of_added, stop = [], [], [], [], 0
+        dtype = precise = torch.promote_types(hidden.dtype, torch.float32)
+        is_bare = bias is None and softcap is None and columns is None
+        if is_bare and hidden.dtype == torch.bfloat16 and backend_for(hidden).takes_bfloat16_logits:
+            dtype = torch.bfloat16
         for part, wanted in zip(*parts, strict=True):
-            logits = head.forward(part).to(torch.promote_types(part.dtype, torch.float32))
+            logits = head.forward(part).to(dtype)
             if columns is not None and added is not None:
                 logits.index_add_(1, columns, added[stop : (stop := stop + len(part))].to(logits))
             logits = capped(logits if bias is None else logits.add_(bias), softcap).contiguous()
             slopes = None if softcap is None else 1 - (logits / softcap).square_()
-            chosen = logits.gather(1, wanted)
+            chosen = logits.gather(1, wanted).to(precise)
             tops, norms = backend_for(logits, widths=[head.outputs]).exponentiate(logits)
             chosen -= tops
             log_probs.append(chosen - norms.log())
             hits.append(chosen == 0)
             if ctx.needs_input_grad[0]:
-                logits.scatter_add_(1, wanted, -norms)  # norm·(softmax − onehot)
+                # norm·(softmax − onehot). A likely target's two terms cancel before they round.
+                logits.scatter_(1, wanted, (logits.gather(1, wanted) - norms).to(dtype))
                 if slopes is not None:
                     logits *= slopes
                 if columns is not None:

@@ -44,8 +44,8 @@ class Nf4Weight:
 
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
         levels, blocks = _level_pairs(self.codes.device), self.codes.view(len(self.scales), -1)
-        values = backend_for(self.scales).decode_nf4(blocks, self.scales, levels)
-        return values.view(-1, self.inputs).to(dtype)
+        values = backend_for(self.scales).decode_nf4(blocks, self.scales, levels, dtype)
+        return values.view(-1, self.inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.decode(x.dtype))

@@ -16,28 +16,25 @@ and missing it costs by R[J, J]·R[J, J]ᵀ, whose diagonal weighs the search fo
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from afinar.calibration.statistics import factor
 from afinar.checkpoint import Array
-from afinar.checkpoint.jit import inline
 from afinar.codecs.codebook_search import nearest_codes
 from afinar.codecs.ggml_codebooks import GROUP
-from afinar.codecs.ggml_tables import nearest
 from afinar.codecs.levels import Levels
-from afinar.codecs.runs import clamped
-from afinar.kernels.cpu.launch import arrays, parallel_kernel
+from afinar.kernels.backends import backend_for
+from afinar.kernels.cpu.launch import arrays
 
 SHRINKAGE = 0.25
 """The share of each input's own mean square that is added to it. This weakens the correlations
 between inputs, which are less sure than their sizes and differ more between kinds of text."""
 
 _BLOCK = 64  # columns that a kernel rounds, between matrix products that carry their errors on
-_LANES = 128  # rows that it takes at once, across vector lanes
-_SLAB = 1 << 22  # weights in work at a time
+_SLAB, _GPU_SLAB = 1 << 22, 1 << 26  # weights in work at a time
+_FEWEST_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -75,40 +72,41 @@ class Feedback:
     def codes(self, weight: Tensor, levels: Levels) -> Array:
         """A uint8 code for each weight. One that is exactly zero keeps the level nearest zero."""
         height, width = weight.shape
-        codes, step = np.empty((height, width), np.uint8), max(_LANES, _SLAB // width)
-        order = self.order.cpu()
-        runs, undo = (order // (width // levels.scales.shape[1])).numpy(), order.argsort().numpy()
+        codes, slab = np.empty((height, width), np.uint8), _SLAB if weight.is_cpu else _GPU_SLAB
+        step = max(_FEWEST_ROWS, slab // width)
+        runs, undo = self.order // (width // levels.scales.shape[1]), self.order.argsort()
         sweep = self._sweep_groups if levels.codebook else self._sweep
         for rows in (slice(start, start + step) for start in range(0, height, step)):
             terms = np.stack([levels.scales[rows].T, levels.offsets[rows].T], axis=1)
             found = sweep(weight[rows].T[self.order].contiguous(), terms, runs, levels)
-            codes[rows] = found[undo].T
+            codes[rows] = found.to(undo.device)[undo].T.cpu().numpy()
         return codes
 
-    def _sweep(self, columns: Tensor, terms: Array, runs: Array, levels: Levels) -> Array:
+    def _sweep(self, columns: Tensor, terms: Array, runs: Tensor, levels: Levels) -> Tensor:
         """`columns` is [columns, rows], and is overwritten with their errors."""
-        codes, terms = np.empty(columns.shape, np.uint8), np.ascontiguousarray(terms)
-        top, table = np.float32(levels.top), levels.table
+        codes, rounder = torch.empty_like(columns, dtype=torch.uint8), backend_for(columns)
+        held = torch.from_numpy(np.ascontiguousarray(terms)).to(columns.device)
+        table = None if levels.table is None else torch.tensor(levels.table, device=columns.device)
         for start in range(0, len(columns), _BLOCK):
             block = slice(start, start + _BLOCK)
             wanted = torch.addmm(columns[block], self.shares[:start, block].T, columns[:start])
-            within = self.shares[block, block]
-            own, aims, shares = arrays(*(x.cpu() for x in (columns[block], wanted, within)))
-            _round_block(own, aims, shares, terms, runs[block], top, table, codes[block])
-            columns[block] = torch.from_numpy(own)
+            given = wanted, self.shares[block, block], held, runs[block], levels.top, table
+            codes[block] = rounder.round_block(columns[block], *given)
         return codes
 
-    def _sweep_groups(self, columns: Tensor, terms: Array, runs: Array, levels: Levels) -> Array:
+    def _sweep_groups(self, columns: Tensor, terms: Array, runs: Tensor, levels: Levels) -> Tensor:
+        """The same for a codebook, whose search is always on the CPU."""
         assert levels.codebook
         assert self.in_groups
         codes, table = np.empty(columns.shape, np.uint8), levels.codebook.levels()
+        run_of = runs.tolist()
         for start in range(0, len(columns), _BLOCK):
             block = slice(start, start + _BLOCK)
             passed_on = (self.shares[:start, block].T @ columns[:start]).cpu()
             own, shares = columns[block].cpu(), self.shares[block, block].cpu()
             costs = self.costs[block].cpu()
             for first in range(0, len(own), GROUP):
-                group, scales = slice(first, first + GROUP), terms[runs[start + first], 0]
+                group, scales = slice(first, first + GROUP), terms[run_of[start + first], 0]
                 within = shares[group, group]
                 given = torch.addmm(passed_on[group], shares[:first, group].T, own[:first])
                 aims, weights = arrays(
@@ -119,49 +117,4 @@ class Feedback:
                 codes[block][group] = found
                 own[group] -= torch.from_numpy(scales * table[found])
             columns[block] = own
-        return codes
-
-
-@inline
-def _code_and_level(
-    value: np.float32, scale: np.float32, top: np.float32, table: Array | None
-) -> tuple[np.float32, np.float32]:
-    if table is None:
-        code = np.float32(np.rint(clamped(value / scale, np.float32(0), top)))
-        return code, code
-    return nearest(value, scale, table)
-
-
-@parallel_kernel
-def _round_block(
-    weights: Array,
-    wanted: Array,
-    shares: Array,
-    terms: Array,
-    runs: Array,
-    top: np.float32,
-    table: Array | None,
-    codes: Array,
-) -> None:
-    """Arrays are [column, row], and `terms` is [run, scale or offset, row]."""
-    count, height = weights.shape
-    for batch in numba.prange(-(-height // _LANES)):
-        start = np.int64(batch) * _LANES
-        lanes = min(_LANES, height - start)
-        aim, errors = np.empty(_LANES, np.float32), np.zeros((count, _LANES), np.float32)
-        for j in range(count):
-            weight, given, out = weights[j, start:], wanted[j, start:], codes[j, start:]
-            scales, offsets = terms[runs[j], 0, start:], terms[runs[j], 1, start:]
-            for lane in range(lanes):
-                aim[lane] = given[lane]
-            for i in range(j):
-                share, error = shares[i, j], errors[i]
-                for lane in range(lanes):
-                    aim[lane] += share * error[lane]
-            error = errors[j]
-            for lane in range(lanes):
-                value = aim[lane] * np.float32(weight[lane] != 0) - offsets[lane]
-                aim[lane], level = _code_and_level(value, scales[lane], top, table)
-                error[lane] = weight[lane] - (scales[lane] * level + offsets[lane])
-            for lane in range(lanes):
-                out[lane], weight[lane] = np.int32(aim[lane]), error[lane]
+        return torch.from_numpy(codes)

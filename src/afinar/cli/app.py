@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from afinar.api.commands import COMMANDS
 from afinar.cli import terminal
 from afinar.errors import AfinarError, InputError, choose, without_secrets
-from afinar.memory import is_exhaustion, memory_limit
+from afinar.memory import is_exhaustion, is_gpu_exhaustion, memory_limit
 from afinar.version import __version__
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
@@ -55,6 +55,8 @@ def _explained(error: Exception) -> object:
     if is_exhaustion(error):
         remedy = "Allow it more, or use a smaller model or fewer --threads."
         return f"ran out of memory, and {memory_limit()}. {remedy}"
+    if is_gpu_exhaustion(error):
+        return "the GPU ran out of memory. Free some, or use a smaller model or --device cpu."
     if isinstance(error, OSError):
         return error
     if os.environ.get("AFINAR_TRACEBACK"):

@@ -101,24 +101,27 @@ def differently_split(files: Sequence[Rows], data: Collection[Encoded]) -> list[
 def score_network(
     network: Network, name: str, data: Encoded, reference: Predictor | None = None
 ) -> Scored:
-    return _score_files(predictor(network), name, data, reference)
+    return _score_files(predictor(network), network, name, data, reference)
 
 
 def score_reference(network: Network, model: Checkpoint, data: Encoded) -> tuple[Scored, Predictor]:
     """Its own scores, and the least that gives its logits on the same data again."""
     targets = sum(int(groups.examples.targets.sum()) for groups in data.values())
     memory = remembered(network, targets, model.parameters)
-    scored = _score_files(memory or predictor(network), model.name, data, None)
+    scored = _score_files(memory or predictor(network), network, model.name, data, None)
     if memory:
         memory.network = None
     return scored, memory or predictor(network)
 
 
-def _score_files(model: Predictor, name: str, data: Encoded, reference: Predictor | None) -> Scored:
+def _score_files(
+    model: Predictor, network: Network, name: str, data: Encoded, reference: Predictor | None
+) -> Scored:
     scored = {}
     for rows, groups in data.items():
         label = f"Scoring {name} on {Path(rows.name).name}"
         scored[rows] = by_row(
-            score(model, groups.examples, label, reference), groups.sizes.tolist()
+            score(model, groups.examples, label, network.compute.device, reference),
+            groups.sizes.tolist(),
         )
     return scored

@@ -32,12 +32,12 @@ def judging(original: Checkpoint, sample: Calibration) -> HeldOut:
         rows = [window.numpy().astype(np.int32) for window in sample.windows]
         examples = Examples.of(Example(row, np.arange(len(row)) > 0) for row in rows)
         reference = Remembered(plan.load())
-        score(reference, examples, f"Scoring {original.name}")
+        score(reference, examples, f"Scoring {original.name}", compute.device)
         reference.network = None
 
         def of(file: Path) -> float:
             model = predictor(InferencePlan(load(file), compute).load())
-            scores = score(model, examples, f"Scoring {file.name}", reference)
+            scores = score(model, examples, f"Scoring {file.name}", compute.device, reference)
             return float(np.hstack([np.asarray(row.divergences) for row in scores]).mean())
 
         return [of(file) for file in files]

@@ -15,12 +15,16 @@ from torch import Tensor
 from afinar import distributed, progress
 from afinar.checkpoint import Array
 from afinar.checkpoint.heap import keeping_freed_memory
-from afinar.data.packing import micro_batches, pack
+from afinar.data.packing import MICRO_BATCH_TOKENS, micro_batches, pack
 from afinar.data.store import Example, Examples
 from afinar.errors import AfinarError
 from afinar.evaluation.records import RowScore
+from afinar.kernels.devices import send
 from afinar.nn.network import Network
 from afinar.nn.pack import Pack
+
+_GPU_TOKENS = 16_384
+"""The host waits for each micro-batch's scores, and the GPU then waits for the next."""
 
 Predictor = Callable[[Pack], Iterator[Tensor]]
 """Gives float32 [targets, choices], in chunks whose sizes follow from that shape."""
@@ -32,10 +36,15 @@ def predictor(network: Network) -> Predictor:
 
 @torch.no_grad()
 def score(
-    model: Predictor, examples: Examples, label: str, reference: Predictor | None = None
+    model: Predictor,
+    examples: Examples,
+    label: str,
+    device: torch.device,
+    reference: Predictor | None = None,
 ) -> list[RowScore]:
     """Several processes share out whole micro-batches, and so get just what one process would."""
-    groups, done = [examples.select(run) for run in micro_batches(examples.lengths)], {}
+    size = MICRO_BATCH_TOKENS if device.type == "cpu" else _GPU_TOKENS
+    groups, done = [examples.select(run) for run in micro_batches(examples.lengths, size)], {}
     costs = [int(group.lengths.sum()) for group in groups]
     own = distributed.share_out(costs, distributed.count())[distributed.rank()]
     with keeping_freed_memory(), progress.task(label, sum(costs[i] for i in own), "tokens") as task:
@@ -72,7 +81,7 @@ def _by_target(model: Predictor, reference: Predictor | None, packed: Pack) -> l
     others = reference(packed) if reference else None
     chunks, stop = [], 0
     for logits in model(packed):
-        targets = packed.targets[stop : (stop := stop + len(logits)), None].to(logits.device)
+        targets = send(packed.targets[stop : (stop := stop + len(logits)), None], logits.device)
         ours = logits.log_softmax(1)
         found = [-ours.gather(1, targets).ravel(), logits.max(1).indices]
         if others:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 
 class _NoTape:
-    """Stands in for the context of a backward pass that will never come."""
+    """Stands in for the context of a backward pass that autograd will never run."""
 
     def save_for_backward(self, *tensors: Tensor) -> None:
-        pass
+        self.saved_tensors = tensors
 
 
 def taped(operation: type[torch.autograd.Function]) -> Callable[..., Tensor]:
@@ -23,3 +23,10 @@ def taped(operation: type[torch.autograd.Function]) -> Callable[..., Tensor]:
         return operation.forward(_NoTape(), *arguments)
 
     return call
+
+
+@torch.no_grad()
+def rehearse(operation: type[torch.autograd.Function], *arguments: Any) -> None:
+    """Run it forward and backward, off the tape, so that all its kernels are built."""
+    context = _NoTape()
+    operation.backward(context, operation.forward(context, *arguments))

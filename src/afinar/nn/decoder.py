@@ -151,8 +151,10 @@ class Decoder(Network):
     def new_cache(self, rows: int, length: int) -> KvCache:
         return KvCache(rows, length)
 
-    def activation_bytes(self, tokens: int, recompute: bool) -> int:
+    def activation_bytes(self, tokens: int, recompute: bool, longest: int = 0) -> int:
         width, layers = self.config.hidden_size, len(self.layers)
         saved = 8 * width + 3 * self.config.intermediate_size
         values = 2 * saved + layers * (width if recompute else saved)
-        return int(tokens * values * self.compute.activations.itemsize)
+        keeps_scores = self.compute.device.type == "mps"  # which has no fused backward pass
+        scores = self._score_bytes(tokens, recompute, longest) if keeps_scores else 0
+        return int(tokens * values * self.compute.activations.itemsize) + scores

@@ -223,6 +223,8 @@ def load_module(
         for stored, name, converted in places
         if name in hollow
     }
+    # SDPA has no soft cap, and transformers 5.17 would take it all the same.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _loading(model):
         read = {name: to_torch(model[name], dtype) for name in model if name not in unread}
         with BUILDING:
@@ -233,6 +235,7 @@ def load_module(
                 dtype=dtype,
                 ignore_mismatched_sizes=True,  # to list them below with the rest
                 output_loading_info=True,
+                attn_implementation="eager" if is_capped else None,
                 use_kernels=False,  # on a GPU the default would fetch code from the hub, and run it
             )
     strays = sorted(name for name in found["unexpected_keys"] if not _OF_PRETRAINING.search(name))

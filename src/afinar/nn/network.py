@@ -76,6 +76,16 @@ class Network(torch.nn.Module):
         """For so many sequences. It makes room for `length` tokens of each, and grows if needed."""
         raise NotImplementedError
 
-    def activation_bytes(self, tokens: int, recompute: bool) -> int:
-        """About how much memory the activations of a micro-batch take in training."""
+    def activation_bytes(self, tokens: int, recompute: bool, longest: int = 0) -> int:
+        """About how much memory a micro-batch takes in training, given its longest row."""
         raise NotImplementedError
+
+    def _score_bytes(self, tokens: int, recompute: bool, longest: int) -> int:
+        """For an attention that keeps every weight of its softmax, in float32 and once more.
+
+        Rows are then padded, which may double the tokens.
+        """
+        layers = 2 + (0 if recompute else self.config.num_hidden_layers)
+        heads = getattr(self.config, "num_attention_heads", 0)
+        padded = tokens if tokens <= longest or self.compute.device.type == "cpu" else 2 * tokens
+        return int(layers * heads * padded * longest * (4 + self.compute.activations.itemsize))

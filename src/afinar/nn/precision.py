@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from afinar import progress
 from afinar.errors import InputError, choose
 from afinar.kernels.cpu import integers
 from afinar.kernels.frozen import Dense, Frozen
@@ -81,7 +82,7 @@ def choose_compute(device: str = "auto", dtype: str = "auto") -> Compute:
     choose(_ACTIVATIONS, dtype, "dtype")
     if dtype in _INTEGER_BITS and not (place.type == "cpu" and _has("avx2")):
         raise InputError(f"{dtype} arithmetic runs only on a CPU with AVX2.")
-    if dtype == "bfloat16" and place.type == "cuda" and _fastest(place) != dtype:
+    if dtype == "bfloat16" and place.type != "cpu" and _fastest(place) != dtype:
         raise InputError("This GPU has no bfloat16 arithmetic. Use --dtype float16 or auto.")
     return Compute(place, dtype)
 
@@ -92,6 +93,13 @@ def _device(name: str) -> torch.device:
         "mps": int(torch.backends.mps.is_available()),
         "cpu": 1,
     }
+    # The count comes from the driver's monitor, which answers even where CUDA cannot start.
+    if counts["cuda"] and name.startswith(("auto", "cuda")) and not torch.cuda.is_available():
+        fault = f"CUDA {torch.version.cuda} cannot start on this GPU, whose driver may be too old"
+        if name != "auto":
+            raise InputError(f"{fault}. Update it, or install a torch for an earlier CUDA.")
+        progress.say(f"{fault}, so the CPU is used")
+        counts["cuda"] = 0
     if name == "auto":
         name = next(kind for kind, count in counts.items() if count)
     kind, _, index = name.partition(":")
@@ -107,7 +115,7 @@ def _fastest(device: torch.device) -> str:
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
     if device.type == "mps":
-        return "float32"
+        return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
     # AVX-512's bfloat16 runs at half of float32's speed on Intel. Only AMD has SSE4a.
     if _has("amx_bf16") or (_has("avx512_bf16") and _has("sse4a")):
         return "bfloat16"

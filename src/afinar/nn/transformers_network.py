@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from afinar.errors import InputError
@@ -28,6 +29,11 @@ from afinar.nn.precision import Compute
 from afinar.nn.token_rows import TokenRows
 
 _TRIAL = Pack.continuing([Span(0, 0, [0, 1])])
+_CHECKPOINTING = (  # transformers renamed it, and warns of the older name
+    "activation_checkpointing"
+    if hasattr(PreTrainedModel, "activation_checkpointing_enable")
+    else "gradient_checkpointing"
+)
 
 
 class TransformersNetwork(Network):
@@ -89,14 +95,17 @@ class TransformersNetwork(Network):
         rope = {} if has_fixed_rotation(self.config) else self.config.rope_parameters
         return OwnCache(rows, rope.get("original_max_position_embeddings"))
 
-    def activation_bytes(self, tokens: int, recompute: bool) -> int:
+    def activation_bytes(self, tokens: int, recompute: bool, longest: int = 0) -> int:
         width, layers = self.config.hidden_size, self.config.num_hidden_layers
         inner = getattr(self.config, "intermediate_size", None) or 4 * width
         saved = 16 * width + 5 * (max(inner) if isinstance(inner, Sequence) else inner)
         saved += saved_for_a_token(self.config)
         values = 2 * saved + layers * (width if recompute else saved)
         logits = 4 * 4 * self.head.inputs if isinstance(self.head, NoHead) else 0  # four copies
-        return int(tokens * (values * self.compute.activations.itemsize + logits))
+        is_eager = self.config._attn_implementation == "eager"
+        keeps_scores = is_eager or self.compute.device.type == "mps"
+        scores = self._score_bytes(tokens, recompute, longest) if keeps_scores else 0
+        return int(tokens * (values * self.compute.activations.itemsize + logits)) + scores
 
     def _packed(self, pack: Pack, cache: KvCache | None) -> Tensor:
         attend, pack = attention_for(pack, cache), pack.to(self.compute.device)
@@ -190,12 +199,12 @@ class TransformersNetwork(Network):
         return torch.autocast(self.compute.device.type, self.compute.activations)
 
     def _settle_recompute(self) -> None:
-        if self.recompute == self.module.is_activation_checkpointing:
+        if self.recompute == getattr(self.module, f"is_{_CHECKPOINTING}"):
             return
         if not self.recompute:
-            self.module.activation_checkpointing_disable()
+            getattr(self.module, f"{_CHECKPOINTING}_disable")()
         elif self.module.supports_gradient_checkpointing:
-            self.module.activation_checkpointing_enable()
+            getattr(self.module, f"{_CHECKPOINTING}_enable")()
         else:
             raise InputError(
                 f"{type(self.module).__name__} has no activation checkpointing, and its rows do "

@@ -20,6 +20,7 @@ from afinar.errors import AfinarError, DivergenceError, refuse_any
 from afinar.formats import saving
 from afinar.formats.huggingface import cards
 from afinar.formats.table import FOLDER
+from afinar.memory import is_gpu_exhaustion
 from afinar.nn.network import Network
 from afinar.objectives.protocol import Job, Needs, Objective, Prepare, Setting
 from afinar.training import checkpoints, memory, metrics, tensor_file
@@ -116,7 +117,9 @@ class Run:
         except DivergenceError as error:
             advice = distributed.on_first(lambda: self._rescue(trained))
             raise DivergenceError(f"{error}{advice}") from None
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or is_gpu_exhaustion(error)):
+                raise
             raise AfinarError(
                 f"{self.plan.compute.device} ran out of memory. Give a --max-memory below what "
                 "is free, and --resume."
@@ -150,8 +153,9 @@ class Run:
             f"with {plan.description}{among}{', with sharded weights' if plan.sharded else ''}"
         )
         network = plan.build()
+        longest = self.needs.longest
         tokens, network.recompute = memory.plan_micro_batches(
-            network.activation_bytes, self._memory_budget, self.needs.longest, device
+            partial(network.activation_bytes, longest=longest), self._memory_budget, longest, device
         )
         if network.recompute:
             progress.say("Activations are recomputed in the backward pass, to fit in memory")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,7 +27,10 @@ EXP2_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in ra
 _config: Any = numba.config  # its settings are made at import, where mypy cannot see them
 
 # With OpenMP, Numba and torch share one pool. Two pools would spin against each other.
-_config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+# On macOS, conda gives each an OpenMP of its own, and loading the second ends the process.
+_config.THREADING_LAYER_PRIORITY = (
+    ["tbb", "workqueue", "omp"] if sys.platform == "darwin" else ["omp", "tbb", "workqueue"]
+)
 _ONE_AT_A_TIME = threading.Lock()
 
 _told = threading.local()

@@ -8,10 +8,10 @@ from afinar.checkpoint import Array
 from afinar.kernels.cpu.launch import arrays, parallel_kernel
 
 
-def decode(blocks: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
+def decode(blocks: Tensor, scales: Tensor, pairs: Tensor, dtype: torch.dtype) -> Tensor:
     values = scales.new_empty(len(blocks), 2 * blocks.shape[1])
     _decode(*arrays(blocks, scales, pairs.view(torch.int64).ravel(), values))
-    return values
+    return values.to(dtype)
 
 
 @parallel_kernel
