@@ -35,6 +35,8 @@ from afinar.merging.operands import Operands
 from afinar.pruning import magnitude
 from afinar.pruning.stats import with_stats
 from afinar.pruning.targets import Pattern
+from afinar.quantization.dithering import dithered
+from afinar.quantization.planning import Choice
 from tests.kernels import test_compact
 
 SOURCE = Path(afinar.__file__).parent
@@ -157,6 +159,13 @@ def folding():
 def fp8_rounding():
     for shape in ((1, 1), (3, 17)):
         schemes.encode(Tensor.of(floats(*shape), "w"), schemes.named("fp8-channel")).numpy()
+
+
+@case
+def dithering():
+    for shape in ((1, 32), (3, 96)):
+        kind = ggml.BLOCK_TYPES["q4_0"]
+        dithered(schemes.encode(Tensor.of(floats(*shape), "w"), kind), Choice(kind)).numpy()
 
 
 @case

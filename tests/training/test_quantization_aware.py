@@ -51,6 +51,29 @@ def test_the_stored_file_has_the_loss_that_training_saw(tmp_path, family, kind, 
     assert abs(loss_of(tmp_path / "out", base)[0].item() - report.validation_loss_after) > 1e-4
 
 
+@pytest.mark.parametrize(
+    ("family", "kind", "full"),
+    [
+        ("llama", "q4_0", False),
+        pytest.param("llama", "q4_0", True, marks=pytest.mark.slow),
+        pytest.param("llama", "int4", False, marks=pytest.mark.slow),
+        pytest.param("gpt2", "q4_1", False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_quantized_model_learns_from_changes_far_below_a_step(tmp_path, family, kind, full):
+    base, name = tiny.save(tiny.model(family), tmp_path / "base"), f"m{'.gguf' * (kind[0] == 'q')}"
+    small = afinar.save(afinar.quantize(base, kind), tmp_path / name)
+    settings = {"full": full, "lr": 1e-4 if full else 1e-3, "validation": [{"text": TEXT}]}
+    plain = train(small, tmp_path / "plain", **settings)
+    report = train(small, tmp_path / "out", quantize_aware=kind, **settings)
+    stored = afinar.save(afinar.quantize(tmp_path / "out", kind), tmp_path / f"stored-{name}")
+
+    before, after = report.validation_loss_before, report.validation_loss_after
+    assert before == pytest.approx(loss_of(small, base)[0].item(), abs=5e-3)
+    assert after == pytest.approx(loss_of(stored, base)[0].item(), abs=2e-5)
+    assert before - after > 0.5 * (plain.validation_loss_before - plain.validation_loss_after)
+
+
 def test_the_gradient_is_that_of_the_rounded_weights(base, tmp_path):
     step = {"steps": 1, "optimizer": "sgd", "schedule": "constant", "max_grad_norm": 0}
     train(base, tmp_path / "out", quantize_aware="q4_0", full=True, warmup_steps=0, **step)
@@ -81,6 +104,10 @@ def test_a_plain_fine_tune_is_not_rounded_back_to_where_it_started(base, tmp_pat
 
     train(small, tmp_path / "aware", full=full, steps=1, quantize_aware="q4_0")
     afinar.quantize(tmp_path / "aware", "q4_0")
+    if not full:
+        afinar.convert(tmp_path / "aware", tmp_path / "folded", force=True)
+        with pytest.raises(InputError, match="Quantize the adapter itself"):
+            afinar.quantize(tmp_path / "folded", "q4_0")
     assert "trained for q4_0. Only" in " ".join(
         afinar.quantize(tmp_path / "aware", "q5_0").warnings
     )

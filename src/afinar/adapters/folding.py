@@ -78,7 +78,7 @@ def fold(base: Checkpoint, adapter: Checkpoint, *, original_base: bool = False) 
             problems.append(f"{name}: {error}")
     refuse_any(problems, f"{adapter.name} does not fit {base.name}")
 
-    if not (onto_nf4 or rounding.trained_for(adapter.provenance)):
+    if not onto_nf4:
         options |= rounding.start_record(t for n, t in untied.items() if tensors[n] is not t)
     files = untied.files
     if untied is not base and _stays_tied(
@@ -173,6 +173,7 @@ def _apply(original: Tensor | None, parts: _Parts, config: LoraConfig, module: s
         return with_rows(tensor, config.tokens_of(module), parts["token_rows"])
     if parts.keys() == {"whole"}:
         return tensor
+    tensor = tensor if "whole" in parts else original  # whose encoding a fold's reader shows
     return updated(tensor, _update(tensor, parts, config, module))
 
 

@@ -36,6 +36,16 @@ def started_on(origin: object) -> str | None:
     return None
 
 
+def folded_onto(origin: object) -> str | None:
+    """The scheme of the weights that the last adapter went onto, whatever it was trained for."""
+    match origin:
+        case {"operation": "fold", "options": {"started_on": str(scheme)}}:
+            return scheme
+        case {"made": made}:
+            return folded_onto(made)
+    return None
+
+
 def start_record(changed: Iterable[Tensor]) -> Json:
     """For a fine-tune of these tensors. It is empty unless most of their values are quantized."""
     sizes = Counter[str]()

@@ -189,6 +189,8 @@ def _to_one(
             "type."
         )
     warnings = fine_tunes.check(model, plan, record)
+    if fine_tunes.is_as_trained(model, record):
+        model = fine_tunes.as_rounded_in_training(model, plan)
     job, measure = Job(model, plan, record).reading(set(), warnings), None
     if path := options.imatrix:
         importance = imatrix.match(imatrix.read(path), model, plan, path)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from afinar.checkpoint import Array, Tensor
-from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16
+from afinar.checkpoint.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from afinar.checkpoint.scheduler import once
-from afinar.codecs import ggml, ggml_q8, ggml_tables, integer, nf4
+from afinar.codecs import ggml, ggml_q8, ggml_tables, integer, nf4, packing
 from afinar.codecs.ggml_layouts import Layout, get_bytes
 from afinar.codecs.integer_grid import Grid
 
@@ -158,6 +158,8 @@ def _integers(matrix: Tensor, grid: Grid) -> Stored | None:
     parts, length, width = matrix.encoding.parts, grid.run_length(matrix.shape), matrix.width
     if (run := math.gcd(length, width, PERIOD)) < 16:
         return None
+    if integer.CODES not in parts:
+        return _foreign_integers(matrix, grid, run)
 
     def read(rows: slice) -> Rows:
         row_bytes, height = width * grid.bits // 8, rows.stop - rows.start
@@ -170,10 +172,35 @@ def _integers(matrix: Tensor, grid: Grid) -> Stored | None:
         factors = np.hstack(sides)[places].reshape(height, -1, len(sides))
         return Rows(codes.reshape(height, -1), factors, _nothing(factors, np.int8))
 
+    return Stored(_of_grid(grid, run), read)
+
+
+def _foreign_integers(matrix: Tensor, grid: Grid, run: int) -> Stored | None:
+    """A compressed-tensors folder packs in several ways, so its codes are found from its values."""
+    assert matrix.encoding
+    parts, length, width = matrix.encoding.parts, grid.run_length(matrix.shape), matrix.width
+    if "weight_g_idx" in parts or (width % length and length % width):  # or groups are not runs
+        return None
+    every = once(lambda: parts["scale"].astype(FLOAT32).numpy().ravel())
+
+    def read(rows: slice) -> Rows:
+        scales = every()[np.arange(rows.start * width, rows.stop * width, run) // length, None]
+        levels = np.rint(matrix.values(rows).reshape(-1, run) / np.where(scales, scales, 1))
+        least = -grid.middle if grid.symmetric else levels.min(1, keepdims=True)
+        codes = packing.pack((levels - least).astype(np.uint8).ravel(), grid.bits)
+        sides, height = (
+            [scales] if grid.symmetric else [scales, scales * least],
+            rows.stop - rows.start,
+        )
+        factors = np.hstack(sides).reshape(height, -1, len(sides))
+        return Rows(codes.reshape(height, -1), factors, _nothing(factors, np.int8))
+
+    return Stored(_of_grid(grid, run), read)
+
+
+def _of_grid(grid: Grid, run: int) -> Form:
     kind = TWO_PIECES if 8 % grid.bits else ONE_PIECE
-    return Stored(
-        Form(kind, _stream(grid.bits), grid.bits, run, run, grid.middle, not grid.symmetric), read
-    )
+    return Form(kind, _stream(grid.bits), grid.bits, run, run, grid.middle, not grid.symmetric)
 
 
 def _nf4(matrix: Tensor, scheme: nf4.Nf4) -> Stored:

@@ -1,10 +1,13 @@
 """Checking that a quantization keeps what a model's fine-tuning taught it."""
 
 from collections import Counter
+from dataclasses import replace
 
-from afinar.adapters.rounding import started_on, trained_for
+from afinar.adapters.low_rank import Folded
+from afinar.adapters.rounding import folded_onto, started_on, trained_for
 from afinar.checkpoint import Checkpoint, Json
 from afinar.errors import InputError
+from afinar.quantization.dithering import dithered
 from afinar.quantization.planning import Plan
 
 _FINE = ("q8_0", "int8")
@@ -14,6 +17,19 @@ _FINE = ("q8_0", "int8")
 def is_as_trained(model: Checkpoint, options: Json) -> bool:
     """Whether these options round the model just as its training did."""
     return options == {"type": trained_for(model.provenance)}
+
+
+def as_rounded_in_training(model: Checkpoint, plan: Plan) -> Checkpoint:
+    """For a model that `is_as_trained`."""
+    folded = (name for name in plan.choices if isinstance(model[name].read, Folded))
+    tensors = {name: dithered(model[name], plan.choices[name]) for name in folded}
+    scheme = folded_onto(model.provenance)
+    if not tensors and any(choice.scheme.name == scheme for choice in plan.choices.values()):
+        raise InputError(
+            f"{model.name} has an adapter folded onto {scheme} weights, and rounding it would "
+            "erase what that learnt. Quantize the adapter itself, which knows its base's levels."
+        )
+    return replace(model, tensors={**model, **tensors})
 
 
 def check(model: Checkpoint, plan: Plan, options: Json) -> list[str]:

@@ -23,6 +23,7 @@ from afinar.nn.loading import stored_names, to_torch
 from afinar.nn.lora import Lora, Update, is_transposed, linear_shapes
 from afinar.nn.network import Network
 from afinar.quantization import engine, planning
+from afinar.quantization.dithering import dithered
 from afinar.quantization.planning import Choice
 
 _AT_ONCE = 16
@@ -42,7 +43,7 @@ class Rounding:
     def of(
         model: Checkpoint, kind: str, skeleton: Any, lora: Lora, whole: Collection[str]
     ) -> "Rounding":
-        model = model if lora else model.astype(FLOAT32)  # as it will be written
+        given, model = model, model if lora else model.astype(FLOAT32)  # as it will be written
         choices = planning.plan(model, planning.default_setting(kind)).choices
         stored, linears = stored_names(model, skeleton), linear_shapes(skeleton)
         weights = {name: f"{name}.weight" if name in linears else name for name in lora}
@@ -62,7 +63,8 @@ class Rounding:
             if stored[weight] in choices
         }
         own = {name: stored[name] for name in whole if stored[name] in choices}
-        return Rounding(model, choices, adapted, own)
+        starts = {n: dithered(given[n], choices[n]).astype(model[n].dtype) for n in own.values()}
+        return Rounding(replace(model, tensors={**model, **starts}), choices, adapted, own)
 
     def frozen_model(self) -> Checkpoint:
         """What to build the network from: all is rounded but the weights that are trained whole."""
@@ -115,7 +117,8 @@ class Rounding:
         def rounded(name: str, across: bool, update: Update) -> Tensor:
             a, b = (_lazy(factor, name) for factor in (update.lora_A, update.lora_B))
             change = low_rank.Update(a, b, update.scale, across)
-            return self._rounded(name, low_rank.updated(self.model[name], change))
+            folded = low_rank.updated(self.model[name], change)
+            return self._rounded(name, dithered(folded, self.choices[name]))
 
         def put(across: bool, update: Update, values: torch.Tensor) -> None:
             values = (values.T if across else values).to(update.lora_A.device)
