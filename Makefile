@@ -28,7 +28,8 @@ test-triton: .venv/triton/installed
 
 # The tests that lean most on transformers and the hub, with the oldest that pyproject.toml allows.
 test-oldest: .venv/oldest/installed
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PARALLEL) -m "not peer and not slow" $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PARALLEL) -p no:huggingface_hub \
+		-m "not peer and not slow" $(OLDEST_TESTS)
 
 test-peers: .venv/installed
 	$(BIN)/pytest -m peer

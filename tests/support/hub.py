@@ -1,6 +1,7 @@
 """A model hub on loopback, for the real client to talk to."""
 
 import hashlib
+import importlib
 import json
 import re
 import threading
@@ -9,11 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx2
 import huggingface_hub
 import pytest
 
 from afinar.storage import hub
+
+httpx = importlib.import_module("httpx" if huggingface_hub.__version__ < "2" else "httpx2")
 
 TOKEN, PASSWORD = "hf_" + "s3cret" * 6, "open-sesame"
 
@@ -45,9 +47,9 @@ class FakeHub:
     def answer(self, request):
         self.requests.append(asked := (request.method, request.url.path))
         if self.fault == "failing":  # as a careless proxy would
-            return httpx2.Response(503, json={"error": f"No {request.headers['authorization']}"})
+            return httpx.Response(503, json={"error": f"No {request.headers['authorization']}"})
         if self.busy and self.requests.count(asked) == 1:
-            return httpx2.Response(self.busy, json={})
+            return httpx.Response(self.busy, json={})
         if request.method in ("POST", "PUT"):
             return self._write(request)
         kind = "(?:/api/models|/api/datasets|/datasets)?"
@@ -55,23 +57,23 @@ class FakeHub:
         match = re.fullmatch(route, request.url.path)
         repository, action, revision, name = match.groups() if match else [None] * 4
         if repository == "owner/gated":
-            return httpx2.Response(403, headers={"X-Error-Code": "GatedRepo"})
+            return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
         if repository not in self.revisions:
-            return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         if not (commit := self.revisions[repository].get(revision or "main")):
-            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = self.commits[commit]
         oids = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
         if action == "tree":
             tree = [
                 {"type": "file", "path": p, "size": len(files[p]), "oid": oids[p]} for p in files
             ]
-            return httpx2.Response(200, json=tree)
+            return httpx.Response(200, json=tree)
         if action != "resolve":
             private = self.private.get(repository, False)
-            return httpx2.Response(200, json={"id": repository, "sha": commit, "private": private})
+            return httpx.Response(200, json={"id": repository, "sha": commit, "private": private})
         if name not in files:
-            return httpx2.Response(404)  # as a mirror does, without the hub's own error code
+            return httpx.Response(404)  # as a mirror does, without the hub's own error code
         return self._file(request, name, files[name], {"X-Repo-Commit": commit, "ETag": oids[name]})
 
     def _file(self, request, name, content, headers):
@@ -79,36 +81,36 @@ class FakeHub:
         if span and self.fault != "ignoring ranges":
             content = content[int(span[1]) : int(span[2]) + 1]
             self.bytes_in_pieces += len(content)
-            return httpx2.Response(206, headers=headers, content=content)
+            return httpx.Response(206, headers=headers, content=content)
         if request.method == "GET" and not span:
             self.downloaded.append(name)
-        return httpx2.Response(200, headers=headers, content=content)
+        return httpx.Response(200, headers=headers, content=content)
 
     def _write(self, request):
         """Uploads, by way of Git LFS for weights. Only the owner `me` may make them."""
         path, address = request.url.path, f"http://{request.headers['host']}"
         if request.method == "PUT":
             self.blobs[hashlib.sha256(request.content).hexdigest()] = request.content
-            return httpx2.Response(200)
+            return httpx.Response(200)
         first, *lines = map(json.loads, request.content.splitlines())
         if path == "/api/validate-yaml":
             huggingface_hub.ModelCard(first["content"])
-            return httpx2.Response(200, json={})
+            return httpx.Response(200, json={})
         if path == "/api/repos/create":
             if first["organization"] != "me":
-                return httpx2.Response(403, json={"error": "No rights"})
+                return httpx.Response(403, json={"error": "No rights"})
             self.publish(repository := f"me/{first['name']}", {".gitattributes": b""})
             self.private[repository] = first.get("visibility") == "private"
-            return httpx2.Response(200, json={"url": f"{address}/{repository}"})
+            return httpx.Response(200, json={"url": f"{address}/{repository}"})
         if path.endswith("/objects/batch"):
             actions = {"actions": {"upload": {"href": f"{address}/blob"}}}
-            return httpx2.Response(200, json={"objects": [o | actions for o in first["objects"]]})
+            return httpx.Response(200, json={"objects": [o | actions for o in first["objects"]]})
         repository, action = re.fullmatch(r"/api/models/(.+)/(\w+)/main", path).groups()
         if action == "preupload":
             for file in first["files"]:
                 is_large = file["path"].endswith((".safetensors", ".gguf"))
                 file.update(uploadMode="lfs" if is_large else "regular", shouldIgnore=False)
-            return httpx2.Response(200, json=first)
+            return httpx.Response(200, json=first)
         files = dict(self.files(repository))
         for kind, file in ((line["key"], line["value"]) for line in lines):
             if kind == "deletedFile":
@@ -117,7 +119,7 @@ class FakeHub:
                 files[file["path"]] = self.blobs.get(file.get("oid")) or b64decode(file["content"])
         commit = self.publish(repository, files)
         url = f"{address}/{repository}/commit/{commit}"
-        return httpx2.Response(200, json={"commitUrl": url, "commitOid": commit})
+        return httpx.Response(200, json={"commitUrl": url, "commitOid": commit})
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -129,7 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         response = fake.answer(
-            httpx2.Request(self.command, self.path, headers=self.headers.items(), content=body)
+            httpx.Request(self.command, self.path, headers=self.headers.items(), content=body)
         )
         self.send_response(response.status_code)
         for header in response.headers.items():
@@ -166,7 +168,7 @@ def serving(cache):
         patch.setenv("HF_TOKEN", TOKEN)
         # No timeout, like the default client; but no proxy, and no certificates to load.
         huggingface_hub.set_client_factory(
-            lambda: httpx2.Client(timeout=None, trust_env=False, verify=False)
+            lambda: httpx.Client(timeout=None, trust_env=False, verify=False)
         )
         hub.fetch.cache_clear()
         try:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import afinar
+from tests.architectures.examples import edit
 from tests.support import rows, tiny
 
 RUN = {"steps": 4, "batch_size": 2, "rank": 1, "targets": ["c_attn"], "lr": 0.05, "device": "cpu"}
@@ -21,7 +22,9 @@ def inputs(folder):
     for index, weight in enumerate(built.parameters()):
         waves = (np.arange(weight.numel()) ** 2 * 7 + index) % 1009 / 4096 - 0.125
         weight.data = torch.from_numpy(waves).float().view_as(weight) + (weight.ndim == 1) / 2
-    return {"model": tiny.save(built, folder / "base"), "data": rows.colours(folder / "rows.jsonl")}
+    model = tiny.save(built, folder / "base")
+    edit(model / "config.json", transformers_version="5.27.1")  # as the sample's model had it
+    return {"model": model, "data": rows.colours(folder / "rows.jsonl")}
 
 
 def test_a_checkpoint_resumes_with_the_same_losses(tmp_path):
