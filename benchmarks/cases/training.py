@@ -82,6 +82,18 @@ def lora(setup: Setup) -> list[Contender]:
     return [job.afinar(), *job.peft(), *(replace(each, once=True) for each in others)]
 
 
+def first_run(setup: Setup) -> list[Contender]:
+    """One step on 64 rows, with an empty cache of kernels and with a full one."""
+    with setup.data_file("gsm8k-train.jsonl").open() as file:
+        (data := setup.work / "gsm8k-64.jsonl").write_text("".join(itertools.islice(file, 64)))
+    [command] = Job(setup, steps=1, data=data).afinar().commands
+    empty = f"NUMBA_CACHE_DIR={setup.output / 'kernels'}"
+    return [
+        Contender("a later run", [command], warm_up=True),
+        Contender("the first run", [["env", empty, *command]]),
+    ]
+
+
 def qlora(setup: Setup) -> list[Contender]:
     job, nf4 = Job(setup, steps=5), ("--quantize-base", "nf4")
     return [job.afinar("auto", *nf4), *job.peft(*nf4), job.afinar()]
@@ -149,6 +161,7 @@ def lora_settings(setup: Setup) -> list[Contender]:
 
 CASES = {
     "lora": lora,
+    "first-run": first_run,
     "qlora": qlora,
     "full": full,
     "lora-360m": lora_360m,

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -128,7 +129,7 @@ def train(options: _PythonOptions) -> TrainReport:
     base, method = (load if may_classify else load_to_run)(options.model), options.method()
     entry, columns = objective_and_columns(options, base, method.adapter)
     read = Read.of(options, columns)
-    with distributed.joined(), require_torch():
+    with distributed.joined(), require_torch(), ExitStack() as helpers:
         from afinar.data.end_tokens import check_end_tokens
         from afinar.data.examples import length_limit
         from afinar.objectives.protocol import Job
@@ -156,6 +157,8 @@ def train(options: _PythonOptions) -> TrainReport:
             tokens=tokens,
         )
         distributed.check_device(plan.compute.device)
+        if destination:
+            helpers.enter_context(plan.compiling_ahead())
 
         limit = length_limit(plan.skeleton.config, options.max_length)
         labels = labels_of(plan.model) if read.labels else None

@@ -6,6 +6,7 @@ which an index outside its array raises IndexError.
 """
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -21,6 +22,8 @@ never_called: set[Callable[..., Any]] = set()
 
 _lock = threading.Lock()
 _unregistered: list[Callable[..., Any]] = []
+_options: dict[Callable[..., Any], dict[str, Any]] = {}
+_noted: list[tuple[Callable[..., Any], tuple[Any, ...]]] | None = None
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
@@ -43,18 +46,52 @@ def deferred(function: Callable[P, R], **options: Any) -> Callable[P, R]:
     """A `kernel` with further options for Numba."""
     compiled: Callable[P, R] | None = None
     never_called.add(function)
+    _options[function] = {"nogil": True, "error_model": "numpy", **options}
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         nonlocal compiled
         if compiled is None:
+            if _noted is not None:
+                _noted.append((function, args))
+                return cast(R, None)
             with _lock:
-                compiled = compiled or _compile(
-                    function, {"nogil": True, "error_model": "numpy", **options}
-                )
+                compiled = compiled or _compile(function, _options[function])
         return compiled(*args, **kwargs)
 
     return call
+
+
+def compilations(run: Callable[[], object]) -> list[Callable[[], object]]:
+    """What would compile each kernel that `run` calls, in order. None of them runs.
+
+    It is for a process that has called no kernel, and a `run` that needs no kernel's result.
+    """
+    import numba
+
+    global _noted
+    calls = _noted = []
+    try:
+        run()
+    finally:
+        _noted = None
+
+    def build(function: Callable[..., Any], types: tuple[Any, ...]) -> None:
+        cast(Any, _compile(function, _options[function])).compile(types)
+
+    variants = dict.fromkeys((each, tuple(map(numba.typeof, given))) for each, given in calls)
+    return [functools.partial(build, *variant) for variant in variants]
+
+
+def is_cached(kernel: Callable[..., Any]) -> bool:
+    """Whether it has been compiled from today's source, or else could not be kept."""
+    from afinar.checkpoint.kernel_cache import KernelCache
+
+    function = inspect.unwrap(kernel)
+    try:
+        return KernelCache(function, _options[function]).has_any()
+    except (RuntimeError, OSError):
+        return True
 
 
 def _compile(function: Callable[P, R], options: dict[str, Any]) -> Callable[P, R]:

@@ -59,6 +59,11 @@ class KernelCache(caching.NullCache):
             finally:
                 draft.unlink(missing_ok=True)
 
+    def has_any(self) -> bool:
+        folder = Path(self._numba.locator.get_cache_path())
+        contents = (path.read_bytes() for path in folder.glob(f"{self._name}-*.kernel"))
+        return any(each[:_DIGEST_BYTES] == self._digest(each[_DIGEST_BYTES:]) for each in contents)
+
     def _path(self, signature: Any, codegen: Any) -> Path:
         """Variants lie side by side: for each signature, processor, Python and way to compile."""
         settings = vars(config)["BOUNDSCHECK"], vars(config)["OPT"], sys.implementation.cache_tag

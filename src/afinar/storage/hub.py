@@ -151,7 +151,7 @@ def _listing(repository: str, folder: Path, offline: bool) -> dict[str, int]:
 
     commit, entries = folder.name, None
     if not offline:  # this leaves the listing in the cache
-        snapshot_download(repository, revision=commit, allow_patterns=[])
+        retrying(lambda: snapshot_download(repository, revision=commit, allow_patterns=[]))
     with suppress(errors.CachedRepoTreeNotFoundError):
         entries = get_cached_repo_tree(repository, revision=commit)
     if entries is None and offline:  # other tools cache files and no listing
@@ -210,10 +210,11 @@ def retrying(request: Callable[[], T], is_cached: bool = False) -> T:
     for wait in _WAITS[: 1 if is_cached else None]:
         try:
             return request()
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code not in _PASSING_FAULTS:
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            response: Any = getattr(error, "response", getattr(error.__cause__, "response", None))
+            if response is None or response.status_code not in _PASSING_FAULTS:
                 raise
-            headers = error.response.headers
+            headers = response.headers
         limit, after = utils.parse_ratelimit_headers(headers), headers.get("Retry-After", "")
         asked = int(after) if after.isdecimal() else 0
         if limit and not limit.remaining:

@@ -1,6 +1,7 @@
 """What a run trains: planned from headers, built when needed, and turned back into a checkpoint."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from afinar.checkpoint.side_files import ADAPTER_CONFIG, dump_json
 from afinar.checkpoint.tying import settle_tie
 from afinar.data.labels import class_of
 from afinar.errors import InputError, refuse_any
+from afinar.kernels import ahead
 from afinar.nn import decoder, peft
 from afinar.nn.building import build_network
 from afinar.nn.classifier import with_head
@@ -30,6 +32,8 @@ from afinar.nn.network import Network
 from afinar.nn.precision import Compute, choose_compute
 from afinar.nn.token_rows import TokenRows
 from afinar.training.quantization_aware import Rounding
+
+_WORTH_HELPERS = 20_000_000  # parameters
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,11 @@ class ModelPlan:
     @property
     def warnings(self) -> list[str]:
         return peft.warnings(self.model, self.skeleton, self.lora, self.targets)
+
+    def compiling_ahead(self) -> AbstractContextManager[None]:
+        """A small model would have finished before a helper had compiled anything."""
+        pays = self.compute.integer_bits and self.model.parameters >= _WORTH_HELPERS
+        return ahead.compiling_ahead(torch.get_num_threads()) if pays else nullcontext()
 
     def build(self) -> Network:
         self.model.prepare()
