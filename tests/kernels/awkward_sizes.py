@@ -270,7 +270,8 @@ def main():
     for path in SOURCE.rglob("*.py"):
         if re.search(r"\bjit\b|\blaunch\b|@.*kernel", path.read_text("utf-8")):
             parts = path.relative_to(SOURCE.parent).with_suffix("").parts
-            importlib.import_module(".".join(parts).removesuffix(".__init__"))
+            if "gpu" not in parts:  # those kernels are Triton's
+                importlib.import_module(".".join(parts).removesuffix(".__init__"))
     torch.manual_seed(0)
     torch.set_num_threads(3)  # work is cut into uneven shares, though one thread runs them all
     unavailable = {} if targets("avx2") else NEED_AVX2
