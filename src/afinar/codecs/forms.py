@@ -188,10 +188,8 @@ def _foreign_integers(matrix: Tensor, grid: Grid, run: int) -> Stored | None:
         levels = np.rint(matrix.values(rows).reshape(-1, run) / np.where(scales, scales, 1))
         least = -grid.middle if grid.symmetric else levels.min(1, keepdims=True)
         codes = packing.pack((levels - least).astype(np.uint8).ravel(), grid.bits)
-        sides, height = (
-            [scales] if grid.symmetric else [scales, scales * least],
-            rows.stop - rows.start,
-        )
+        height = rows.stop - rows.start
+        sides = [scales] if grid.symmetric else [scales, scales * least]
         factors = np.hstack(sides).reshape(height, -1, len(sides))
         return Rows(codes.reshape(height, -1), factors, _nothing(factors, np.int8))
 

@@ -155,6 +155,5 @@ class Decoder(Network):
         width, layers = self.config.hidden_size, len(self.layers)
         saved = 8 * width + 3 * self.config.intermediate_size
         values = 2 * saved + layers * (width if recompute else saved)
-        keeps_scores = self.compute.device.type == "mps"  # which has no fused backward pass
-        scores = self._score_bytes(tokens, recompute, longest) if keeps_scores else 0
+        scores = self._score_bytes(tokens, recompute, longest, is_eager=False)
         return int(tokens * values * self.compute.activations.itemsize) + scores

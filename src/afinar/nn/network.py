@@ -80,11 +80,12 @@ class Network(torch.nn.Module):
         """About how much memory a micro-batch takes in training, given its longest row."""
         raise NotImplementedError
 
-    def _score_bytes(self, tokens: int, recompute: bool, longest: int) -> int:
-        """For an attention that keeps every weight of its softmax, in float32 and once more.
-
-        Rows are then padded, which may double the tokens.
+    def _score_bytes(self, tokens: int, recompute: bool, longest: int, is_eager: bool) -> int:
+        """Eager attention keeps every weight of its softmax, in float32 and once more, and so does
+        any on MPS, which has no fused backward pass. Rows are padded, which may double the tokens.
         """
+        if not (is_eager or self.compute.device.type == "mps"):
+            return 0
         layers = 2 + (0 if recompute else self.config.num_hidden_layers)
         heads = getattr(self.config, "num_attention_heads", 0)
         padded = tokens if tokens <= longest or self.compute.device.type == "cpu" else 2 * tokens

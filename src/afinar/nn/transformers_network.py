@@ -103,8 +103,7 @@ class TransformersNetwork(Network):
         values = 2 * saved + layers * (width if recompute else saved)
         logits = 4 * 4 * self.head.inputs if isinstance(self.head, NoHead) else 0  # four copies
         is_eager = self.config._attn_implementation == "eager"
-        keeps_scores = is_eager or self.compute.device.type == "mps"
-        scores = self._score_bytes(tokens, recompute, longest) if keeps_scores else 0
+        scores = self._score_bytes(tokens, recompute, longest, is_eager)
         return int(tokens * (values * self.compute.activations.itemsize + logits)) + scores
 
     def _packed(self, pack: Pack, cache: KvCache | None) -> Tensor:

@@ -23,12 +23,9 @@ _REACH = np.float32(0.999)  # of a step, so that nothing tips over by itself
 def dithered(tensor: Tensor, choice: Choice) -> Tensor:
     """It changes only a tensor, or the weight under an adapter, that has `choice`'s type."""
     if isinstance(fold := tensor.read, Folded):
-        weight = dithered(fold.weight, choice) if fold.weight.encoding else fold.weight
-        return (
-            tensor
-            if weight is fold.weight
-            else replace(tensor, read=updated(weight, fold.update).read)
-        )
+        if not fold.weight.encoding:
+            return tensor
+        return replace(tensor, read=updated(dithered(fold.weight, choice), fold.update).read)
     if not tensor.encoding or tensor.stored_as != choice.scheme.name:
         return tensor
     turn = transposed if choice.transposed else lambda each: each
