@@ -76,6 +76,16 @@ def widen(stored: Array) -> tuple[Array, int]:
     return values, _count_not_finite(values.ravel())
 
 
+def for_kernel(stored: Array) -> Array:
+    """Floats for a kernel that reads them with `value_of`. Nothing checks that they are finite.
+
+    bfloat16 goes as its bits, since widening it in the kernel's own loop costs next to nothing.
+    """
+    if stored.dtype == BFLOAT16:
+        return stored.view(np.uint16)
+    return stored if stored.dtype in (FLOAT32, FLOAT64) else widen(stored)[0]
+
+
 def narrow(values: Array, dtype: DType) -> tuple[Array, int]:
     """`values` rounded to nearest even in `dtype`, and how many finite ones overflowed."""
     if values.dtype in _WIDEN or values.dtype.itemsize == 1:  # E8M0 has float32's range
@@ -98,6 +108,14 @@ def bits_of(value: Any) -> np.uint32:
 @inline
 def float_of(bits: Any) -> np.float32:
     return np.uint32(bits).view(np.float32)
+
+
+@inline
+def value_of(element: Any) -> Any:
+    """An element of what `for_kernel` gives."""
+    if isinstance(element, np.uint16):
+        return float_of(np.uint32(element) << 16)
+    return element
 
 
 @inline

@@ -22,6 +22,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import caching, config, serialize
+from numba.core.runtime.nrt import rtsys
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -36,7 +37,9 @@ class KernelCache(caching.NullCache):
         self._stamp = repr((numba.__version__, flags, *_ingredients(function))).encode()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Compiled code needs only the runtime. Numba's own cache loads its whole library of
+        # implementations here, and SciPy with it, which takes half a second.
+        rtsys.initialize(context)
         try:
             content = self._path(signature, context.codegen()).read_bytes()
         except OSError:

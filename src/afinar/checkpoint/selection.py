@@ -5,8 +5,10 @@ which locates the one bucket that holds the k-th largest. The second looks insid
 Among equal magnitudes the earlier entry ranks higher. Float64 is ranked at float32 precision.
 """
 
+import functools
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,31 +42,23 @@ NOTHING = Cut(0x7FFFFFFF, 0)
 
 def find_cuts(tensor: Tensor, counts: Sequence[int]) -> list[Cut]:
     """A cut for each count, from the same two passes. `tensor.read` must give floats."""
-    histogram = np.zeros(_BUCKETS, np.int64)
-    lock = threading.Lock()
+    if not any(counts):
+        return [NOTHING] * len(counts)
+    by_thread: dict[int, Array] = defaultdict(lambda: np.zeros(_BUCKETS, np.int64))
 
     def count(rows: slice) -> None:
-        local = np.zeros(_BUCKETS, np.uint32)
-        _count_buckets(tensor.read(rows).ravel(), local)
-        with lock:
-            np.add(histogram, local, out=histogram)
+        _count_buckets(tensor.read(rows).ravel(), by_thread[threading.get_ident()])
 
     tensor.map_tiles(count)
-    places = [_locate(histogram, max(k, 1)) for k in counts]
+    histogram = functools.reduce(np.add, by_thread.values())
+    places = {k: _locate(histogram, k) for k in counts if k}
 
     def look_inside(rows: slice) -> list[tuple[Array, Array]]:
         values = tensor.read(rows).ravel()
-        found = np.empty(values.size, np.uint16)
-        return [
-            np.unique(found[: _collect(values, bucket, found)], return_counts=True)
-            for bucket, _ in places
-        ]
+        return [_collect(values, bucket) for bucket, _ in places.values()]
 
-    by_cut = zip(*tensor.map_tiles(look_inside), strict=True)
-    return [
-        _finish(tensor, bucket, rank, by_tile) if k else NOTHING
-        for k, (bucket, rank), by_tile in zip(counts, places, by_cut, strict=True)
-    ]
+    by_cut = dict(zip(places, zip(*tensor.map_tiles(look_inside), strict=True), strict=True))
+    return [_finish(tensor, *places[k], by_cut[k]) if k else NOTHING for k in counts]
 
 
 def _locate(histogram: Array, rank: int) -> tuple[int, int]:
@@ -114,8 +108,9 @@ def _count_buckets(values: Array, histogram: Array) -> None:
 
 
 @kernel
-def _collect(values: Array, bucket: int, found: Array) -> int:
-    """Gather the lower bits of the bucket's entries, and return how many there are."""
+def _collect(values: Array, bucket: int) -> tuple[Array, Array]:
+    """The distinct lower bits of the bucket's entries, and how many entries have each."""
+    found, tally = np.empty(1 << 16, np.uint16), np.zeros(1 << 16, np.uint32)
     total, wanted = 0, np.uint32(bucket)
     for start in range(0, values.size, _RUN):
         run, hits = values[start:], np.uint32(0)  # a bit for each entry, set with vector compares
@@ -125,18 +120,26 @@ def _collect(values: Array, bucket: int, found: Array) -> int:
         while hits:
             others = np.uint32(hits & (hits - 1))
             lowest = (bits_of(hits ^ others) >> 23) - 127  # that bit's place is its exponent
-            found[total] = _magnitude_bits(run[lowest])
-            total, hits = total + 1, others
-    return total
+            low = np.uint16(_magnitude_bits(run[lowest]))
+            if not tally[low]:
+                found[total], total = low, total + 1
+            tally[low] += 1
+            hits = others
+    return found[:total].copy(), tally[found[:total]]
 
 
 @kernel
 def _find_nth(values: Array, bits: int, nth: int) -> int:
-    for i in range(values.size):
-        nth -= int(_magnitude_bits(values[i]) == bits)
-        if nth == 0:
-            return i
-    return values.size
+    start = 0
+    for run in (1024, 1):  # counting a long run vectorises, and stopping at an entry does not
+        while start < values.size:
+            part, here = values[start : start + run], np.int32(0)
+            for i in range(part.size):
+                here = np.int32(here + (_magnitude_bits(part[i]) == np.uint32(bits)))
+            if here >= nth:
+                break
+            start, nth = start + run, nth - int(here)
+    return start
 
 
 @kernel

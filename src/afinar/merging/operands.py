@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from afinar.checkpoint import Array, DType, Reader, Tensor
-from afinar.checkpoint.dtypes import BFLOAT16, FLOAT32, float_of, promote, widen
+from afinar.checkpoint.dtypes import FLOAT32, for_kernel, promote, value_of
 from afinar.checkpoint.jit import kernel
 from afinar.errors import InputError
 
@@ -51,7 +51,7 @@ class Operands:
     def tiles(self, rows: slice) -> tuple[Array, list[Array]]:
         """Some rows of the base and of every delta, in one precision, reading the base once."""
         base = self.origin.values(rows).astype(precision_for(self.dtype), copy=False)
-        return base, [model.values(rows) - base for model in self.models]
+        return base, [_difference(model, self.origin, rows, base) for model in self.models]
 
     def result(self, read: Reader, label: str) -> Tensor:
         return Tensor(self.models[0].shape, self.dtype, read, label)
@@ -74,38 +74,52 @@ def weighted_sum(tensors: Sequence[Tensor], weights: Callable[[], Array]) -> Rea
     precision = precision_for(promote(*(tensor.dtype for tensor in tensors)))
 
     def read(rows: slice) -> Array:
-        factors = weights().astype(precision)
-        total: Array = tensors[0].values(rows) * factors[0]
-        for tensor, factor in zip(tensors[1:], factors[1:], strict=True):
-            add_scaled(total.ravel(), factor, tensor.values(rows).ravel())
+        total = np.empty((rows.stop - rows.start, tensors[0].width), precision)
+        for i, (tensor, factor) in enumerate(
+            zip(tensors, weights().astype(precision), strict=True)
+        ):
+            if _accumulate(total.ravel(), factor, for_kernel(tensor.read(rows)).ravel(), i > 0):
+                check_finite([tensor], rows)
         return total
 
     return read
 
 
-def _difference(model: Tensor, base: Tensor, rows: slice) -> Array:
-    first, second = model.read(rows), base.read(rows)
-    if first.dtype == second.dtype == BFLOAT16:  # the common case, in one pass and not three
-        out = np.empty(first.shape, np.float32)
-        first_bits, second_bits = (tile.view(np.uint16).ravel() for tile in (first, second))
-        if not _subtract_bfloat16(first_bits, second_bits, out.ravel()):
-            return out
-    return np.asarray(_widened(model, first, rows) - _widened(base, second, rows))
+def check_finite(tensors: Sequence[Tensor], rows: slice) -> None:
+    """After a kernel met a NaN or an infinity: raise, naming the tensor that has one."""
+    for tensor in tensors:
+        tensor.values(rows)
 
 
-def _widened(tensor: Tensor, tile: Array, rows: slice) -> Array:
-    values, not_finite = widen(tile)
-    return tensor.values(rows) if not_finite else values  # which raises, naming the tensor
+def _difference(model: Tensor, base: Tensor, rows: slice, origin: Array | None = None) -> Array:
+    """`origin` is those rows of the base, if they have been read."""
+    first = for_kernel(model.read(rows))
+    second = for_kernel(base.read(rows)) if origin is None else origin
+    out = np.empty(first.shape, np.result_type(first, second, FLOAT32))
+    if _subtract(first.ravel(), second.ravel(), out.ravel()):
+        check_finite([model, base], rows)
+    return out
 
 
 @kernel
-def _subtract_bfloat16(first: Array, second: Array, out: Array) -> bool:
+def _subtract(first: Array, second: Array, out: Array) -> bool:
     """Tells whether any difference is not finite."""
-    trouble = False
+    trouble = np.int32(0)
     for i in range(out.size):
-        out[i] = float_of(np.uint32(first[i]) << 16) - float_of(np.uint32(second[i]) << 16)
-        trouble |= not abs(out[i]) < np.inf
-    return trouble
+        out[i] = difference = value_of(first[i]) - value_of(second[i])
+        trouble = np.int32(trouble + (not abs(difference) < np.inf))
+    return bool(trouble)
+
+
+@kernel
+def _accumulate(total: Array, factor: float, values: Array, add: bool) -> bool:
+    """total += factor·values, or else = that. Tells whether any value is not finite."""
+    trouble = np.int32(0)
+    for i in range(total.size):
+        value = value_of(values[i])
+        total[i] = total[i] + factor * value if add else factor * value
+        trouble = np.int32(trouble + (not abs(value) < np.inf))
+    return bool(trouble)
 
 
 @kernel

@@ -11,10 +11,11 @@ from typing import Literal
 import numpy as np
 
 from afinar.checkpoint import Array, Reader
+from afinar.checkpoint.dtypes import for_kernel, value_of
 from afinar.checkpoint.jit import summing_kernel
 from afinar.checkpoint.scheduler import once
 from afinar.errors import InputError
-from afinar.merging.operands import Operands, normalised, weighted_sum
+from afinar.merging.operands import Operands, check_finite, normalised, weighted_sum
 
 _Solver = Callable[[Array], Array]
 """From Gram matrices [..., n, n] to weights [..., n]."""
@@ -128,7 +129,12 @@ def _by_tensor(operands: Operands, solve: _Solver) -> Reader:
     """One set of weights for the whole tensor."""
 
     def measure(rows: slice) -> Array:
-        return _grams([tile.reshape(1, -1) for tile in _vectors(operands, rows)[1]])
+        if operands.base:
+            return _grams([tile.reshape(1, -1) for tile in operands.tiles(rows)[1]])
+        gram = _grams([for_kernel(model.read(rows)).reshape(1, -1) for model in operands.models])
+        if not np.isfinite(gram).all():
+            check_finite(operands.models, rows)
+        return gram
 
     @once
     def weights() -> Array:
@@ -182,6 +188,6 @@ def _row_dots(first: Array, second: Array) -> Array:
     for row in range(len(first)):
         total = 0.0
         for i in range(first.shape[1]):
-            total += np.float64(first[row, i]) * np.float64(second[row, i])
+            total += np.float64(value_of(first[row, i])) * np.float64(value_of(second[row, i]))
         dots[row] = total
     return dots

@@ -120,7 +120,7 @@ def add_elected(
 
 @inline
 def agrees(vote: np.float32, tally: np.float32) -> bool:
-    return bool(vote > 0 if tally >= 0 else vote < 0)
+    return bool((vote if tally >= 0 else -vote) > 0)  # a choice of values, which needs no branch
 
 
 @inline
@@ -131,7 +131,8 @@ def elect(deltas: tuple[Array, ...], start: int, size: int, table: Array, out: A
     `table` has a column for each model: its vote, its factor and its share.
     """
     zero, tally, sums, shares = np.float32(0), out[0], out[1], out[2]
-    out[:] = zero
+    for i in range(size):
+        tally[i] = sums[i] = shares[i] = zero
     for model in range(len(deltas)):
         delta, vote = deltas[model][start:], table[0, model]
         for i in range(size):
@@ -140,8 +141,8 @@ def elect(deltas: tuple[Array, ...], start: int, size: int, table: Array, out: A
         delta = deltas[model][start:]
         vote, factor, share = table[0, model], table[1, model], table[2, model]
         for i in range(size):
-            counts = agrees(vote * delta[i], tally[i])
-            sums[i] += factor * delta[i] if counts else zero
+            counts, term = agrees(vote * delta[i], tally[i]), factor * delta[i]
+            sums[i] += term if counts else zero
             shares[i] += share if counts else zero
 
 
