@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from afinar.checkpoint import Array
-from afinar.checkpoint.dtypes import bits_of
+from afinar.checkpoint.dtypes import bits_of, float_of
 from afinar.checkpoint.jit import inline, kernel
 from afinar.codecs import bit_fields, ggml_search
 from afinar.codecs.ggml_codebooks import GROUP, LENGTH, NEGATIVE, TOP_COUNT, Codebook
@@ -24,8 +24,8 @@ _TRIALS = {8: (0.87, 1.15), 4: (0.85, 1.0, 1.15)}
 """By the values in a point: the scales to try first, as multiples of a run's likely one."""
 
 _ZERO, _ONE, _TINY = np.float32(0), np.float32(1), np.float32(1e-30)
-_INDEX_MASK = 1023  # an index takes the place of an error's last bits
-_HANDFUL = 4  # points that are compared at once
+_INDEX_MASK = 511  # a handful's index takes the place of an error's last bits
+_HANDFUL = 4  # points with the same first half, which are compared at once
 
 
 class _Parts(NamedTuple):
@@ -40,8 +40,10 @@ class _Parts(NamedTuple):
     """[part, 2]: the two parts of the level before that make up each part."""
     fours: Array
     """The same for the next level. It is empty if points have only four values."""
-    halves: Array
-    """The same for the points."""
+    handfuls: Array
+    """[handful, 1 + _HANDFUL]: the first half of its points, and then each one's second half."""
+    members: Array
+    """[handful, _HANDFUL]: those points."""
     has_parity: bool
 
 
@@ -125,8 +127,13 @@ def _parts(book: Codebook) -> _Parts:
     for level in range(parts.shape[1] // 4):
         levels[level], which = np.unique(parts.reshape(-1, 2), axis=0, return_inverse=True)
         parts = which.reshape(len(parts), -1)
-    pairs, fours, halves = ((LANES * each).astype(np.uint32) for each in (*levels, parts))
-    return _Parts(book.magnitudes, book.points, pairs, fours, halves, book.has_parity)
+    alike = (np.flatnonzero(parts[:, 0] == half) for half in np.unique(parts[:, 0]))
+    filled = [np.resize(own, len(own) + -len(own) % _HANDFUL) for own in alike]  # with repeats
+    members = np.concatenate(filled).reshape(-1, _HANDFUL)
+    assert len(members) <= _INDEX_MASK
+    halves = np.hstack([parts[members[:, :1], 0], parts[members, 1]])
+    pairs, fours, handfuls = ((LANES * each).astype(np.uint32) for each in (*levels, halves))
+    return _Parts(book.magnitudes, book.points, pairs, fours, handfuls, members, book.has_parity)
 
 
 @kernel
@@ -148,9 +155,10 @@ def _search(
                 _single_errors(aims[first : first + size], w[first:], book.magnitudes, singles)
                 _add_up(singles, book.pairs, pairs)
                 _add_up(pairs, book.fours, fours)
-                _best_handfuls(halves, book.halves, keys)
+                _best_handfuls(halves, book.handfuls, keys)
                 for lane in range(LANES):
-                    point = _best_of_handful(halves, book.halves, keys[lane] & _INDEX_MASK, lane)
+                    best = np.uint32(keys[lane] & _INDEX_MASK)
+                    point = book.members[best, _best_member(halves, book.handfuls, best, lane)]
                     wqx = wqq = _ZERO
                     for i in range(size):
                         rank, at = book.points[point, i], np.uint32(first + i)
@@ -209,33 +217,34 @@ def _add_up(errors: Array, parts: Array, sums: Array) -> None:
 
 
 @inline
-def _best_handfuls(errors: Array, halves: Array, keys: Array) -> None:
-    """Each lane's least error, whose last bits say which four points to find it among.
+def _best_handfuls(errors: Array, handfuls: Array, keys: Array) -> None:
+    """Each lane's least error, whose last bits say which handful to find it in.
 
     Errors are not negative, so they order as their bits do.
     """
     keys[:] = bits_of(np.inf)
-    for k in range(0, len(halves), _HANDFUL):
-        a, b, c, d = halves[k, 0], halves[k + 1, 0], halves[k + 2, 0], halves[k + 3, 0]
-        e, f, g, h = halves[k, 1], halves[k + 1, 1], halves[k + 2, 1], halves[k + 3, 1]
+    for k in range(len(handfuls)):
+        first, a, b = handfuls[k, 0], handfuls[k, 1], handfuls[k, 2]
+        c, d = handfuls[k, 3], handfuls[k, 4]
         for lane in range(LANES):
             least = min(
-                _sum_bits(errors, a, e, lane),
-                _sum_bits(errors, b, f, lane),
-                _sum_bits(errors, c, g, lane),
-                _sum_bits(errors, d, h, lane),
+                _bits(errors[a + lane]),
+                _bits(errors[b + lane]),
+                _bits(errors[c + lane]),
+                _bits(errors[d + lane]),
             )
-            keys[lane] = min(keys[lane], np.int32(least & (0x7FFFFFFF - _INDEX_MASK) | k))
+            total = _bits(errors[first + lane] + float_of(least))
+            keys[lane] = min(keys[lane], np.int32(total & (0x7FFFFFFF - _INDEX_MASK) | k))
 
 
 @inline
-def _best_of_handful(errors: Array, halves: Array, first: int, lane: int) -> int:
+def _best_member(errors: Array, handfuls: Array, index: np.uint32, lane: int) -> np.uint32:
     key = np.int64(2**63 - 1)
-    for k in range(first, first + _HANDFUL):
-        key = min(key, np.int64(_sum_bits(errors, halves[k, 0], halves[k, 1], lane)) << 32 | k)
-    return int(key & _INDEX_MASK)
+    for k in range(_HANDFUL):
+        key = min(key, np.int64(_bits(errors[handfuls[index, 1 + k] + lane])) << 32 | k)
+    return np.uint32(key)
 
 
 @inline
-def _sum_bits(errors: Array, left: int, right: int, lane: int) -> np.int32:
-    return np.int32(bits_of(errors[left + lane] + errors[right + lane]))
+def _bits(error: np.float32) -> np.int32:
+    return np.int32(bits_of(error))
