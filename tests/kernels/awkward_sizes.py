@@ -26,7 +26,7 @@ from afinar.codecs.error import Tally
 from afinar.codecs.integer_grid import Grid
 from afinar.codecs.levels import levels_for
 from afinar.kernels import backends
-from afinar.kernels.cpu import integers, outer_products
+from afinar.kernels.cpu import integers, nf4_panels, outer_products
 from afinar.kernels.cpu.emitting import targets
 from afinar.kernels.cpu.tiles import COLUMNS
 from afinar.merging import gradients
@@ -187,6 +187,8 @@ def sums_of_outer_products():
         left, total = torch.randn(tokens, width), torch.zeros(2 * [width + -width % band])
         for right in (left, torch.randn(tokens, width)):
             outer_products.add_outer_products(left, right, total)
+        integers.product(torch.randn(3, tokens), outer_products.by_columns(left))
+        outer_products.outer_products(left, torch.randn(tokens, 17))
 
 
 @case
@@ -262,7 +264,19 @@ def nf4_weights():
         autograd.Nf4Weight.of(torch.randn(shape), 32).decode()
 
 
-NEED_AVX2 = {sums_of_outer_products: outer_products.__name__, integer_products: integers.__name__}
+@case
+def repacked_nf4():
+    for shape in ((1, 64), (15, 128), (17, 64), (65, 1600), (1537, 64)):
+        stored = autograd.Nf4Weight.of(torch.randn(shape))
+        weight = nf4_panels.RepackedNf4(stored.decode(), stored.codes, stored.scales, True)
+        weight.backward(weight.forward(torch.randn(7, shape[1])))
+
+
+NEED_AVX2 = {
+    sums_of_outer_products: outer_products.__name__,
+    integer_products: integers.__name__,
+    repacked_nf4: nf4_panels.__name__,
+}
 
 
 def main():

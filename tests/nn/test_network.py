@@ -219,6 +219,24 @@ def test_a_full_fine_tune_has_every_gradient_and_is_written_back(tmp_path, setti
         torch.testing.assert_close(ours.grad, parameter.grad, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize("settings", [{}, GPT2], ids=["llama", "gpt2"])
+def test_a_full_fine_tune_in_int16_has_the_gradients_of_float32(tmp_path, settings):
+    _, _, built, folder = setup(tmp_path, settings, full=True)
+    rows = pack([*examples(), *examples(), *examples(), *examples()])
+    assert len(rows.predictors) >= 64, "or the products would be in floats"
+    network = plan_model(afinar.load(folder), Method(full=True, dtype="int16"), 0).build()
+    written = type(built).from_pretrained(folder, attn_implementation="eager")
+    (4 * summed_loss(written)).backward()
+    losses(network, rows).sum().backward()
+
+    for name, parameter in written.named_parameters():
+        miss = (network.module.get_parameter(name).grad - parameter.grad).norm()
+        assert 1e-6 < miss / parameter.grad.norm() < 3e-3, name
+    with pytest.raises(afinar.InputError, match="int8 would round away what --full learns"):
+        plan_model(afinar.load(folder), Method(full=True, dtype="int8"), 0)
+
+
 def test_an_adapter_from_peft_is_continued_as_it_is(tmp_path, base):
     config = peft.LoraConfig(
         r=4,

@@ -7,7 +7,7 @@ from afinar.nn.precision import choose_compute
 AVX512 = ["avx2", "avx512_f"]
 BF16 = [*AVX512, "avx512_vnni", "avx512_bf16"]
 PROCESSORS = {
-    # features, then the arithmetic for: scoring, an adapter, weights that are trained
+    # features, then the arithmetic for: scoring, an adapter, a classifier's head
     "arm": ([], "float32 float32 float32"),
     "zen 3": (["avx2"], "int16 int8 float32"),
     "skylake": (AVX512, "float32 float32 float32"),

@@ -184,8 +184,8 @@ def test_the_options_reach_pefts_config(cli, tmp_path, base):
     [
         ({"full": True, "rank": 4}, "rank: is for training an adapter"),
         (
-            {"full": True, "dtype": "int16"},
-            "with frozen weights|only on a CPU with AVX2",
+            {"full": True, "dtype": "int8"},
+            "would round away|only on a CPU with AVX2",
         ),
         ({"adapter": "x", "dora": True}, "dora: is already settled"),
         ({"device": "cuda:99"}, "There is no device cuda:99"),

@@ -113,7 +113,7 @@ def test_micro_batches_shrink_before_activations_are_recomputed(room, expected):
     def activation_bytes(tokens, recompute):
         return tokens * (2 if recompute else 10)
 
-    assert plan_micro_batches(activation_bytes, room, 100, torch.device("cpu")) == expected
+    assert plan_micro_batches(activation_bytes, room, 100, 512, torch.device("cpu")) == expected
 
 
 def test_padding_counts_towards_a_micro_batch():

@@ -1,11 +1,13 @@
 """Llama and its close relatives on our own operations, computing what transformers does."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from afinar.adapters.classifiers import is_classifier
@@ -91,12 +93,24 @@ class _Layer(torch.nn.Module):
         self.down = mlp("down_proj")
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, wanted: Tensor | None
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        attend: Attend,
+        wanted: Tensor | None,
+        halve: bool = False,
     ) -> Tensor:
-        """The output for all tokens, or for those that are `wanted`."""
+        """The output for all tokens, or for those that are `wanted`.
+
+        With `halve`, what the backward pass needs is kept in bfloat16, but for attention's.
+        """
         size = 2 * cos.shape[2]
-        qkv = self.qkv(rms_norm(x, self.attention_norm, self.epsilon)).view(x.shape[0], -1, size)
+        saving = saved_tensors_hooks(Tensor.bfloat16, Tensor.float) if halve else nullcontext()
+        with saving:
+            qkv = self.qkv(rms_norm(x, self.attention_norm, self.epsilon)).view(len(x), -1, size)
         qk, v = qkv.split_with_sizes([sum(self.heads), self.heads[1]], dim=1)
+        v = v.clone() if v.requires_grad else v  # a view would keep all of qkv on the tape
         if self.head_norms:
             pairs = zip(qk.split(self.heads, dim=1), self.head_norms, strict=True)
             qk = torch.cat([rms_norm(part, gain, self.epsilon) for part, gain in pairs], dim=1)
@@ -105,8 +119,9 @@ class _Layer(torch.nn.Module):
         if wanted is not None:  # index_select's gradient adds up repeats in a fixed order
             x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
         x = x + self.output(attended)
-        gated = swiglu(self.gate_up(rms_norm(x, self.mlp_norm, self.epsilon)))
-        result: Tensor = x + self.down(gated)
+        with saving:
+            gated = swiglu(self.gate_up(rms_norm(x, self.mlp_norm, self.epsilon)))
+            result: Tensor = x + self.down(gated)
         return result
 
 
@@ -115,11 +130,14 @@ def _ends(model: Checkpoint, compute: Compute) -> tuple[Callable[[Tensor], Tenso
     stored = model[_EMBEDDING]
     table = compact([stored], compute) if compute.compact else None
     if isinstance(table, Compact | ByteWeights):
-        head = frozen([model[_HEAD]], compute) if _HEAD in model else table
-        return table.rows, FrozenHead(head, stored.width, None, Tail())
+        held = frozen([model[_HEAD]], compute) if _HEAD in model else table
+        return table.rows, FrozenHead(held, stored.width, None, Tail())
     embedding = _read(model, compute, _EMBEDDING)
     weight = _read(model, compute, _HEAD) if _HEAD in model else embedding
-    return embedding.__getitem__, FrozenHead.of(weight, None, Tail(), compute)
+    head = FrozenHead.of(weight, None, Tail(), compute)
+    if compute.integer_bits and torch.equal(narrow := embedding.bfloat16(), embedding):
+        embedding = narrow  # the head has its own copy, and these values need only half the room
+    return lambda tokens: embedding[tokens].to(compute.activations), head
 
 
 class Decoder(Network):
@@ -127,6 +145,7 @@ class Decoder(Network):
         super().__init__(skeleton.config, compute, lora)
         self.rotary = type(skeleton.model.rotary_emb)(self.config).to(compute.device)
         self.embed, self.head = _ends(model, compute)
+        self._halves = compute.integer_bits == 8  # whose products round five times as coarsely
         self.final_norm = _read(model, compute, "model.norm.weight")
         self.layers = torch.nn.ModuleList(
             _Layer(model, self.config, compute, lora, f"model.layers.{index}")
@@ -144,7 +163,7 @@ class Decoder(Network):
             x = (
                 checkpoint(layer, *inputs, use_reentrant=False)
                 if self.recompute
-                else layer(*inputs)
+                else layer(*inputs, halve=self._halves)
             )
         return rms_norm(x, self.final_norm, self.config.rms_norm_eps)
 
@@ -154,6 +173,7 @@ class Decoder(Network):
     def activation_bytes(self, tokens: int, recompute: bool, longest: int = 0) -> int:
         width, layers = self.config.hidden_size, len(self.layers)
         saved = 8 * width + 3 * self.config.intermediate_size
-        values = 2 * saved + layers * (width if recompute else saved)
+        kept = saved - self._halves * (4 * width + 3 * self.config.intermediate_size) // 2
+        values = 2 * saved + layers * (width if recompute else kept)
         scores = self._score_bytes(tokens, recompute, longest, is_eager=False)
         return int(tokens * values * self.compute.activations.itemsize) + scores

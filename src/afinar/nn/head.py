@@ -97,10 +97,11 @@ class FrozenHead:
 
 @dataclass(frozen=True)
 class TrainedHead:
-    """Its weight's gradient needs each token's factor, so the backward pass makes logits again."""
+    """Its weight's gradient needs each token's factor, so several chunks' logits are made twice."""
 
     layer: torch.nn.Linear
     tail: Tail
+    compute: Compute
 
     @property
     def inputs(self) -> int:
@@ -124,12 +125,15 @@ class TrainedHead:
         def of_chunk(part: Tensor, wanted: Tensor) -> Tensor:
             return _chosen(self._logits(part), wanted)
 
-        parts = zip(*(chunks(x, self.layer.out_features) for x in (hidden, targets)), strict=True)
+        # With as many rows as the head has inputs, the logits are no larger than its gradient.
+        size = max(self.inputs, len(chunks(hidden, self.outputs)[0]))
+        if len(hidden) <= size:
+            return of_chunk(hidden, targets)
+        parts = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([checkpoint(of_chunk, *part, use_reentrant=False) for part in parts])
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        weight, bias = self.layer.weight.to(hidden.dtype), self.layer.bias
-        logits = (hidden @ weight.T).float()
+        logits, bias = self.compute.linear(hidden, self.layer.weight).float(), self.layer.bias
         logits = logits if bias is None else logits + bias
         return capped(
             logits if self.tail.scale == 1 else logits * self.tail.scale, self.tail.softcap

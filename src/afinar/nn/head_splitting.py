@@ -26,7 +26,7 @@ def split_head(module: Any, compute: Compute, run: Callable[[], Tensor]) -> Head
     if type(layer) is not torch.nn.Linear or not (tail := _find_tail(layer, run)):
         return None
     if any(parameter.requires_grad for parameter in layer.parameters()):
-        return TrainedHead(layer, tail)
+        return TrainedHead(layer, tail, compute)
     head = FrozenHead.of(layer.weight.detach(), layer.bias, tail, compute)
     # It is never called again, but a model may still ask for its weight's dtype.
     layer.weight = torch.nn.Parameter(layer.weight.new_empty(0, layer.in_features), False)

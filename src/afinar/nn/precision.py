@@ -7,6 +7,7 @@ import torch
 from afinar import progress
 from afinar.errors import InputError, choose
 from afinar.kernels.cpu import integers
+from afinar.kernels.cpu.trained_linear import int16_linear
 from afinar.kernels.frozen import Dense, Frozen
 
 _ACTIVATIONS = {
@@ -23,7 +24,7 @@ _INTEGER_BITS = {"int16": 16, "int8": 8}
 class Compute:
     device: torch.device
     name: str
-    """The arithmetic of the frozen weights' matrix multiplications."""
+    """The arithmetic of the linear layers' matrix multiplications."""
     automatic: bool = False
     """Whether afinar chose it, and so may choose again for a model that cannot use it."""
 
@@ -62,13 +63,21 @@ class Compute:
         """Without bytes, for results that are small differences of large sums."""
         return replace(self, name="int16") if self.integer_bits == 8 else self
 
+    def for_whole_weights(self) -> "Compute":
+        if self.integer_bits == 8:
+            raise InputError("int8 would round away what --full learns. Use --dtype int16 or auto.")
+        return self
+
+    def linear(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """x·Wᵀ for a weight that is being trained."""
+        return int16_linear(x, weight) if self.integer_bits else x @ weight.to(x.dtype).T
+
     def in_floats(self) -> "Compute":
-        """For weights that are trained or sharded, and so cannot be held as integers."""
         if not self.integer_bits:
             return self
         if not self.automatic:
             raise InputError(
-                f"{self.name} is for a language model with frozen weights that are not sharded. "
+                f"{self.name} is for a language model whose weights are not sharded. "
                 "Use --dtype auto or float32."
             )
         return replace(self, name="float32")

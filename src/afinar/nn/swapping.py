@@ -47,6 +47,8 @@ def swapped_module(model: Checkpoint, compute: Compute, lora: Lora, whole: Colle
     swapped = {*weights, *stacks}
     _finish(module, {name: lora[name] for name in lora if name not in swapped}, whole)
     swap_pointwise(module, compute)
+    if compute.integer_bits:
+        _swap_trained_products(module, text_shapes(skeleton), compute)
     return module.to(compute.device)
 
 
@@ -93,6 +95,20 @@ def _swappable_experts(
         if compute.device.type == "cpu"
         or packed_scheme(matrices_of(model, layer[DOWN])[0][0], layer[DOWN].transposed)
     }
+
+
+def _swap_trained_products(module: Any, names: Collection[str], compute: Compute) -> None:
+    """Only a layer's `forward` changes. Routers stay exact, as they do when they are frozen."""
+
+    def forward(layer: Any, x: Tensor) -> Tensor:
+        y = compute.linear(x, layer.weight.T if type(layer) is Conv1D else layer.weight)
+        return y if layer.bias is None else y + layer.bias
+
+    for name in names:
+        layer = module.get_submodule(name)
+        is_plain = type(layer) in (torch.nn.Linear, Conv1D)
+        if is_plain and layer.weight.requires_grad and not is_table_or_head(f"{name}.weight"):
+            layer.forward = partial(forward, layer)
 
 
 def _finish(module: Any, hooked: Lora, whole: Collection[str]) -> None:

@@ -8,6 +8,8 @@ import torch
 from afinar.autograd.quantized import Nf4Weight
 from afinar.checkpoint import Tensor
 from afinar.codecs import nf4
+from afinar.kernels.cpu.nf4_panels import RepackedNf4
+from afinar.kernels.cpu.tiles import MIXED
 from afinar.kernels.frozen import Frozen
 from afinar.nn.inference_weights import compact
 from afinar.nn.loading import to_torch
@@ -35,4 +37,7 @@ def frozen(tensors: Sequence[Tensor], compute: Compute, transposed: bool = False
         for arrays in zip(*(nf4.codes_and_scales(t, scheme) for t in tensors), strict=True)
     )
     inputs = tensors[0].shape[0 if transposed else 1]
-    return Nf4Weight(codes, scales, inputs, compute.integer_bits)
+    weight = Nf4Weight(codes, scales, inputs, compute.integer_bits)
+    if compute.integer_bits == 8 and not (inputs % MIXED or scheme.block_size % MIXED):
+        return RepackedNf4(weight.decode(), codes, scales, compute.trains)
+    return weight

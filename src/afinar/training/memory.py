@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from afinar import distributed
+from afinar.adapters import qlora
 from afinar.codecs.stacks import unstacked
 from afinar.errors import InputError
 from afinar.nn.memory import device_memory
@@ -17,6 +18,9 @@ from afinar.training.plan import ModelPlan
 
 _CPU_TOKENS = 512
 """More would gain a few percent in speed, and every token's activations are kept."""
+
+_NF4_ACTIVATIONS = 1_200_000_000
+"""In bytes. A base in NF4 is chosen to save memory, which activations should not then use up."""
 
 _GPU_TOKENS = 16_384
 """Enough to keep a large GPU busy with a small model."""
@@ -32,15 +36,25 @@ class MicroBatches(NamedTuple):
     recompute: bool
 
 
+def useful_tokens(plan: ModelPlan, needed: Callable[[int, bool], int]) -> int:
+    """The size beyond which a micro-batch is not worth its memory."""
+    if plan.compute.device.type != "cpu":
+        return _GPU_TOKENS
+    if not plan.lora:  # each micro-batch also reads every weight, and adds to its gradient
+        return 2 * _CPU_TOKENS
+    is_frugal = qlora.RECORD in plan.record and needed(_CPU_TOKENS, False) > _NF4_ACTIVATIONS
+    return _CPU_TOKENS // 2 if is_frugal else _CPU_TOKENS
+
+
 def plan_micro_batches(
-    needed: Callable[[int, bool], int], budget: int, longest: int, device: torch.device
+    needed: Callable[[int, bool], int], budget: int, longest: int, most: int, device: torch.device
 ) -> MicroBatches:
-    """The largest useful size whose activations are within `budget` bytes.
+    """The largest size up to `most` whose activations are within `budget` bytes.
 
     Splitting is free, so recomputing comes last.
     """
     for recompute in (False, True):
-        tokens = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+        tokens = most
         # A micro-batch can go over its size by up to a row. With a size of 1 each row is alone.
         while tokens > 1 and needed(tokens + longest, recompute) > budget:
             tokens //= 2

@@ -161,7 +161,8 @@ def plan_model(
     skeleton = skeleton_of(model if dropout else without_dropout(model))
     if method.full:
         whole = [name for name, _ in skeleton.named_parameters()]
-        plan = ModelPlan(model, skeleton, compute.in_floats(), False, sharded, dropout, whole)
+        compute = compute.in_floats() if labels or sharded else compute.for_whole_weights()
+        plan = ModelPlan(model, skeleton, compute, False, sharded, dropout, whole)
         return _aware(replace(plan, record=rounding.start_record(model.values())), method)
 
     shapes = {n: shape for n, shape in text_shapes(skeleton).items() if f"{n}.weight" not in head}

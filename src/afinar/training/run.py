@@ -154,8 +154,9 @@ class Run:
         )
         network = plan.build()
         longest = self.needs.longest
+        needed = partial(network.activation_bytes, longest=longest)
         tokens, network.recompute = memory.plan_micro_batches(
-            partial(network.activation_bytes, longest=longest), self._memory_budget, longest, device
+            needed, self._memory_budget, longest, memory.useful_tokens(plan, needed), device
         )
         if network.recompute:
             progress.say("Activations are recomputed in the backward pass, to fit in memory")

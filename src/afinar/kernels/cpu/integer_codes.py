@@ -20,8 +20,8 @@ from afinar.checkpoint.jit import inline
 from afinar.kernels.cpu.tiles import MIXED, hadamard
 
 _LENGTH = np.float32(46300)  # √(2³¹) less what rounding can add to a segment's length
-_ZERO_POINT = 80
-_EIGHT_WEIGHTS = np.float32(32767 // (2 * _ZERO_POINT) - 4)  # rounding adds up to a half to each
+ZERO_POINT = 80
+_EIGHT_WEIGHTS = np.float32(32767 // (2 * ZERO_POINT) - 4)  # rounding adds up to a half to each
 _TINY = np.float32(1e-30)
 
 
@@ -57,8 +57,8 @@ def step_of_shorts(length: np.float32, top: np.float32) -> np.float32:
 @inline
 def input_bytes(values: Array, gains: Array, mixed: Array, codes: Array) -> np.float32:
     _mix(values, gains, mixed)
-    step = _largest_magnitude(mixed) / np.float32(_ZERO_POINT)
-    _round_to_bytes(mixed, step, np.uint32(_ZERO_POINT), codes)
+    step = _largest_magnitude(mixed) / np.float32(ZERO_POINT)
+    _round_to_bytes(mixed, step, np.uint32(ZERO_POINT), codes)
     return np.float32(step)
 
 
@@ -77,7 +77,7 @@ def weight_bytes(values: Array, gains: Array, mixed: Array, codes: Array) -> tup
             spread = max(spread, np.uint32(bits_of((sizes + abs(signed)) * np.float32(0.5))))
     step = max(float_of(spread) / _EIGHT_WEIGHTS, _largest_magnitude(mixed) / np.float32(127))
     total = _round_to_bytes(mixed, step, np.uint32(0), codes)
-    return step / np.float32(MIXED), -_ZERO_POINT * total
+    return step / np.float32(MIXED), -ZERO_POINT * total
 
 
 @inline
