@@ -145,7 +145,6 @@ class Decoder(Network):
         super().__init__(skeleton.config, compute, lora)
         self.rotary = type(skeleton.model.rotary_emb)(self.config).to(compute.device)
         self.embed, self.head = _ends(model, compute)
-        self._halves = compute.integer_bits == 8  # whose products round five times as coarsely
         self.final_norm = _read(model, compute, "model.norm.weight")
         self.layers = torch.nn.ModuleList(
             _Layer(model, self.config, compute, lora, f"model.layers.{index}")
@@ -166,6 +165,11 @@ class Decoder(Network):
                 else layer(*inputs, halve=self._halves)
             )
         return rms_norm(x, self.final_norm, self.config.rms_norm_eps)
+
+    @property
+    def _halves(self) -> bool:
+        """Only beside int8's products, which round five times as coarsely as bfloat16."""
+        return self.frugal and self.compute.integer_bits == 8
 
     def new_cache(self, rows: int, length: int) -> KvCache:
         return KvCache(rows, length)

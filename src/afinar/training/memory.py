@@ -36,14 +36,19 @@ class MicroBatches(NamedTuple):
     recompute: bool
 
 
-def useful_tokens(plan: ModelPlan, needed: Callable[[int, bool], int]) -> int:
+def is_frugal(plan: ModelPlan, needed: Callable[[int, bool], int]) -> bool:
+    """Whether activations are to be kept small at some cost in speed."""
+    is_large = needed(_CPU_TOKENS, False) > _NF4_ACTIVATIONS
+    return plan.compute.device.type == "cpu" and qlora.RECORD in plan.record and is_large
+
+
+def useful_tokens(plan: ModelPlan, frugal: bool) -> int:
     """The size beyond which a micro-batch is not worth its memory."""
     if plan.compute.device.type != "cpu":
         return _GPU_TOKENS
     if not plan.lora:  # each micro-batch also reads every weight, and adds to its gradient
         return 2 * _CPU_TOKENS
-    is_frugal = qlora.RECORD in plan.record and needed(_CPU_TOKENS, False) > _NF4_ACTIVATIONS
-    return _CPU_TOKENS // 2 if is_frugal else _CPU_TOKENS
+    return _CPU_TOKENS // 2 if frugal else _CPU_TOKENS
 
 
 def plan_micro_batches(

@@ -155,8 +155,10 @@ class Run:
         network = plan.build()
         longest = self.needs.longest
         needed = partial(network.activation_bytes, longest=longest)
+        network.frugal = memory.is_frugal(plan, needed)
+        most = memory.useful_tokens(plan, network.frugal)
         tokens, network.recompute = memory.plan_micro_batches(
-            needed, self._memory_budget, longest, memory.useful_tokens(plan, needed), device
+            needed, self._memory_budget, longest, most, device
         )
         if network.recompute:
             progress.say("Activations are recomputed in the backward pass, to fit in memory")
