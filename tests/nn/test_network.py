@@ -166,22 +166,6 @@ def test_narrow_arithmetic_stays_close(tmp_path, family, dtype, tolerance):
     assert_equals_peft(*setup(tmp_path, MODELS[family][0], dtype=dtype), tolerance)
 
 
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
-def test_a_frugal_network_keeps_activations_in_bfloat16_and_stays_close(tmp_path):
-    plan, network, *rest = setup(tmp_path, {}, dtype="int8")
-
-    def gradient():
-        loss = losses(network.train(), pack(examples())).sum()
-        parts = torch.autograd.grad(loss, list(trained(network).values()))
-        return torch.cat([part.ravel() for part in parts])
-
-    plain, estimate = gradient(), network.activation_bytes(100, False)
-    network.frugal = True
-    assert 0 < (gradient() - plain).norm() < 0.05 * plain.norm()
-    assert network.activation_bytes(100, False) < estimate
-    assert_equals_peft(plan, network, *rest, 0.2)
-
-
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_qlora_equals_peft_on_the_weights_that_bitsandbytes_restores(tmp_path, family):
     from bitsandbytes import functional

@@ -13,7 +13,7 @@ import afinar
 from afinar.cli.curve import loss_curve
 from afinar.data.splitting import Splitting
 from afinar.data.store import Example, Groups
-from afinar.training.memory import plan_micro_batches
+from afinar.training.memory import MicroBatches, plan_micro_batches
 from tests.support import processes, rows, tiny
 
 pytestmark = pytest.mark.slow
@@ -113,7 +113,21 @@ def test_micro_batches_shrink_before_activations_are_recomputed(room, expected):
     def activation_bytes(tokens, recompute):
         return tokens * (2 if recompute else 10)
 
-    assert plan_micro_batches(activation_bytes, room, 100, 512, torch.device("cpu")) == expected
+    best, cpu = MicroBatches(512, False), torch.device("cpu")
+    assert plan_micro_batches(activation_bytes, room, 100, best, cpu) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "recomputes"),
+    [("", False), ("--quantize-base nf4", True), ("--quantize-base nf4 --max-memory 1GB", False)],
+)
+def test_a_large_base_in_nf4_recomputes_unless_a_limit_is_given(
+    base, tmp_path, cli, monkeypatch, flags, recomputes
+):
+    monkeypatch.setattr("afinar.training.memory._NF4_ACTIVATIONS", 1)
+    rows.uneven(data := tmp_path / "rows.jsonl", 3)
+    done = cli("train", base, "--data", data, "-o", tmp_path / "out", *flags.split())
+    assert (done.status, "Activations are recomputed" in done.err) == (0, recomputes)
 
 
 def test_padding_counts_towards_a_micro_batch():

@@ -1,13 +1,11 @@
 """Llama and its close relatives on our own operations, computing what transformers does."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from afinar.adapters.classifiers import is_classifier
@@ -93,22 +91,11 @@ class _Layer(torch.nn.Module):
         self.down = mlp("down_proj")
 
     def forward(
-        self,
-        x: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        attend: Attend,
-        wanted: Tensor | None,
-        halve: bool = False,
+        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, wanted: Tensor | None
     ) -> Tensor:
-        """The output for all tokens, or for those that are `wanted`.
-
-        With `halve`, what the backward pass needs is kept in bfloat16, but for attention's.
-        """
+        """The output for all tokens, or for those that are `wanted`."""
         size = 2 * cos.shape[2]
-        saving = saved_tensors_hooks(Tensor.bfloat16, Tensor.float) if halve else nullcontext()
-        with saving:
-            qkv = self.qkv(rms_norm(x, self.attention_norm, self.epsilon)).view(len(x), -1, size)
+        qkv = self.qkv(rms_norm(x, self.attention_norm, self.epsilon)).view(x.shape[0], -1, size)
         qk, v = qkv.split_with_sizes([sum(self.heads), self.heads[1]], dim=1)
         v = v.clone() if v.requires_grad else v  # a view would keep all of qkv on the tape
         if self.head_norms:
@@ -119,9 +106,8 @@ class _Layer(torch.nn.Module):
         if wanted is not None:  # index_select's gradient adds up repeats in a fixed order
             x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
         x = x + self.output(attended)
-        with saving:
-            gated = swiglu(self.gate_up(rms_norm(x, self.mlp_norm, self.epsilon)))
-            result: Tensor = x + self.down(gated)
+        gated = swiglu(self.gate_up(rms_norm(x, self.mlp_norm, self.epsilon)))
+        result: Tensor = x + self.down(gated)
         return result
 
 
@@ -162,14 +148,9 @@ class Decoder(Network):
             x = (
                 checkpoint(layer, *inputs, use_reentrant=False)
                 if self.recompute
-                else layer(*inputs, halve=self._halves)
+                else layer(*inputs)
             )
         return rms_norm(x, self.final_norm, self.config.rms_norm_eps)
-
-    @property
-    def _halves(self) -> bool:
-        """Only beside int8's products, which round five times as coarsely as bfloat16."""
-        return self.frugal and self.compute.integer_bits == 8
 
     def new_cache(self, rows: int, length: int) -> KvCache:
         return KvCache(rows, length)
@@ -177,7 +158,6 @@ class Decoder(Network):
     def activation_bytes(self, tokens: int, recompute: bool, longest: int = 0) -> int:
         width, layers = self.config.hidden_size, len(self.layers)
         saved = 8 * width + 3 * self.config.intermediate_size
-        kept = saved - self._halves * (4 * width + 3 * self.config.intermediate_size) // 2
-        values = 2 * saved + layers * (width if recompute else kept)
+        values = 2 * saved + layers * (width if recompute else saved)
         scores = self._score_bytes(tokens, recompute, longest, is_eager=False)
         return int(tokens * values * self.compute.activations.itemsize) + scores

@@ -47,8 +47,6 @@ class Network(torch.nn.Module):
         self.token_rows: TokenRows | None = None
         self.recompute = False
         """Keep only each layer's input, and run the layer again in the backward pass."""
-        self.frugal = False
-        """Keep activations in fewer bits, if the arithmetic is too coarse to tell."""
 
     def hidden(self, pack: Pack, cache: Cache | None = None) -> Tensor:
         """What the head takes, as [predictors, width]. With a cache there is no gradient."""

@@ -19,7 +19,7 @@ from afinar.training.plan import ModelPlan
 _CPU_TOKENS = 512
 """More would gain a few percent in speed, and every token's activations are kept."""
 
-_NF4_ACTIVATIONS = 1_200_000_000
+_NF4_ACTIVATIONS = 1_500_000_000
 """In bytes. A base in NF4 is chosen to save memory, which activations should not then use up."""
 
 _GPU_TOKENS = 16_384
@@ -36,30 +36,29 @@ class MicroBatches(NamedTuple):
     recompute: bool
 
 
-def is_frugal(plan: ModelPlan, needed: Callable[[int, bool], int]) -> bool:
-    """Whether activations are to be kept small at some cost in speed."""
-    is_large = needed(_CPU_TOKENS, False) > _NF4_ACTIVATIONS
-    return plan.compute.device.type == "cpu" and qlora.RECORD in plan.record and is_large
-
-
-def useful_tokens(plan: ModelPlan, frugal: bool) -> int:
-    """The size beyond which a micro-batch is not worth its memory."""
+def preferred(plan: ModelPlan, needed: Callable[[int, bool], int], has_limit: bool) -> MicroBatches:
+    """What to take if it fits. A user who gives a limit wants the fastest within it."""
     if plan.compute.device.type != "cpu":
-        return _GPU_TOKENS
+        return MicroBatches(_GPU_TOKENS, False)
     if not plan.lora:  # each micro-batch also reads every weight, and adds to its gradient
-        return 2 * _CPU_TOKENS
-    return _CPU_TOKENS // 2 if frugal else _CPU_TOKENS
+        return MicroBatches(2 * _CPU_TOKENS, False)
+    is_frugal = plan.fused and qlora.RECORD in plan.record and not has_limit
+    return MicroBatches(_CPU_TOKENS, is_frugal and needed(_CPU_TOKENS, False) > _NF4_ACTIVATIONS)
 
 
 def plan_micro_batches(
-    needed: Callable[[int, bool], int], budget: int, longest: int, most: int, device: torch.device
+    needed: Callable[[int, bool], int],
+    budget: int,
+    longest: int,
+    best: MicroBatches,
+    device: torch.device,
 ) -> MicroBatches:
-    """The largest size up to `most` whose activations are within `budget` bytes.
+    """The nearest to `best` whose activations are within `budget` bytes.
 
     Splitting is free, so recomputing comes last.
     """
-    for recompute in (False, True):
-        tokens = most
+    for recompute in (best.recompute, True):
+        tokens = best.tokens
         # A micro-batch can go over its size by up to a row. With a size of 1 each row is alone.
         while tokens > 1 and needed(tokens + longest, recompute) > budget:
             tokens //= 2

@@ -155,13 +155,12 @@ class Run:
         network = plan.build()
         longest = self.needs.longest
         needed = partial(network.activation_bytes, longest=longest)
-        network.frugal = memory.is_frugal(plan, needed)
-        most = memory.useful_tokens(plan, network.frugal)
+        best = memory.preferred(plan, needed, bool(self.hyper.max_memory))
         tokens, network.recompute = memory.plan_micro_batches(
-            needed, self._memory_budget, longest, most, device
+            needed, self._memory_budget, longest, best, device
         )
         if network.recompute:
-            progress.say("Activations are recomputed in the backward pass, to fit in memory")
+            progress.say("Activations are recomputed in the backward pass, to save memory")
         if plan.sharded and network.takes_rows_singly:
             tokens = 1  # each micro-batch must call each layer once, in every process
         padded = plan.sharded or device.type != "cpu"
