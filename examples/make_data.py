@@ -7,7 +7,7 @@ import json
 import random
 from pathlib import Path
 
-TRAINING_ROWS, HELD_OUT_ROWS = 144, 24
+TRAINING_ROWS, HELD_OUT_ROWS, PAIRS = 144, 24, 32
 
 NAMES = (
     "Ana Ben Carla David Elena Frank Grace Hugo Irene Jack Karen Leo Maria Noah Olga Peter Rosa "
@@ -197,6 +197,12 @@ def as_pair(prompt: str, answers: tuple) -> dict:
     return {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
 
 
+def as_tool_pair(prompt: str, answer: tuple) -> dict:
+    """Calling the tool is preferred to making up its result."""
+    asked, called, _, made_up = with_tools(prompt, answer)["messages"]
+    return {"prompt": [asked], "chosen": [called], "rejected": [made_up], "tools": TOOLS}
+
+
 def as_chat(prompt: str, answer: str) -> dict:
     turns = (("user", prompt), ("assistant", answer))
     return {"messages": [{"role": role, "content": content} for role, content in turns]}
@@ -218,6 +224,9 @@ def main() -> None:
                 rows.update([make(held_out, rng)])
             path = Path(__file__).with_name(f"{task}{'-test' if held_out else ''}.jsonl")
             path.write_text("".join(json.dumps(layout(*row)) + "\n" for row in rows.items()))
+    pairs = (as_tool_pair(*request(False, rng)) for _ in range(PAIRS))
+    path = Path(__file__).with_name("tool-pairs.jsonl")
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 
 
 if __name__ == "__main__":

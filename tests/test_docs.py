@@ -16,15 +16,17 @@ from markdown_it import MarkdownIt
 
 from afinar.api.commands import COMMANDS
 from afinar.cli import flags, main
-from tests.support import docs_files
+from tests.support import docs_files, reference
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
+PAGES += sorted((ROOT / "docs").rglob("*.md"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 NOT_RUN = {
     "make ": "it installs, or runs a whole suite",
     "python -m benchmarks": "it needs real models and other tools",
+    "pip install ": "tests/test_installing.py does",
     "llama-": "it is llama.cpp's",
     "torchrun ": "it starts processes, as tests/training/test_processes.py does",
     "srun ": "it needs Slurm",
@@ -32,7 +34,11 @@ NOT_RUN = {
 }
 """How the only commands that are left out begin, and why. An afinar command in one is parsed."""
 
-SCALED_DOWN = {"--mlp-width 2048": "--mlp-width 64", "--experts 24": "--experts 3"}
+SCALED_DOWN = {
+    "--mlp-width 2048": "--mlp-width 64",
+    "--experts 24": "--experts 3",
+    "--self-calibrate": "--self-calibrate --calibration-tokens 256",
+}
 
 
 def tokens(page):
@@ -163,3 +169,8 @@ def test_the_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     assert {page.resolve() for page in PAGES[1:]} <= {path for path, _ in links(PAGES[0])}
+
+
+def test_the_generated_pages_are_current():
+    written = {page.name: page.read_text("utf-8") for page in reference.FOLDER.iterdir()}
+    assert written == reference.pages(), "Run: python -m tests.support.reference"

@@ -1,10 +1,7 @@
 """Functions, arguments, flags, recipe keys and JSON keys work in every later release."""
 
-import re
-
 import pytest
 
-from benchmarks.tools import ROOT
 from tests.support import surface
 
 
@@ -27,12 +24,3 @@ def test_nothing_that_was_promised_is_gone(current):
 def test_nothing_is_promised_by_accident(current):
     remedy = "To promise these for good, run: python -m tests.support.surface"
     assert lacking(current, surface.promised()) == {}, remedy
-
-
-def test_the_reference_has_every_public_name(current):
-    written = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
-    modules = ("afinar", *(f"afinar.{name}" for name in surface.afinar._SUBPACKAGES))
-    assert (
-        lacking({module: current[module] for module in modules}, dict.fromkeys(modules, written))
-        == {}
-    )

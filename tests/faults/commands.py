@@ -34,6 +34,11 @@ WRITERS = {
         "train <base --data <rows.jsonl --rank 2 --steps 2 --checkpoint-every 1 -o >out",
         keeps="out.run",
     ),
+    "train-by-rewards": Writer(
+        "train <base --data <rows.jsonl --objective grpo --reward match --samples 2 --max-tokens 2 "
+        "--rank 2 --steps 1 -o >out",
+        keeps="out.run",
+    ),
     "merge": Writer("merge <base <tuned --method linear --max-shard-size 200KB -o >out"),
     "merge-tuned": Writer(
         "merge <base <tuned --method linear --tune <rows.jsonl --steps 1 -o >out",
@@ -42,6 +47,12 @@ WRITERS = {
     "quantize": Writer(
         f"quantize <base --type q8_0 {_CALIBRATE} --save-imatrix --modelfile -o >out.gguf",
         ("out.gguf", "out.imatrix.gguf", "Modelfile"),
+        keeps="out.gguf.afinar-calibration",
+    ),
+    "quantize-refined": Writer(
+        "quantize <base --type q4_0 --self-calibrate --calibration-tokens 32 --max-length 16 "
+        "--refine -o >out.gguf",
+        ("out.gguf",),
         keeps="out.gguf.afinar-calibration",
     ),
     "prune": Writer("prune <base --sparsity 0.5 -o >out.safetensors", ("out.safetensors",)),

@@ -7,12 +7,13 @@ import shutil
 import warnings
 from collections.abc import Callable
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 import afinar
 from afinar.data.rows import Columns, read_rows
+from afinar.generation.journal import journal_of, journal_path
 from afinar.merging.mergekit.plan import read_plan
 from afinar.quantization import BenchmarkSuite
 from afinar.recipe.parsing import read_recipe
@@ -108,8 +109,15 @@ def step_scheduler(folder):
     assert 0 <= scheduler.get_lr() <= 1
 
 
-def rows(task, folder):
-    for row in read_rows(next(folder.iterdir()), Columns(task)):
+def resume_answers(folder):
+    kept = journal_path(folder.with_name("out.jsonl"))
+    samples.write(kept.parent, {kept.name: (folder / kept.name).read_bytes()})
+    with journal_of(folder.with_name("out.jsonl"), {"seed": 0}, force=False) as journal:
+        return [journal[row] for row in journal.offsets]
+
+
+def rows(columns, folder):
+    for row in read_rows(next(folder.iterdir()), columns):
         texts = [row.text, row.label or "", *(message["content"] for message in row.messages)]
         "".join(texts).encode()  # as a tokenizer will
 
@@ -117,7 +125,9 @@ def rows(task, folder):
 _language_model = cache(samples.language_model)
 _TO_GGUF = partial(plan, "out.gguf")
 _FILE = (read, inspect, partial(plan, "out.safetensors"))
-_ROWS = tuple(partial(rows, task) for task in ("generate", "classify", "predict"))
+_ROWS = tuple(partial(rows, Columns(task)) for task in ("generate", "classify", "predict"))
+_PAIRS = Columns(alternatives=("chosen", "rejected"))
+_CHATS = Columns(), Columns(asks=True), _PAIRS, replace(_PAIRS, verdicts=True)
 
 PARSERS = {
     "safetensors": Parser(samples.safetensors_files, (*_FILE, partial(plan, "out.pt"))),
@@ -127,6 +137,7 @@ PARSERS = {
     "gguf-export": Parser(
         samples.folders_for_gguf, (partial(_TO_GGUF, modelfile=True),), r"\.(json|txt)"
     ),
+    "families": Parser(samples.families, (_TO_GGUF, partial(plan, "out")), r"^config\.json|\.gguf"),
     "sentencepiece": Parser(samples.sentencepiece_folder, (_TO_GGUF,), r"\.model"),
     "adapter": Parser(samples.adapters, (read, inspect, partial(_TO_GGUF, as_adapter=True))),
     "pytorch": Parser(samples.pytorch_files, _FILE),
@@ -145,6 +156,8 @@ PARSERS = {
     "checkpoint": Parser(samples.training_checkpoint, (resume,)),
     "states": Parser(samples.saved_states, (rank_suite, step_scheduler)),
     "json-rows": Parser(samples.json_datasets, _ROWS),
+    "chat-rows": Parser(samples.chat_datasets, tuple(partial(rows, each) for each in _CHATS)),
+    "answers": Parser(samples.answer_journals, (resume_answers,)),
     "text-rows": Parser(samples.text_datasets, _ROWS),
 }
 

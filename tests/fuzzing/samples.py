@@ -186,6 +186,7 @@ def quantized_folders(root):
     for number, options in enumerate([{"type": "nf4"}, {"type": "int8"}, grouped, grouped]):
         afinar.save(afinar.quantize(model, **options), root / str(number), sync=False)
         (root / str(number) / "afinar.json").unlink()
+    afinar.save(afinar.quantize(model, "fp8"), root / "our-fp8", sync=False)
     ordered = safetensors.read_tensors(root / "3" / "model.safetensors")[0]
     ordered["layers.0.up.weight_g_idx"] = Tensor.of(np.arange(64, dtype=np.int32) % 2, "")
     write(root / "3", {"model.safetensors": _planned(safetensors.plan_tensors(ordered, {}))})
@@ -231,6 +232,28 @@ def adapters(root):
     for name, (more, options) in {"plain": ({}, {}), "tokens": (rows, tokens)}.items():
         files = {"adapter_config.json": config | options, "afinar.json": record}
         save_file(factors | more, write(root / name, files) / "adapter_model.safetensors")
+    config = {"model": "../base", "lora_parameters": {"rank": 2, "scale": 1.5, "dropout": 0.0}}
+    factors = {
+        f"{module}.lora_a": MATRIX[:2, :32].T.copy(),
+        f"{module}.lora_b": MATRIX[:2, :16].copy(),
+    }
+    save_file(
+        factors, write(root / "mlx", {"adapter_config.json": config}) / "adapters.safetensors"
+    )
+
+
+def families(root):
+    """Those whose settings and tensors are least like a Llama's, as folders and as GGUF files."""
+    from tests.architectures import examples
+
+    for name in ("qwen35moe", "gemma4", "gpt-oss", "granitemoe", "lfm2", "glm4moe", "deepseek2"):
+        examples.to_gguf(examples.build(name, root / name), root / f"{name}-gguf" / "model.gguf")
+
+
+def answer_journals(root):
+    lines = [{"format_version": 1, "settings": {"seed": 0}}]
+    lines += [{"row": row, "text": "é", "tokens": 1, "finished": True} for row in (1, 0)]
+    write(root / "job", {"answers.jsonl": "".join(json.dumps(line) + "\n" for line in lines)})
 
 
 def pytorch_files(root):
@@ -316,6 +339,15 @@ steps:
   check: {eval: {models: [both, small], data: [rows.txt]}}
 """
     write(root / "steps", {"recipe.yaml": recipe, "rows.txt": "text"})
+    grid = """\
+version: 1
+steps:
+  tuned:
+    train: {model: a/b, data: rows.txt, objective: dpo}
+    grid: {lr: [1e-4, 5e-4], beta: [0.1, 0.2]}
+    score: {data: rows.txt, by: loss}
+"""
+    write(root / "grid", {"recipe.yaml": grid, "rows.txt": "text"})
 
 
 def mergekit_configurations(root):
@@ -373,6 +405,30 @@ def json_datasets(root):
     }
     for name, content in files.items():
         write(root / name, {name: content})
+
+
+def chat_datasets(root):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"a": [1]}'}}
+    asked = {"role": "user", "content": "a"}
+    called = {"role": "assistant", "content": None, "tool_calls": [call], "thinking": "b"}
+    result = {"role": "tool", "content": "c", "tool_call_id": "1"}
+    answered = {"role": "assistant", "content": "<think>d</think>e"}
+    shared = {"human": "a", "function_call": '{"name": "f", "arguments": {}}', "observation": "b"}
+    rows = {
+        "tools": {"messages": [asked, called, result, answered], "tools": [tool]},
+        "sharegpt": {
+            "conversations": [{"from": k, "value": v} for k, v in (shared | {"gpt": "c"}).items()],
+            "tools": json.dumps([tool]),
+            "chat_template_kwargs": {"enable_thinking": False},
+        },
+        "pair": {"prompt": [asked], "chosen": [called], "rejected": "No.", "tools": [tool]},
+        "whole-pair": {"chosen": [asked, called], "rejected": [asked, answered]},
+        "verdict": {"prompt": "a", "completion": "b", "label": True},
+        "choices": {"question": "a", "choices": ["b", "c"], "answer": 1, "history": [["d", "e"]]},
+    }
+    for name, row in rows.items():
+        write(root / name, {"rows.jsonl": "\n".join([json.dumps(row)] * 2)})
 
 
 def text_datasets(root):

@@ -76,10 +76,11 @@ def _bert(folder):
 def _data(folder):
     (folder / "examples").mkdir()
     chats = "a b rows test chats tickets dates tickets-test dates-test orders-test examples/orders"
-    for name in chats.split():
+    for name in [*chats.split(), "examples/tools", "examples/tools-test"]:
         rows.write(folder / f"{name}.jsonl", [{"prompt": p, "completion": c} for p, c in PAIRS])
     pairs = [{"prompt": p, "chosen": c, "rejected": "No."} for p, c in PAIRS]
-    rows.write(folder / "pairs.jsonl", pairs)
+    for name in ("pairs", "examples/tool-pairs"):
+        rows.write(folder / f"{name}.jsonl", pairs)
     for name in ("text.txt", "sample.txt", "wiki.test.txt"):
         (folder / name).write_text(tiny.TEXT * 4)
     for name in ("reviews.csv", "new-reviews.csv", "held-out.csv"):

@@ -17,12 +17,13 @@ from afinar.api.save import SaveOptions, WriteOptions
 from afinar.cli import flags
 from afinar.cli.command import arguments_of, command_named
 from afinar.cli.completion import values_of
+from afinar.harness import HarnessModel
 from afinar.recipe.parsing import TRAIN_ALONE
 
 PROMISED = Path(__file__).parent.parent / "public_surface.txt"
 
 _TENSOR = type(afinar.load({"x": [1.0]})["x"])
-_PARTLY_PUBLIC = {
+PARTLY_PUBLIC = {
     afinar.Checkpoint: {"config", "nbytes", "parameters", "warnings"},
     _TENSOR: {"dtype", "nbytes", "numpy", "shape", "size"},
     afinar.autograd.Nf4Weight: {"decode", "of"},
@@ -35,6 +36,7 @@ def current():
     found = {}
     _add_module(found, afinar)
     _add_class(found, "a tensor of afinar.Checkpoint", _TENSOR)
+    found["afinar.harness.HarnessModel()"] = _parameters(HarnessModel)
     for name in COMMANDS:
         arguments = arguments_of(command_named(name), described=False)
         found[f"afinar {name}"] = {w for at in enumerate(arguments) for w in _flag_words(*at)}
@@ -71,8 +73,8 @@ def _add_class(found, path, cls):
         found[path] = {f"is:{ancestor.__name__}" for ancestor in cls.__bases__}
         return
     found[path] = {name for name in (*vars(cls), *cls.__annotations__) if name[0] != "_"}
-    if cls in _PARTLY_PUBLIC:
-        found[path] &= _PARTLY_PUBLIC[cls]
+    if cls in PARTLY_PUBLIC:
+        found[path] &= PARTLY_PUBLIC[cls]
     else:
         found[f"{path}()"] = _parameters(cls)
     for name in found[path]:

@@ -21,6 +21,7 @@ class ValueDifference:
     relative_diff_percent: float
     """100 × mean|a − b| / mean|a|. Infinite if a is all zeros and b is not."""
     cosine_similarity: float
+    """0 if either norm is."""
     non_finite_mismatches: int
     """Places where one is NaN or infinite and the other is not the same. The figures omit them."""
     changed: bool
@@ -70,7 +71,9 @@ class DiffReport(Printable):
     models: tuple[str, str]
     tensor_counts: tuple[int, int]
     param_counts: tuple[int, int]
+    """Elements."""
     memory_footprints: tuple[int, int]
+    """Bytes as stored."""
     common_parameters: list[str]
     only_in_first: list[str]
     only_in_second: list[str]

@@ -37,6 +37,7 @@ def linear(lr_max: float, lr_min: float, total_steps: int, *, warmup_steps: int 
 
 
 def constant(lr: float, *, warmup_steps: int = 0) -> Schedule:
+    """`lr` at every step after the warm-up."""
     return _warmed_up(lambda _: lr, lr, lr, warmup_steps)
 
 

@@ -37,6 +37,7 @@ class QuantizeReport(SaveReport):
     max_quantization_error: float | None
     """Absolute errors over the quantized parameters. A dry run has none."""
     fallbacks: list[Fallback]
+    """Each tensor that could not have its type."""
     plan: dict[str, str] = field(default_factory=dict)
     """Under a budget, the type that each quantized tensor was given."""
     imatrix: str | None = None

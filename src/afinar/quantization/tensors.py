@@ -52,6 +52,8 @@ class QuantParams:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
+    """What `quantize_tensor` gives. Its `nbytes` counts the packed codes and the parameters."""
+
     packed: Array = field(repr=False)
     """The codes as a dense stream of bits, lowest first. Signed ones have 2^(bits-1) added."""
     params: QuantParams
@@ -73,6 +75,8 @@ class QuantizedTensor:
 
 @dataclass(frozen=True, eq=False)
 class NF4Tensor:
+    """What `quantize_nf4` gives."""
+
     shape: tuple[int, ...]
     block_size: int
     double_quantization: bool

@@ -42,7 +42,7 @@ _WORK_TO_SAVING = 20
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Where a run is saved, and how often."""
+    """Where a run is saved, and how often: its trained parameters, buffers and optimizer."""
 
     folder: str | os.PathLike[str]
     _: KW_ONLY

@@ -72,6 +72,7 @@ def fit(
     `loss(module, batch)` returns a scalar, or yields several that add up to the batch's loss: each
     is differentiated before the next is asked for, so a batch need not fit in memory. Under
     torchrun, losses and gradients are averaged over the processes, and buffers are the first's.
+    torch's generators are seeded from `seed` and the step, and are restored at the end.
     To log other figures too, name them in `metrics`, and give a `Loss` in place of each scalar.
 
     `scale_loss` is for float16, where small gradients would vanish. The loop reads its figures
