@@ -78,6 +78,21 @@ def test_a_bare_adapter_finds_its_local_base_from_another_folder(base, data, tmp
     assert str(tmp_path) not in (tmp_path / "project/adapter/afinar.json").read_text()
 
 
+def test_an_adapter_of_an_adapter_finds_both_bases_and_names_neither_to_peft(base, data, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    afinar.train(base, data=data, output=first, steps=2, lr=0.01)
+    report = afinar.train(first, data=data, output=second, steps=2, lr=0.01)
+    assert any("For PEFT" in warning for warning in report.warnings)
+    assert not json.loads((second / "adapter_config.json").read_text())["base_model_name_or_path"]
+
+    name = "model.layers.1.mlp.up_proj"
+    expected = tiny.weights(base)[f"{name}.weight"]
+    for stored in map(tiny.weights, (first, second)):
+        a, b = (stored[f"base_model.model.{name}.lora_{letter}.weight"] for letter in "AB")
+        expected = expected + 2 * b @ a
+    torch.testing.assert_close(afinar.to_state_dict(second)[f"{name}.weight"], expected)
+
+
 def test_a_dry_run_reports_the_plan_and_writes_nothing(base, data, tmp_path, cli):
     words = ("train", base, "--data", data, "-o", tmp_path / "out", "--rank", 2, "--epochs", 3)
     report = cli(*words, "--batch-size", 3, "--dry-run", "--json").json

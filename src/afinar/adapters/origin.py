@@ -19,10 +19,22 @@ def with_base(adapter: Checkpoint, base: Checkpoint, output: Path) -> Checkpoint
     adapter = replace(adapter, files=adapter.files.updating(ADAPTER_CONFIG, named))
     if local:
         return replace(adapter, provenance=adapter.provenance | {"base_path": _way(output, local)})
+    if below := _adapter_alone(base):
+        # Only in our record: given an adapter as the base, PEFT would put this one in its place.
+        warning = f"Its base is the adapter {base.name}. For PEFT, fold that with afinar convert."
+        provenance = adapter.provenance | {"base_path": _way(output, below)}
+        return replace(adapter, provenance=provenance, warnings=(*adapter.warnings, warning))
     if name is None:
         warning = f"The adapter cannot record its base: use it as MODEL+{output}."
         return replace(adapter, warnings=(*adapter.warnings, warning))
     return adapter
+
+
+def _adapter_alone(model: Checkpoint) -> Path | None:
+    """The folder of a local adapter whose name alone opens this model."""
+    origin, folder = model.provenance, Path(model.name)
+    is_folded = origin.get("operation") == "fold" and not origin["options"].get("original_base")
+    return folder if is_folded and folder / ADAPTER_CONFIG in model.sources else None
 
 
 def record_for_copy(adapter: Checkpoint, output: Path) -> Json:
