@@ -47,7 +47,7 @@ def rehearse() -> None:
     weight, a, b = Int8(torch.ones(width, width)), torch.zeros(16, width), torch.zeros(width, 16)
     qk, v = NUMBA.lora_linear(normed, weight, a, b, [width], None).view(2, 4, -1).split(3, dim=1)
     q, k = NUMBA.rotate(qk, waves, waves).split(2, dim=1)
-    attended = NUMBA.attention(q, k, v, segments_of((0, 2)), 1.0, 0.0)
+    attended = NUMBA.attention(q, k, v.clone(), segments_of((0, 2)), 1.0, 0.0)
     gated = NUMBA.swiglu(attended.flatten(1))
     NUMBA.exponentiate(gated.detach())
     torch.autograd.backward(gated.sum())
