@@ -136,6 +136,20 @@ def test_an_odd_value_in_yaml_is_named(tmp_path, parser, text, message):
         use_all(parser, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("parser", "name", "text", "message"),
+    [
+        ("chat-rows", "a.jsonl", r'{"prompt": "a", "completion": "b", "label": "\ud800"}', "half"),
+        ("answers", "answers.jsonl", "[" * 10_000, "first line is damaged"),
+    ],
+    ids=["cut-label", "deep-heading"],
+)
+def test_an_odd_line_of_json_is_named(tmp_path, parser, name, text, message):
+    samples.write(tmp_path / "in", {name: f"{text}\n".encode()})
+    with pytest.raises(afinar.InputError, match=message):
+        use_all(parser, tmp_path / "in")
+
+
 def test_a_scheduler_state_that_is_no_mapping_is_refused():
     with pytest.raises(afinar.InputError, match="not a scheduler state"):
         afinar.optim.Scheduler(lambda step: 1.0).load_state_dict("step")

@@ -82,7 +82,7 @@ def make_row(record: Mapping[str, Any], columns: Columns, place: str) -> Row:
     return Row(
         conversations[0],
         place,
-        label=None if is_blank(parts.get("label")) else str(parts["label"]),
+        label=None if is_blank(parts.get("label")) else as_text(str(parts["label"]), "the label"),
         record=record,
         alternatives=conversations if compares else (),
         tools=read_tools(parts.get("tools")),

@@ -80,7 +80,7 @@ class Journal:
         try:
             stored = json.loads(heading)
             version, old = stored["format_version"], dict(stored["settings"])
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             return ["its first line is damaged"]
         if version != FORMAT_VERSION:
             return [f"it is of version {version}, perhaps from a newer afinar"]
