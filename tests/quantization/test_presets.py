@@ -52,7 +52,7 @@ def test_every_tensor_gets_llama_quantizes_type(tmp_path, family, sizes):
     )
     afinar.save(source, exact)
     imatrix = even_imatrix(exact)
-    for preset in (name for name in PRESETS if name not in IQ_PRESETS):
+    for preset in (name for name in PRESETS if name not in (*IQ_PRESETS, "mxfp4_moe")):
         ours, theirs = map(read, both_files(source, exact, preset, tmp_path))
         types = [{name: t.tensor_type for name, t in file.items()} for file in (ours, theirs)]
         assert types[0] == types[1], preset
@@ -86,8 +86,12 @@ def test_experts_and_layers_that_differ_get_llama_quantizes_types(name, sizes, t
     for preset in (name for name in PRESETS if "q" in name):
         planned = planned_types(source, preset, imatrix)
         assert planned == their_planned_types(exact, preset, imatrix), preset
-    planned = planned_types(source, "q8_0", None, ["_exps=mxfp4"] * ("moe" in name))
-    assert "moe" not in name or planned == their_planned_types(exact, "mxfp4_moe", None)
+    if "moe" in name or "experts" in name:
+        planned = planned_types(source, "mxfp4_moe", None)
+        assert planned == their_planned_types(exact, "mxfp4_moe", None)
+    else:
+        with pytest.raises(afinar.InputError, match="mixture's experts"):
+            afinar.quantize(source, "mxfp4_moe")
 
 
 def even_imatrix(exact):
@@ -108,8 +112,8 @@ def even_imatrix(exact):
     return path
 
 
-def planned_types(source, preset, imatrix, overrides=()):
-    plan = planning.plan(afinar.load(source), PRESETS[preset], overrides, bool(imatrix))
+def planned_types(source, preset, imatrix):
+    plan = planning.plan(afinar.load(source), PRESETS[preset], (), bool(imatrix))
     kinds = {
         name: choice.scheme.name
         for choice in plan.choices.values()

@@ -59,7 +59,7 @@ class QuantizeOptions(CalibrationOptions):
     type: Annotated[str | None, pydantic.BeforeValidator(_joined)] = None
     """For a .gguf file, a llama.cpp preset: f32, f16, bf16, q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0,
     q4_k_m, q4_k_s, q4_1, q4_0, q3_k_l, q3_k_m, q3_k_s, q2_k, iq4_nl, iq4_xs, iq3_m, iq3_s, iq3_xxs,
-    iq2_m, iq2_s, iq2_xs or iq2_xxs. For a folder: int8 to int2, fp8 or nf4.
+    iq2_m, iq2_s, iq2_xs, iq2_xxs or mxfp4_moe. For a folder: int8 to int2, fp8 or nf4.
     A .safetensors file holds any of them. Several presets, as q4_k_m,q8_0, make a file each."""
     _: KW_ONLY
     target_size: ByteCount | None = None
@@ -159,7 +159,7 @@ def _to_each(model: Checkpoint, options: QuantizeOptions) -> Checkpoint:
 
 def _for_member(options: QuantizeOptions, kind: str) -> QuantizeOptions:
     """The options that would make one file of a set alone. Some types have no use for a sample."""
-    member, body = copy.copy(options), PRESETS[kind].body
+    member, body = copy.copy(options), PRESETS[kind].experts or PRESETS[kind].body
     changes: Json = {"type": kind}
     if not options.tensor_type and body not in BLOCK_TYPES:
         changes |= {each.name: each.default for each in fields(CalibrationOptions)}

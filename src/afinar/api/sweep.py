@@ -17,7 +17,7 @@ class SweepOptions:
     """The model to measure."""
     _: KW_ONLY
     types: Annotated[list[str] | None, COMMA_SEPARATED] = None
-    """Measure only the settings of these types, such as int4,nf4,q4_k_m."""
+    """Measure only the settings of these types, such as int4,nf4,q4_k_m or mxfp4_moe."""
     min_sqnr: float = 22.0
     """Recommend the smallest setting with at least this signal-to-noise ratio, in decibels."""
     html: Path | None = None

@@ -94,6 +94,8 @@ def plan(
     matrices = [name for name, tensor in model.items() if is_matrix(tensor)]
     widened: frozenset[str] = frozenset()
     warnings = []
+    if isinstance(setting, Preset) and setting.experts and not (model.config and stacks_of(model)):
+        raise InputError(f"This preset is for a mixture's experts, and {model.name} has none.")
     if not isinstance(setting, Preset):
         across = _linear_weights(model) if model.config else dict.fromkeys(matrices, False)
         choices = {name: Choice(setting, is_across) for name, is_across in across.items()}

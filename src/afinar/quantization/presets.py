@@ -50,6 +50,8 @@ class Preset:
     """By the tensor's role in its layer."""
     embedding: str | None = None
     """For one that is not the head, if it is not to be like the body."""
+    experts: str | None = None
+    """For a mixture's routed experts. A preset that has this is for mixtures alone."""
 
     @property
     def is_iq2(self) -> bool:
@@ -160,6 +162,7 @@ PRESETS = {
             "ffn_down": _always("q3_k"),
         },
     ),
+    "mxfp4_moe": Preset("q8_0", head="q8_0", experts="mxfp4"),
     "iq4_nl": _iq4("iq4_nl"),
     "iq4_xs": _iq4("iq4_xs"),
     "iq3_m": _iq3_m(),
@@ -198,6 +201,8 @@ def types_of(
         elif name in downs and preset.is_iq2:  # there, a shared expert counts as a further layer
             site = replace(site, layer=downs[name])
         kind = preset.rules[role](site) if role in preset.rules else preset.body
+        if preset.experts and name.endswith("_exps.weight"):
+            kind = preset.experts
         if is_70b and role == "attn_v" and kind in ("q3_k", "q4_k"):
             kind = "q5_k"
         types[name] = _with_eight_experts(preset, role, kind) if experts == 8 else kind

@@ -9,7 +9,7 @@ from afinar.errors import InputError, choose
 from afinar.printing import Printable
 from afinar.quantization import planning
 from afinar.quantization.planning import Plan, Setting
-from afinar.quantization.presets import Preset
+from afinar.quantization.presets import PRESETS, Preset
 from afinar.quantization.sweeping import Candidate, SweepResult, candidates, measure
 
 
@@ -44,7 +44,8 @@ def choose_candidates(types: list[str] | None) -> list[Candidate]:
     by_type: dict[str, list[Candidate]] = {}
     for candidate in candidates():
         by_type.setdefault(str(candidate.options["type"]), []).append(candidate)
-    names = dict.fromkeys(name.lower() for name in types or by_type)
+    for_any = [name for name in by_type if not (name in PRESETS and PRESETS[name].experts)]
+    names = dict.fromkeys(name.lower() for name in types or for_any)
     return [each for name in names for each in choose(by_type, name, "type to measure")]
 
 

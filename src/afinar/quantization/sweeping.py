@@ -11,13 +11,13 @@ from afinar.checkpoint import Checkpoint, Tensor
 from afinar.checkpoint.scheduler import parallel_map
 from afinar.checkpoint.views import transposed
 from afinar.codecs.error import Error, Tally
-from afinar.codecs.ggml import BLOCK_TYPES, BlockType
+from afinar.codecs.ggml import BLOCK_TYPES
 from afinar.codecs.integer_grid import Granularity, Grid
 from afinar.codecs.nf4 import Nf4
 from afinar.quantization import engine, planning
 from afinar.quantization.benchmarks import BenchmarkResult
 from afinar.quantization.planning import INTEGER_TYPES, Choice, Plan, Setting, is_matrix
-from afinar.quantization.presets import PRESETS
+from afinar.quantization.presets import PRESETS, Preset
 
 _SHARINGS: list[tuple[Granularity, int | None]] = [
     ("tensor", None),
@@ -63,9 +63,7 @@ class SweepResult(BenchmarkResult):
 
 def candidates() -> list[Candidate]:
     found = [
-        Candidate(
-            name, preset, {"type": name}, _whole_bits(BLOCK_TYPES[preset.body]), "group", "ggml"
-        )
+        Candidate(name, preset, {"type": name}, _whole_bits(preset), "group", "ggml")
         for name, preset in PRESETS.items()
         if preset.body in BLOCK_TYPES
     ]
@@ -86,7 +84,8 @@ def candidates() -> list[Candidate]:
     return found
 
 
-def _whole_bits(kind: BlockType) -> int:
+def _whole_bits(preset: Preset) -> int:
+    kind = BLOCK_TYPES[preset.experts or preset.body]
     return 8 * kind.nbytes // kind.length
 
 
