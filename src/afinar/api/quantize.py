@@ -159,12 +159,12 @@ def _to_each(model: Checkpoint, options: QuantizeOptions) -> Checkpoint:
 
 def _for_member(options: QuantizeOptions, kind: str) -> QuantizeOptions:
     """The options that would make one file of a set alone. Some types have no use for a sample."""
-    member, body = copy.copy(options), PRESETS[kind].experts or PRESETS[kind].body
+    member, bulk = copy.copy(options), PRESETS[kind].bulk
     changes: Json = {"type": kind}
-    if not options.tensor_type and body not in BLOCK_TYPES:
+    if not options.tensor_type and bulk not in BLOCK_TYPES:
         changes |= {each.name: each.default for each in fields(CalibrationOptions)}
         changes |= {"save_imatrix": False, "imatrix": None, "refine": False}
-    if not options.tensor_type and body == "q8_0":
+    if not options.tensor_type and bulk == "q8_0":
         changes["imatrix"] = None
     vars(member).update(changes)  # `replace` would check the model and the data again
     return member

@@ -54,6 +54,11 @@ class Preset:
     """For a mixture's routed experts. A preset that has this is for mixtures alone."""
 
     @property
+    def bulk(self) -> str:
+        """The type that most of the weights get."""
+        return self.experts or self.body
+
+    @property
     def is_iq2(self) -> bool:
         """llama-quantize has other rules for these in 70B models and in mixtures."""
         return self.body.startswith("iq2")

@@ -85,7 +85,7 @@ def candidates() -> list[Candidate]:
 
 
 def _whole_bits(preset: Preset) -> int:
-    kind = BLOCK_TYPES[preset.experts or preset.body]
+    kind = BLOCK_TYPES[preset.bulk]
     return 8 * kind.nbytes // kind.length
 
 
