@@ -1,6 +1,6 @@
 """Ways to thin out a model's change from the base."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from afinar.checkpoint.dtypes import bits_of
 from afinar.checkpoint.jit import inline, kernel, summing_kernel
 from afinar.checkpoint.scheduler import once
 from afinar.checkpoint.selection import find_cuts, keep_between
-from afinar.merging.operands import Parameters
+from afinar.merging.operands import Operands, Parameters
 from afinar.merging.randomness import drop
 
 Thinning = Callable[[Array, slice], Array]
@@ -53,23 +53,24 @@ def ranked_band(scores: Tensor, skipped: int, kept: int) -> Thinning:
     return lambda tile, rows: keep_between(tile, rows.start * scores.width, *cuts())
 
 
-def norm_ratio(delta: Tensor, thin: Thinning) -> float:
-    """The factor that restores a thinned delta's L1 norm."""
+def norm_ratios(operands: Operands, thinnings: Sequence[Thinning | None]) -> Array:
+    """For each delta, the factor that restores its L1 norm. One pass serves all."""
 
-    def norms(rows: slice) -> tuple[float, float]:
-        tile = delta.read(rows)
-        return _sum_of_magnitudes(tile.ravel()), _sum_of_magnitudes(thin(tile, rows).ravel())
+    def norms(rows: slice) -> list[tuple[float, float]]:
+        pairs = zip(operands.tiles(rows)[1], thinnings, strict=True)
+        return [_norms(t.ravel(), thin(t, rows).ravel()) if thin else (0, 0) for t, thin in pairs]
 
-    before, after = np.sum(delta.map_tiles(norms), axis=0)
-    return float(before / after) if after else 1.0
+    totals = np.sum(operands.origin.map_tiles(norms), axis=0)
+    return np.array([before / after if after else 1.0 for before, after in totals])
 
 
 @summing_kernel
-def _sum_of_magnitudes(values: Array) -> float:
-    total = 0.0
-    for i in range(values.size):
-        total += abs(values[i])
-    return total
+def _norms(whole: Array, thinned: Array) -> tuple[float, float]:
+    before = after = 0.0
+    for i in range(whole.size):
+        before += abs(whole[i])
+        after += abs(thinned[i])
+    return before, after
 
 
 @kernel

@@ -177,17 +177,20 @@ def _vectors(operands: Operands, rows: slice) -> tuple[Array | int, list[Array]]
 def _grams(tiles: list[Array]) -> Array:
     """[rows, n, n] for n tiles of [rows, width]."""
     grams = np.empty((len(tiles[0]), len(tiles), len(tiles)))
-    for i, j in itertools.combinations_with_replacement(range(len(tiles)), 2):
-        grams[:, i, j] = grams[:, j, i] = _row_dots(tiles[i], tiles[j])
+    for i, j in list(itertools.combinations(range(len(tiles)), 2)) or [(0, 0)]:
+        grams[:, i, i], grams[:, j, j], across = _row_dots(tiles[i], tiles[j])
+        grams[:, i, j] = grams[:, j, i] = across
     return grams
 
 
 @summing_kernel
 def _row_dots(first: Array, second: Array) -> Array:
-    dots = np.empty(len(first))
+    """a·a, b·b and a·b for each row. Widening costs more than the products, so they share it."""
+    dots = np.empty((3, len(first)))
     for row in range(len(first)):
-        total = 0.0
+        aa = bb = ab = 0.0
         for i in range(first.shape[1]):
-            total += np.float64(value_of(first[row, i])) * np.float64(value_of(second[row, i]))
-        dots[row] = total
+            a, b = np.float64(value_of(first[row, i])), np.float64(value_of(second[row, i]))
+            aa, bb, ab = aa + a * a, bb + b * b, ab + a * b
+        dots[0, row], dots[1, row], dots[2, row] = aa, bb, ab
     return dots

@@ -10,7 +10,7 @@ from afinar.checkpoint import Array, Reader, Tensor
 from afinar.checkpoint.jit import inline, kernel
 from afinar.checkpoint.scheduler import once
 from afinar.merging.operands import Operands, Parameters, add_scaled, normalised
-from afinar.merging.sparsifiers import Sparsifier, Thinning, at_random, norm_ratio
+from afinar.merging.sparsifiers import Sparsifier, Thinning, at_random, norm_ratios
 
 CHUNK = 1024  # the election's running sums for this many entries stay in the L1 cache
 
@@ -44,13 +44,13 @@ def combine(terms: Terms, weights: Array, shared: Parameters) -> Reader:
 
 def sparsified(operands: Operands, *, sparsify: Sparsifier | None, elect: bool) -> Terms:
     """As in mergekit, `rescale` restores each delta's L1 norm."""
-    deltas, thinnings = operands.deltas, _thinnings(operands, sparsify)
+    thinnings = _thinnings(operands, sparsify)
 
     @once
     def gains() -> Array:
-        rescale = operands.shared.get("rescale")
-        pairs = zip(deltas, thinnings, strict=True)
-        return np.array([norm_ratio(d, thin) if thin and rescale else 1.0 for d, thin in pairs])
+        if operands.shared.get("rescale") and any(thinnings):
+            return norm_ratios(operands, thinnings)
+        return np.ones(len(thinnings))
 
     return Terms(partial(_thinned_tiles, operands, thinnings), gains, elect, any(thinnings))
 
