@@ -40,7 +40,7 @@ def _distill(setup: Setup) -> Job:
 def _contenders(job: Job, sizes: tuple[int, ...], *dtypes: str) -> list[Contender]:
     reward = ("--reward", f"{_SCRIPTS / 'rewards.py'}:digits") * ("grpo" in job.flags)
     ours = [
-        replace(job.afinar(dtype, *reward), label=f"afinar, {dtype}", warm_up=True)
+        replace(job.afinar(dtype, *reward), label=f"afinar, {dtype}")
         for dtype in ("auto", *dtypes * (job.setup.device == "cpu"))
     ]
     dtype = fastest_float() if job.setup.device == "cpu" else "bfloat16"

@@ -77,8 +77,8 @@ def memory(setup: Setup) -> list[Contender]:
     ]
 
 
-def calibrated(size: str, setup: Setup) -> list[Contender]:
-    """Both take 32 windows of 512 tokens. llama.cpp is spared the conversion and the perplexity."""
+def calibrated(size: str, windows: int, setup: Setup) -> list[Contender]:
+    """Both take windows of 512 tokens. llama.cpp is spared the conversion and the perplexity."""
     model = setup.hub_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     text, work = setup.data_file("wikitext2-valid.txt"), setup.work / f"calibrate-{size}"
     converted, opening = work / "exact.gguf", work / "opening.txt"
@@ -87,10 +87,11 @@ def calibrated(size: str, setup: Setup) -> list[Contender]:
         subprocess.run([*command, "--work", work], check=True)
     matrix = setup.output / "imatrix.gguf"
     measure = [native_program("llama-imatrix"), "-m", converted, "-f", text, "-o", matrix]
-    measure += ["-c", "512", "--chunks", "32", "--no-ppl", "-t", str(os.cpu_count())]
+    measure += ["-c", "512", "--chunks", str(windows), "--no-ppl", "-t", str(os.cpu_count())]
     program, *words = llama_quantize(converted, "q4_k_m", setup)
+    sample = "--calibrate", opening, "--calibration-tokens", str(512 * windows)
     return [
-        Contender("afinar", [[*afinar(model, "q4_k_m", setup), "--calibrate", opening]]),
+        Contender("afinar", [[*afinar(model, "q4_k_m", setup), *sample]], warm_up=size == "135M"),
         Contender(
             "llama-imatrix, then llama-quantize", [measure, [program, "--imatrix", matrix, *words]]
         ),
@@ -102,7 +103,7 @@ CASES = {
     "quantize-experts": experts,
     "quantize-q8_0": q8_0,
     "quantize-memory": memory,
-    "calibrate-135m": partial(calibrated, "135M"),
-    "calibrate-360m": partial(calibrated, "360M"),
-    "calibrate-1.7b": partial(calibrated, "1.7B"),
+    "calibrate-135m": partial(calibrated, "135M", 32),
+    "calibrate-360m": partial(calibrated, "360M", 32),
+    "calibrate-1.7b": partial(calibrated, "1.7B", 8),
 }

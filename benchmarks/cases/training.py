@@ -44,7 +44,7 @@ class Job:
             *(*AFINAR, "train", *self._arguments(), "--dtype", dtype, *flags),
             *("--no-shuffle", "--warmup-steps", "0", "--no-sync", "--json"),
         ]
-        return Contender(" ".join([f"afinar, {dtype}", *flags]), [command], _FIGURES)
+        return Contender(" ".join([f"afinar, {dtype}", *flags]), [command], _FIGURES, warm_up=True)
 
     def peer(
         self, name: str, dtype: str, attention: str, rows: int, *flags: str, script: str = ""
@@ -101,7 +101,7 @@ def qlora(setup: Setup) -> list[Contender]:
 
 def full(setup: Setup) -> list[Contender]:
     job = Job(setup, steps=3, flags=("--full", "--lr", "2e-5"))
-    peers = [job.peer("PEFT", "float32", "sdpa", rows) for rows in (1, 2)]
+    peers = [job.peer("PEFT", fastest_float(), "sdpa", rows) for rows in (1, 2)]
     named = (replace(each, label=each.label.replace("PEFT", "transformers")) for each in peers)
     return [job.afinar(), *named]
 

@@ -66,7 +66,7 @@ quantization = options.quantize_base and transformers.BitsAndBytesConfig(
 torch.manual_seed(0)
 network = transformers.AutoModelForCausalLM.from_pretrained(
     options.model,
-    dtype=dtype,
+    dtype=torch.float32 if options.full else dtype,  # bfloat16 would round small steps away
     attn_implementation=options.attention,
     experts_implementation=options.experts,
     quantization_config=quantization,

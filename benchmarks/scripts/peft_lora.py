@@ -8,11 +8,12 @@ import time
 
 import torch
 import transformers
-from lora_job import encode, network, options, records, report
+from lora_job import dtype, encode, network, options, records, report
 
 rows = [encode(record) for record in records]
 
 
+@torch.autocast(options.device, dtype, enabled=dtype != network.dtype)
 def summed_loss(part):
     tokens = [torch.tensor(ids, device=options.device) for ids, _ in part]
     inputs = torch.nn.utils.rnn.pad_sequence([ids[:-1] for ids in tokens], batch_first=True)
