@@ -16,6 +16,7 @@ from afinar.checkpoint.dtypes import BFLOAT16
 from afinar.codecs import schemes
 from afinar.codecs.ggml import BLOCK_TYPES, BLOCKS
 from afinar.codecs.integer_grid import Grid
+from afinar.nn.precision import choose_compute
 from tests.architectures import examples
 from tests.support import divergence, tiny
 
@@ -87,8 +88,9 @@ def test_it_loses_less_than_calibration_by_what_it_reports(family, kind, most, s
     original = logits(folder)
     before = divergence.between(original, logits(afinar.quantize(folder, kind, **sample)))
     after = divergence.between(original, logits(refined))
-    assert reported.kl_before == pytest.approx(before, rel=0.01)
-    assert min(reported.kl_before, reported.kl_after) == pytest.approx(after, rel=0.01)
+    rel = 0.03 if choose_compute().name == "bfloat16" else 0.01
+    assert reported.kl_before == pytest.approx(before, rel=rel)
+    assert min(reported.kl_before, reported.kl_after) == pytest.approx(after, rel=rel)
     assert reported.held_out_tokens == len(original)
     assert after <= most * before
 

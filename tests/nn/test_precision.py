@@ -12,7 +12,7 @@ PROCESSORS = {
     "zen 3": (["avx2"], "int16 int8 float32"),
     "skylake": (AVX512, "float32 float32 float32"),
     "ice lake": ([*AVX512, "avx512_vnni"], "int16 int8 float32"),
-    "zen 4": ([*BF16, "sse4a"], "bfloat16 int8 bfloat16"),
+    "zen 4": ([*BF16, "sse4a"], "int16 int8 bfloat16"),
     "sapphire rapids": ([*BF16, "amx_bf16"], "bfloat16 bfloat16 bfloat16"),
     "sapphire rapids, with AMX hidden": (BF16, "int16 int8 float32"),
 }
@@ -25,7 +25,9 @@ def test_auto_suits_the_processor_and_a_given_dtype_stays(monkeypatch, name):
     auto = choose_compute("cpu")
     assert [auto.name, auto.for_adapter().name, auto.in_floats().name] == expected.split()
     assert auto.for_adapter(precise=True).name == expected.split()[1].replace("int8", "int16")
+    assert auto.for_whole_weights().name == expected.split()[1].replace("int8", "int16")
     assert choose_compute("cpu", "float32").for_adapter().name == "float32"
+    assert choose_compute("cpu", "bfloat16").for_whole_weights().name == "bfloat16"
 
 
 def test_a_gpu_whose_driver_is_too_old_is_not_chosen(monkeypatch):

@@ -15,6 +15,7 @@ from afinar.nn.inference import InferencePlan
 
 TEXT_TOKENS = 128
 """The most that follow one opening. Many short texts cover more than a few long ones."""
+WINDOW_TOKENS = 2 * TEXT_TOKENS
 
 
 def own_windows(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from afinar.adapters.classifiers import is_classifier
-from afinar.calibration.own_sample import TEXT_TOKENS, own_windows
+from afinar.calibration.own_sample import WINDOW_TOKENS, own_windows
 from afinar.checkpoint import Array, Checkpoint
 from afinar.checkpoint.scheduler import once
 from afinar.data.chat import Chat
@@ -109,7 +109,7 @@ def sample(
     if own_seed is not None:
         plan = InferencePlan(model, compute)
         plan.check()
-        size = min(length, 2 * TEXT_TOKENS)
+        size = min(length, WINDOW_TOKENS)
         if size <= len(chat.start_tokens):
             raise InputError(f"--max-length must be at least {size + 1} for this model.")
         count = max(1, round((budget - found.tokens) / size))

@@ -50,8 +50,7 @@ class Compute:
 
     def for_adapter(self, precise: bool = False) -> "Compute":
         """Bytes are too coarse to score a model with, but an adapter learns well through them."""
-        are_fastest = _has_fast_integers() and not _has("amx_bf16")
-        if self.automatic and self.device.type == "cpu" and are_fastest:
+        if self.automatic and self.integer_bits:
             return replace(self, name="int16" if precise else "int8")
         return self
 
@@ -80,7 +79,9 @@ class Compute:
                 f"{self.name} is for a language model whose weights are not sharded. "
                 "Use --dtype auto or float32."
             )
-        return replace(self, name="float32")
+        # AVX-512's bfloat16 runs at half of float32's speed on Intel. Only AMD has SSE4a.
+        is_fast = _has("avx512_bf16") and _has("sse4a")
+        return replace(self, name="bfloat16" if is_fast else "float32")
 
 
 def choose_compute(device: str = "auto", dtype: str = "auto") -> Compute:
@@ -125,9 +126,9 @@ def _fastest(device: torch.device) -> str:
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
     if device.type == "mps":
         return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
-    # AVX-512's bfloat16 runs at half of float32's speed on Intel. Only AMD has SSE4a.
-    if _has("amx_bf16") or (_has("avx512_bf16") and _has("sse4a")):
+    if _has("amx_bf16"):
         return "bfloat16"
+    # Where AMD has bfloat16 too, int16 is about as fast, and more precise.
     return "int16" if _has_fast_integers() else "float32"
 
 
