@@ -91,7 +91,7 @@ def calibrated(size: str, windows: int, setup: Setup) -> list[Contender]:
     program, *words = llama_quantize(converted, "q4_k_m", setup)
     sample = "--calibrate", opening, "--calibration-tokens", str(512 * windows)
     return [
-        Contender("afinar", [[*afinar(model, "q4_k_m", setup), *sample]], warm_up=size == "135M"),
+        Contender("afinar", [[*afinar(model, "q4_k_m", setup), *sample]], warm_up=True),
         Contender(
             "llama-imatrix, then llama-quantize", [measure, [program, "--imatrix", matrix, *words]]
         ),
